@@ -2,6 +2,7 @@
 
     python3 install.py enzyme FOLDER VERSION    FOLDER/enzyme_call.so and FOLDER/python
     python3 install.py conda FOLDER SPEC        a conda-forge environment
+    python3 install.py julia FOLDER VERSIONS    the official Julia; needs juliapkg
 
 It needs Python 3.8 or later and pip. Each job holds a lock and makes its result visible in one last
 step, so it may be run twice at once, or killed and run again.
@@ -32,7 +33,9 @@ RATTLER = "py-rattler>=0.30,<0.31"
 LOAD_LIBRARY = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("enzyme_call", sys.argv[1])
-importlib.util.module_from_spec(spec).run_pass_pipeline
+module = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+module.run_pass_pipeline
 """
 
 
@@ -116,6 +119,20 @@ def create_environment(prefix: Path, spec: str, scratch: Path) -> None:
     asyncio.run(create())
 
 
+def install_julia(prefix: Path, versions: str) -> None:
+    from juliapkg import install_julia as official
+    from juliapkg.compat import Compat
+
+    with workspace(prefix) as scratch:
+        if (prefix / "complete").exists():
+            return
+        _, release = official.best_julia_version(Compat.parse(versions))
+        official.install_julia(release, str(scratch / "julia"))
+        (scratch / "julia" / "complete").touch()
+        shutil.rmtree(prefix, ignore_errors=True)
+        os.replace(scratch / "julia", prefix)
+
+
 def install_enzyme(folder: Path, version: str) -> None:
     check_platform()
     library, link = folder / "enzyme_call.so", folder / "python"
@@ -172,8 +189,9 @@ def check_loads(python: Path, library: Path) -> None:
 
 def main() -> None:
     job, folder, argument = sys.argv[1:]
+    jobs = {"enzyme": install_enzyme, "conda": install_conda, "julia": install_julia}
     try:
-        {"enzyme": install_enzyme, "conda": install_conda}[job](Path(folder).absolute(), argument)
+        jobs[job](Path(folder).absolute(), argument)
     except (InstallError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
