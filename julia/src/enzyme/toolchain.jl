@@ -26,7 +26,7 @@ function enzyme_toolchain()::@NamedTuple{python::String, library::String}
     platform = "$(lowercase(string(Sys.KERNEL)))-$(Sys.ARCH)"
     folder = joinpath(cache_folder(), platform, "enzyme-$ENZYME_VERSION")
     python, library = joinpath(folder, "python"), joinpath(folder, "enzyme_call.so")
-    isfile(python) && isfile(library) || install_enzyme(folder)
+    isfile(python) && isfile(library) || keeping_sigchld(() -> install_enzyme(folder))
     return (; python = realpath(python), library)
 end
 
@@ -45,8 +45,33 @@ function installer_python()
         python = Sys.which(name)
         python !== nothing && success(`$python -c $check`) && return python
     end
-    message =
-        "Enzyme comes as a Python wheel, and there is no Python 3.8 or later with pip on PATH to " *
-        "install it. Install one, or point HOTLOOP_CACHE at a folder that already holds Enzyme."
+    message = """
+    Enzyme comes as a Python wheel, and there is no Python 3.8 or later with pip on PATH to \
+    install it. Install one, or point HOTLOOP_CACHE at a folder that already holds Enzyme."""
     throw(HotLoopError(message))
+end
+
+const CHILD_LOCK = ReentrantLock()
+
+"""
+    keeping_sigchld(f)
+
+Call `f`, which runs child processes to their end, then restore the SIGCHLD handler. libuv resets it
+when its last child exits, which would silence the handler of a Python that hosts Julia.
+"""
+function keeping_sigchld(f)
+    Sys.islinux() || return f() # Elsewhere libuv does not use the signal.
+    sigchld, action = 17, zeros(UInt, 32)
+    @lock CHILD_LOCK begin
+        @ccall sigaction(sigchld::Cint, C_NULL::Ptr{UInt}, action::Ptr{UInt})::Cint
+        try
+            return f()
+        finally
+            # The handler comes first in the structure. If one is still set, another child lives.
+            now = zeros(UInt, 32)
+            @ccall sigaction(sigchld::Cint, C_NULL::Ptr{UInt}, now::Ptr{UInt})::Cint
+            now[1] == 0 &&
+                @ccall sigaction(sigchld::Cint, action::Ptr{UInt}, C_NULL::Ptr{UInt})::Cint
+        end
+    end
 end

@@ -1,0 +1,46 @@
+# Each target installs what it needs into $(VENV). Julia and Enzyme go to hotloop's cache folder.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+JULIA_FILES = $(wildcard julia examples/*.jl) tests/support/standins
+
+.PHONY: demo test test-julia test-python bench lint format
+
+demo: $(VENV)/.train
+	$(BIN)/python examples/demo.py
+
+test: test-julia test-python
+
+test-julia: $(VENV)/.dev
+	$(BIN)/python tests/support/julia_tests.py
+
+test-python: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest
+	HOTLOOP_HOST=juliacall $(BIN)/python -m pytest -m "not slow and not host_independent"
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/fatou format --check $(JULIA_FILES)
+	$(BIN)/fatou lint $(JULIA_FILES)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/fatou format --safe $(JULIA_FILES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.train: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[train]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@ $(VENV)/.train

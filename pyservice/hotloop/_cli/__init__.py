@@ -1,0 +1,33 @@
+"""The `hotloop` command.
+
+A subcommand is a module with a docstring, `configure(parser)` and `run(arguments) -> int`, listed
+in `_COMMANDS`. It imports optional packages only inside `run`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .._errors import HotloopError
+from . import _doctor
+
+_COMMANDS = {"doctor": _doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="hotloop", description="Train small models at the speed of their arithmetic."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        module.configure(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except HotloopError as error:
+        print(f"hotloop {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,34 @@
+"""A running Julia, and the conditions under which it may be called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._errors import HotloopError
+
+FORKED = (
+    "This process was forked from one that had started Julia, and Julia does not survive a fork. "
+    'Use multiprocessing.get_context("spawn"), or fork before the first hotloop call.'
+)
+EXITING = "Python is exiting, and Julia has been shut down. Finish hotloop calls before exit."
+
+
+@dataclass(slots=True)
+class Host:
+    name: str
+    """Either `juliacall` or `libjulia`."""
+    reason: str
+    """Why this host and not the other."""
+    julia: str
+    """Which Julia it runs, in words."""
+    functions: dict[str, int]
+    """The addresses of HotLoop's C functions."""
+    check: Callable[[], None]
+    """What this host needs done or verified before each call."""
+    refusal: str | None = None
+    """Why Julia can no longer be called."""
+
+    def guard(self) -> None:
+        """Raise a `HotloopError` unless this thread may call into Julia now."""
+        if self.refusal is not None:
+            raise HotloopError(self.refusal)
+        self.check()

@@ -1,0 +1,54 @@
+"""Precompiling HotLoop.jl into the cache folder, since the install itself may be read-only."""
+
+import os
+from pathlib import Path
+
+from ._folders import julia_package, tools_folder
+from ._platform import processor
+from ._probe import Julia
+from ._records import digest, file_state, locked, read_record, write_record
+from ._steps import run_step
+
+# `compilecache` takes no lock of its own, which an interrupted run would leave behind.
+_PRECOMPILE = """
+id = Base.identify_package("HotLoop")
+Base.isprecompiled(id) || Base.compilecache(id)
+Base.require(id)
+"""
+
+
+def depot_path(depot: Path, julia: Julia) -> list[str]:
+    """`depot`, then the depots that hold Julia's standard library, and not the user's own."""
+    prefix = Path(julia.bindir).parent
+    return [str(depot), str(prefix / "local/share/julia"), str(prefix / "share/julia")]
+
+
+def precompile(julia: Julia) -> Path:
+    """A depot in which HotLoop is compiled from its present sources.
+
+    Each install, Julia and processor has its own, so that none overwrites another's work.
+    """
+    package = julia_package()
+    depot = tools_folder() / "depots" / digest(package, julia.identity, processor())
+    stamp = depot / "hotloop.json"
+    record = {"package": str(package), "sources": _sources_state(package)}
+    if read_record(stamp) == record:
+        return depot
+    with locked(depot):
+        if read_record(stamp) != record:
+            run_step(
+                f"compiling HotLoop for Julia {julia.version} (once)",
+                [julia.executable, "--startup-file=no", "-e", _PRECOMPILE],
+                variables={
+                    "JULIA_DEPOT_PATH": os.pathsep.join(depot_path(depot, julia)),
+                    "JULIA_LOAD_PATH": os.pathsep.join([str(package), "@stdlib"]),
+                },
+                advice=f"If {package} is as it was released, delete {depot} and try again.",
+            )
+            write_record(stamp, record)
+    return depot
+
+
+def _sources_state(package: Path) -> str:
+    sources = sorted([*package.glob("src/**/*.jl"), *package.glob("deps/*.py")])
+    return digest(*map(file_state, [package / "Project.toml", *sources]))

@@ -1,0 +1,17 @@
+"""The suite runs under the host that `HOTLOOP_HOST` names, libjulia by default."""
+
+import os
+
+import pytest
+
+from support.pythoncall import juliacall_variables
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    host = os.environ.setdefault("HOTLOOP_HOST", "libjulia")
+    if host == "juliacall" and "PYTHON_JULIACALL_PROJECT" not in os.environ:
+        os.environ.update(juliacall_variables())
+
+
+def pytest_report_header() -> str:
+    return f"hotloop host: {os.environ['HOTLOOP_HOST']}"

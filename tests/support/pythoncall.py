@@ -1,0 +1,81 @@
+"""A Julia environment in which the real juliacall starts, built without Julia's registry.
+
+PythonCall.jl comes from juliacall's source distribution. Its four dependencies outside the standard
+library are the stand-ins beside this file.
+"""
+
+import importlib.metadata
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+from pathlib import Path
+
+from filelock import FileLock
+
+from hotloop import _toolchain
+
+STANDINS = sorted(Path(__file__).with_name("standins").glob("*.jl"))
+
+
+def juliacall_variables() -> dict[str, str]:
+    """The environment variables that make `import juliacall` use this environment."""
+    version = importlib.metadata.version("juliacall")
+    julia = _toolchain.find_julia()
+    key = _toolchain.digest(version, julia.version, *(path.read_text() for path in STANDINS))
+    project = _toolchain.cache_folder() / "tests" / f"pythoncall-{key}"
+    project.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{project}.lock"):
+        if not (project / "Manifest.toml").exists():
+            shutil.rmtree(project, ignore_errors=True)
+            _fetch_pythoncall(version, project / "PythonCall")
+            _write_environment(project, julia)
+    return {
+        "PYTHON_JULIACALL_EXE": julia.executable,
+        "PYTHON_JULIACALL_PROJECT": str(project),
+        "JULIA_DEPOT_PATH": f"{project / 'depot'}:",
+    }
+
+
+def _fetch_pythoncall(version: str, destination: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        download = ["download", "--quiet", "--no-deps", "--no-binary=juliacall", "-d", scratch]
+        subprocess.run(
+            [sys.executable, "-m", "pip", *download, f"juliacall=={version}"], check=True
+        )
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            archive.extractall(scratch, filter="data")
+        shutil.copytree(Path(scratch, f"juliacall-{version}"), destination)
+
+
+def _write_environment(project: Path, julia: _toolchain.Julia) -> None:
+    package = tomllib.loads((project / "PythonCall" / "Project.toml").read_text())
+    del package["deps"]["CondaPkg"]  # Never loaded: see the stand-in for Preferences.
+    entries = {"PythonCall": _entry("PythonCall", package["uuid"], package["deps"], local=True)}
+    for standin in STANDINS:
+        name = standin.stem
+        (project / name / "src").mkdir(parents=True)
+        shutil.copy(standin, project / name / "src")
+        entries[name] = _entry(name, package["deps"][name], {}, local=True)
+
+    stdlib = next(Path(julia.bindir).parent.glob("share/julia/stdlib/v*"))
+    pending = list(package["deps"])
+    while pending:
+        if (name := pending.pop()) not in entries:
+            library = tomllib.loads((stdlib / name / "Project.toml").read_text())
+            entries[name] = _entry(name, library["uuid"], library.get("deps", {}), local=False)
+            pending += library.get("deps", {})
+
+    (project / "Project.toml").write_text(f'[deps]\nPythonCall = "{package["uuid"]}"\n')
+    manifest = ['manifest_format = "2.0"', *entries.values()]
+    (project / "Manifest.toml").write_text("\n".join(manifest))
+
+
+def _entry(name: str, uuid: str, deps: dict[str, str], *, local: bool) -> str:
+    lines = [f"[[deps.{name}]]", f'uuid = "{uuid}"']
+    lines += [f"deps = {json.dumps(list(deps))}"] if deps else []
+    lines += [f'path = "{name}"'] if local else []
+    return "\n".join(lines)
