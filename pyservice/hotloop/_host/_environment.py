@@ -20,7 +20,7 @@ _UNREACHABLE = "Julia's package registry can't be reached"
 # Pkg itself takes minutes to give up on a network that drops packets.
 _ADD_PYTHONCALL = f"""
 import Downloads, Pkg
-server = something(Pkg.pkg_server(), Pkg.Registry.DEFAULT_REGISTRIES[1].url)
+server = String(something(Pkg.pkg_server(), Pkg.Registry.DEFAULT_REGISTRIES[1].url))
 reached = !Pkg.OFFLINE_MODE[] &&
     Downloads.request(server; method = "HEAD", timeout = 5, throw = false) isa Downloads.Response
 reached || (println("{_UNREACHABLE}"); exit(1))
