@@ -1,0 +1,153 @@
+"""Checkpoint files: safetensors, with a version, options and a checksum in the metadata."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import stat
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hotloop._arrays import Array
+from hotloop._errors import CheckpointError, HotloopError, InputError, InputTypeError
+
+FORMAT = "hotloop"
+VERSION = 1
+
+StrPath = str | os.PathLike[str]
+
+
+def write(
+    path: StrPath, kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]
+) -> None:
+    """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON data."""
+    target = Path(os.path.realpath(_as_path(path)))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "kind": kind,
+        "options": json.dumps(options, sort_keys=True),
+    }
+    metadata["crc32"] = _checksum(metadata, arrays)
+    try:
+        _replace(target, _serialise(metadata, arrays))
+    except OSError as error:
+        raise HotloopError(f"Could not save to {path}: {error.strerror}.") from error
+
+
+def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The options and arrays that `write` stored. The arrays are writable copies."""
+    source = _as_path(path)
+    try:
+        if not stat.S_ISREG(source.stat().st_mode):
+            raise CheckpointError(f"{path} is not a regular file. Name the file that save() wrote.")
+        source.open("rb").close()  # safetensors reports any failure to open as a missing file
+        with safe_open(source, framework="np") as file:
+            metadata = file.metadata() or {}
+            _require_readable(path, metadata, kind)
+            names = file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+        intact = metadata.get("crc32") == _checksum(metadata, arrays)
+        options = json.loads(metadata["options"])
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Could not read {path}: {error.strerror or error}.") from error
+    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is cut short, damaged, or not a hotloop checkpoint ({error}). "
+            "Use a whole copy of a file that save() wrote."
+        ) from error
+    if not intact or not isinstance(options, dict):
+        raise CheckpointError(f"{path} is damaged: its checksum is wrong. Use another copy.")
+    return options, arrays
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputTypeError(f"path is {type(path).__name__}, but it must be a str or a Path.")
+    text = os.fsdecode(path)
+    if "\0" in text:
+        raise InputError(f"path is {text!r}, but a file's name can't hold a null character.")
+    return Path(text)
+
+
+def _require_readable(path: StrPath, metadata: Mapping[str, str], kind: str) -> None:
+    if metadata.get("format") != FORMAT:
+        raise CheckpointError(
+            f"{path} is a safetensors file, but not a hotloop checkpoint. "
+            "load() opens only what save() wrote."
+        )
+    if (version := int(metadata["version"])) > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, newer than this release's {VERSION}. "
+            "Upgrade hotloop to open it."
+        )
+    if (found := metadata["kind"]) != kind:
+        raise CheckpointError(
+            f"{path} holds a model of kind {found!r}, not {kind!r}. "
+            "Load it with the class that saved it."
+        )
+
+
+def _type_name(array: Array) -> str:
+    kind = array.dtype.kind
+    return "BOOL" if kind == "b" else f"{kind.upper()}{8 * array.itemsize}"
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, Array]) -> str:
+    crc = zlib.crc32("\n".join(metadata[key] for key in ("version", "kind", "options")).encode())
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"\n{name} {_type_name(array)} {list(array.shape)}\n".encode(), crc)
+        crc = zlib.crc32(_bytes_of(array), crc)
+    return f"{crc:08x}"
+
+
+def _serialise(
+    metadata: Mapping[str, str], arrays: Mapping[str, Array]
+) -> list[bytes | memoryview]:
+    # Some releases of safetensors copy every array to write it, and a replay buffer may not fit.
+    header: dict[str, object] = {"__metadata__": metadata}
+    widest_first = sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    start = 0
+    for name, array in widest_first:
+        span = [start, start + array.nbytes]
+        header[name] = {"dtype": _type_name(array), "shape": array.shape, "data_offsets": span}
+        start += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(_bytes_of(a) for _, a in widest_first)]
+
+
+def _replace(target: Path, parts: Iterable[bytes | memoryview]) -> None:
+    draft = target.with_name(f".hotloop-{secrets.token_hex(8)}.partial")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(OSError):  # a private file stays private
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
