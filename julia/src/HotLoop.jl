@@ -1,0 +1,84 @@
+"""
+Compiles a whole training step, with gradients by Enzyme, and runs thousands of them in one call.
+
+    plain array code ─► Tracer ─► IR ─► Enzyme ─► IR ─► Engine
+
+Start with [`compile`](@ref), [`compile_loop`](@ref) and [`gradient`](@ref).
+"""
+module HotLoop
+
+using SHA: sha256
+
+include("errors.jl")
+include("ir/IR.jl")
+using .IR: Node, Program, erf, sigmoid
+
+include("enzyme/toolchain.jl")
+include("enzyme/child.jl")
+include("enzyme/cache.jl")
+include("enzyme/differentiate.jl")
+
+include("trace/Tracer.jl")
+using .Tracer:
+    CounterRNG,
+    batched_product,
+    check,
+    first_position,
+    gradient,
+    last_step,
+    leaves,
+    map_tree,
+    rand_index,
+    scatter,
+    scatter_add,
+    stop_gradient,
+    value_and_gradient,
+    when
+
+include("models/Models.jl")
+using .Models:
+    Adagrad,
+    Adam,
+    SACConfig,
+    SGD,
+    actor_loss,
+    clip_norm,
+    critic_loss,
+    dense,
+    dropout,
+    elu,
+    embedding_loss,
+    embedding_update,
+    gelu,
+    layer_norm,
+    optimise,
+    optimise_columns,
+    optimiser_state,
+    polyak,
+    relu,
+    replay_batch,
+    sac_gradients,
+    sac_settings,
+    sac_state,
+    sac_update,
+    sample_action,
+    silu,
+    soft_target,
+    softplus,
+    temperature_loss
+
+include("engine/Engine.jl")
+include("compile.jl")
+include("bridge/Bridge.jl")
+include("precompile.jl")
+
+export compile, compile_loop, run!, stablehlo, CheckError, HotLoopError
+export gradient, value_and_gradient, stop_gradient, check, when, last_step
+export CounterRNG, rand_index, scatter, scatter_add, first_position, batched_product, map_tree, leaves
+export SGD, Adagrad, Adam, optimiser_state, optimise, optimise_columns, polyak, clip_norm
+export relu, elu, silu, gelu, sigmoid, softplus, erf, dense, layer_norm, dropout
+export embedding_loss, embedding_update
+export SACConfig, sac_settings, sac_state, sac_update, sac_gradients, replay_batch
+export sample_action, soft_target, critic_loss, actor_loss, temperature_loss
+
+end

@@ -1,0 +1,16 @@
+"The C interface that Python calls, and the programs that it can ask for."
+module Bridge
+
+using Random: randn
+using TOML: TOML
+using ..HotLoop: HotLoopError, differentiate
+using ..Engine: Engine
+using ..IR: IR, Program
+using ..Models: Models
+using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
+
+include("embedding.jl")
+include("sac.jl")
+include("interface.jl")
+
+end

@@ -1,0 +1,96 @@
+# Requests and replies are TOML. No exception may cross into C.
+
+const RECIPES = Dict{String,Function}(
+    "embedding_grad" => embedding_grad_program,
+    "embedding_train" => embedding_train_program,
+    "sac_update" => sac_update_program,
+    "sac_act" => sac_act_program,
+    "sac_grad" => sac_grad_program,
+)
+
+"A program that the caller holds by its address."
+mutable struct Loaded
+    const program::Program
+    const plan::Engine.Plan
+end
+
+"Keeps what the caller holds from being collected."
+const LOADED = Dict{Int,Loaded}()
+const LOADED_LOCK = Threads.SpinLock()
+
+function describe(port::IR.Port)::Options
+    return Options("name" => port.name, "role" => String(port.role), "dtype" => lowercase(string(port.node.type)), "shape" => reverse(port.dims))
+end
+
+function load(program::Program, threads::Int)::Options
+    loaded = Loaded(program, Engine.Plan(program; threads))
+    handle = Int(pointer_from_objref(loaded))
+    @lock LOADED_LOCK LOADED[handle] = loaded
+    checks = String[check.message for check in program.checks]
+    return Options("handle" => handle, "ports" => Options[describe(port) for port in program.ports], "checks" => checks)
+end
+
+function answer(request::Options)::Options
+    for handle in get(request, "forget", Int[])
+        @lock LOADED_LOCK delete!(LOADED, handle)
+    end
+    action = request["action"]::String
+    threads = haskey(request, "threads") ? request["threads"]::Int : Engine.default_threads()
+    if action == "compile"
+        return load(differentiate(RECIPES[request["recipe"]](request["options"])::Program), threads)
+    elseif action == "stablehlo"
+        loaded = @lock LOADED_LOCK LOADED[request["handle"]]
+        return Options("text" => IR.stablehlo(loaded.program))
+    elseif action == "info"
+        return Options("julia" => string(VERSION), "vector_width" => Engine.native_width(), "threads" => Engine.threads_allowed() ? threads : 1)
+    end
+    throw(HotLoopError("There is no action $(repr(action))."))
+end
+
+function reply_to(text::String)::String
+    reply = try
+        answer(TOML.parse(text))
+    catch error
+        Options("error" => error isa HotLoopError ? error.message : sprint(showerror, error, catch_backtrace()))
+    end
+    return sprint(TOML.print, reply)
+end
+
+"Answer a request. The caller passes the reply to `release`."
+function request(text::Cstring)::Cstring
+    try
+        return ccall(:strdup, Cstring, (Cstring,), reply_to(unsafe_string(text)))
+    catch
+        return Cstring(C_NULL)
+    end
+end
+
+release(reply::Ptr{Cvoid})::Cvoid = Libc.free(reply)
+
+"""
+Carry on with a run, as `Engine.run_steps` does. `call` holds the program's handle, the total of steps,
+the steps done and the failed check (both updated here), and then the address of each port's array.
+Returns 0, or 1 if there was no memory to work in.
+"""
+function run(call::Ptr{Int})::Cint
+    try
+        loaded = unsafe_pointer_to_objref(Ptr{Cvoid}(unsafe_load(call, 1)))::Loaded
+        addresses = Ptr{Ptr{UInt8}}(call + 4sizeof(Int))
+        progress = Engine.run_steps(loaded.plan, addresses, unsafe_load(call, 3), unsafe_load(call, 2))
+        unsafe_store!(call, progress.done, 3)
+        unsafe_store!(call, progress.failed, 4)
+        return 0
+    catch
+        return 1
+    end
+end
+
+"The addresses of the C functions, as `name=address` pairs between commas."
+function exports()::String
+    functions = [
+        "request" => @cfunction(request, Cstring, (Cstring,)),
+        "release" => @cfunction(release, Cvoid, (Ptr{Cvoid},)),
+        "run" => @cfunction(run, Cint, (Ptr{Int},)),
+    ]
+    return join(String["$name=$(UInt(address))" for (name, address) in functions], ",")
+end

@@ -1,0 +1,145 @@
+"A traced, differentiated and planned step. See [`compile_loop`](@ref)."
+struct CompiledLoop
+    program::Program
+    plan::Engine.Plan
+    "The arguments that it was compiled for, with `nothing` for each array or number."
+    skeleton::Any
+    "The step's outputs, with a port for each array or number."
+    outputs::Any
+end
+
+"A traced, differentiated and planned function. See [`compile`](@ref)."
+struct CompiledFunction <: Function
+    loop::CompiledLoop
+end
+
+function Base.show(io::IO, loop::CompiledLoop)
+    return print(io, "CompiledLoop(", length(loop.program.ports), " arrays, ", length(loop.plan.lanes), " threads)")
+end
+
+function build_loop(@nospecialize(step), @nospecialize(args::NamedTuple); options...)::CompiledLoop
+    recorded, outputs = Tracer.record(step, args.state, args.data, args.hyper)
+    program = differentiate(recorded)
+    skeleton = map_tree(leaf -> Tracer.is_static(leaf) ? Some(leaf) : nothing, args)
+    return CompiledLoop(program, Engine.Plan(program; options...), skeleton, outputs)
+end
+
+function one_step(path::String, @nospecialize(array))
+    Tracer.is_static(array) && return array
+    if !(array isa AbstractArray && ndims(array) > 0)
+        throw(HotLoopError("$path must be an array whose last axis counts steps."))
+    end
+    return Tracer.ArraySpec(Tracer.element_type(eltype(array)), Tracer.shape(array)[1:(end-1)])
+end
+
+"""
+    compile_loop(step, state; data = (;), hyper = (;), threads, width)
+
+Compile `step(state, batch, hyper) -> (new_state, outputs)` for [`run!`](@ref).
+
+The arguments are examples: only their structure, types and sizes count. Each is an array or number,
+or nested tuples, named tuples and vectors of them. The last axis of each array of `data` counts
+steps, and `batch` is one step's slice. Anything else that `step` uses is fixed at its present value.
+
+`threads` is the most to use, and `width` the Float32s in a vector. Both default to the machine's.
+"""
+function compile_loop(@nospecialize(step), @nospecialize(state); data = (;), hyper = (;), options...)
+    return build_loop(step, (; state, data = Tracer.map_paths(one_step, "data", Any[data]), hyper); options...)
+end
+
+"""
+    compile(f, args...; threads, width)
+
+Compile `f` for arguments like `args`, and return a function that takes such arguments. Numbers
+among them may change from call to call. See [`compile_loop`](@ref) for the keywords.
+"""
+function compile(@nospecialize(f), @nospecialize(args...); options...)
+    step(state, _, hyper) = state, last_step(f(hyper...))
+    return CompiledFunction(build_loop(step, (; state = (;), data = (;), hyper = args); options...))
+end
+
+(f::CompiledFunction)(@nospecialize(args...)) = run!(f.loop, (;); hyper = args, steps = 1)
+
+Tracer.eager_value_and_gradient(@nospecialize(f), @nospecialize(x)) = compile(y -> value_and_gradient(f, y), x)(x)
+
+"The dense array that a port reads or writes. States are used as they are, and the rest converted."
+function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractArray
+    value, type = leaf isa CounterRNG ? leaf.words : leaf, port.node.type
+    dims = Tuple(port.role === :data ? Int[port.dims; steps] : port.dims)
+    if !(value isa Union{Real,AbstractArray{<:Real}}) || size(value) != dims
+        throw(HotLoopError("$(port.name) should have size $dims, but it is $(summary(value))."))
+    end
+    is_dense = value isa StridedArray{type} && strides(value) == Base.size_to_strides(1, dims...)
+    is_dense && return value
+    if port.role === :state
+        message =
+            "$(port.name) is updated in place, so it must be a dense array of $type, not " *
+            "$(summary(value)). Keep a single number in `fill(x)`."
+        throw(HotLoopError(message))
+    elseif eltype(value) <: AbstractFloat && !(type <: AbstractFloat)
+        throw(HotLoopError("$(port.name) was compiled for $type, but it is $(summary(value))."))
+    end
+    return value isa Real ? fill(type(value)) : Array{type}(value)
+end
+
+"Refuse states that share memory with another argument, since a step writes them while it reads."
+function check_separate(ports::Vector{IR.Port}, addresses::Vector{Ptr{UInt8}}, steps::Int)::Nothing
+    bytes(port::IR.Port) = length(port.node) * sizeof(port.node.type) * (IR.is_per_step(port) ? steps : 1)
+    for i in findall(port -> port.role === :state, ports), j in eachindex(ports)
+        if i != j && addresses[i] < addresses[j] + bytes(ports[j]) && addresses[j] < addresses[i] + bytes(ports[i])
+            throw(HotLoopError("$(ports[i].name) shares memory with $(ports[j].name). Pass a copy."))
+        end
+    end
+    return nothing
+end
+
+function input_leaves(loop::CompiledLoop, @nospecialize(args::NamedTuple))::Vector{Any}
+    found = Any[]
+    for role in keys(args)
+        Tracer.map_paths(String(role), Any[loop.skeleton[role], args[role]]) do path, fixed, leaf
+            fixed === nothing && return push!(found, leaf)
+            isequal(fixed.value, leaf) || throw(HotLoopError("$path was $(repr(fixed.value)) when compiled, and can't change."))
+        end
+    end
+    return found
+end
+
+function step_count(@nospecialize(data), steps::Union{Integer,Nothing})::Int
+    arrays = filter!(leaf -> leaf isa AbstractArray && ndims(leaf) > 0, leaves(data))
+    count = steps !== nothing ? steps : isempty(arrays) ? 1 : size(arrays[1])[end]
+    return count >= 1 ? count : throw(HotLoopError("A run needs at least one step, not $count."))
+end
+
+"""
+    run!(loop, state; data = (;), hyper = (;), steps) -> outputs
+
+Run a [`compile_loop`](@ref) for `steps` steps, by default as many as `data` has, or else one. The
+arrays of `state` are updated in place. Each output gains a last axis that counts steps, unless it
+is marked by [`last_step`](@ref). An interrupt takes effect between steps.
+"""
+function run!(loop::CompiledLoop, @nospecialize(state); data = (;), hyper = (;), steps::Union{Integer,Nothing} = nothing)
+    total, ports, inputs = step_count(data, steps), loop.program.ports, input_leaves(loop, (; state, data, hyper))
+    arrays = Any[bound_array(port, leaf, total) for (port, leaf) in zip(ports, inputs)]
+    for port in ports[(length(inputs)+1):end]
+        push!(arrays, Array{port.node.type}(undef, Tuple(port.role === :output ? Int[port.dims; total] : port.dims)))
+    end
+    GC.@preserve arrays begin
+        addresses, progress = Ptr{UInt8}[pointer(array) for array in arrays], Engine.Progress(0, 0)
+        check_separate(ports, addresses, total)
+        while progress.done < total && progress.failed == 0
+            progress = GC.@preserve addresses Engine.run_steps(loop.plan, pointer(addresses), progress.done, total)
+        end
+    end
+    progress.failed == 0 || throw(CheckError(loop.program.checks[progress.failed].message, progress.done + 1))
+    results = arrays[(length(inputs)+1):end]
+    unwrapped(array) = ndims(array) == 0 ? array[] : array
+    return map_tree(leaf -> leaf isa IR.Port ? unwrapped(popfirst!(results)) : leaf, loop.outputs)
+end
+
+"""
+    stablehlo(compiled) -> String
+
+One step of a compiled loop, or a compiled function, as a StableHLO module with its gradients derived.
+"""
+stablehlo(loop::CompiledLoop)::String = IR.stablehlo(loop.program)
+stablehlo(f::CompiledFunction)::String = stablehlo(f.loop)

@@ -1,0 +1,73 @@
+"""
+Compiled code with its operands. Its work comes in units, any range of which can run alone:
+`execute(kernel, frame, from, to)` does those from `from` up to `to`, counting from 0. No result may
+depend on how units are divided, and that is why thread counts don't change results.
+"""
+abstract type Kernel end
+
+scratch_bytes(::Kernel)::Int = 0
+
+"Memory that a kernel touches. With an `axis`, each unit touches only `span` indices along it."
+struct Access
+    view::View
+    writes::Bool
+    axis::Int
+    span::Int
+end
+
+reading(view::View, axis::Int = 0, span::Int = 1) = Access(view, false, axis, span)
+writing(view::View, axis::Int = 0, span::Int = 1) = Access(view, true, axis, span)
+
+"The bytes of its buffer, from 0, between the first and the last that some units touch."
+function footprint(access::Access, from::Int, to::Int)::UnitRange{Int}
+    view, low, high = access.view, 0, 0
+    for axis in eachindex(view.dims)
+        first, last = 0, view.dims[axis] - 1
+        if axis == access.axis
+            first, last = from * access.span, min(last, to * access.span - 1)
+        end
+        a, b = minmax(first * stride(view, axis), last * stride(view, axis))
+        low, high = low + a, high + b
+    end
+    return view.address.offset .+ ((low*element_bytes(view)):((high+1)*element_bytes(view)-1))
+end
+
+"A `Bool` in memory, and the value that it must have for an instruction to run."
+struct Condition
+    address::Address
+    expected::Bool
+end
+
+"A kernel, with what planning needs to know about it."
+mutable struct Instruction
+    const kernel::Kernel
+    const accesses::Vector{Access}
+    const units::Int
+    "Estimated nanoseconds for all units together. Estimates only steer the schedule."
+    const cost::Float64
+    "Estimated nanoseconds that each separate range of units costs besides."
+    const setup::Float64
+    "The flags that it runs under, each with the value that it needs."
+    const guards::Vector{Pair{Node,Bool}}
+    const conditions::Vector{Condition}
+    "The instructions that must wait for it."
+    const followers::Vector{Instruction}
+end
+
+function Instruction(kernel::Kernel, accesses::Vector{Access}, units::Int, cost::Real, setup::Real = 0)
+    return Instruction(kernel, accesses, units, cost, setup + 30, Pair{Node,Bool}[], Condition[], Instruction[])
+end
+
+"Kernels that work on flat ranges take this many elements as a unit, so threads share no cache line."
+const FLAT_UNIT = 64
+
+"The access of a flat kernel. Only a dense view is divided as the work is."
+function flat_access(view::View, writes::Bool)::Access
+    return is_dense(view) ? Access(reshaped(view, [length(view)]), writes, 1, FLAT_UNIT) : Access(view, writes, 0, 1)
+end
+
+"The lanes of `type` in a register that holds `width` Float32s."
+lanes_of(type::DataType, width::Int)::Int = sizeof(type) == 8 ? width ÷ 2 : width
+
+"The type that stands for `type` where values are only moved."
+carrier(type::DataType)::DataType = sizeof(type) == 1 ? Bool : sizeof(type) == 4 ? Int32 : Int64

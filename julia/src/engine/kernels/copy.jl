@@ -1,0 +1,89 @@
+"Two strided layouts of the same elements, with neighbouring axes merged where both allow it."
+struct Walk
+    dims::Vector{Int}
+    to::Vector{Int}
+    from::Vector{Int}
+end
+
+function Walk(target::View, source::View)
+    dims, to, from = Int[], Int[], Int[]
+    for (axis, n) in enumerate(target.dims)
+        n == 1 && continue
+        t, f = stride(target, axis), stride(source, axis)
+        if !isempty(dims) && t == to[end] * dims[end] && f == from[end] * dims[end]
+            dims[end] *= n
+        else
+            push!(dims, n), push!(to, t), push!(from, f)
+        end
+    end
+    while length(dims) < 2
+        push!(dims, 1), push!(to, 1), push!(from, 1)
+    end
+    return Walk(dims, to, from)
+end
+
+@inline function copy_run(::Val{W}, target::Ptr{T}, to::Int, source::Ptr{T}, from::Int, n::Int) where {W,T}
+    if n == 1
+        unsafe_store!(target, unsafe_load(source))
+    elseif to == 1 && from == 1
+        each_vector((i, lanes) -> store(ahead(target, i), load(Vec{W,T}, ahead(source, i), lanes), lanes), Val(W), n)
+    elseif to == 1 && from == 0
+        value = Vec{W,T}(unsafe_load(source))
+        each_vector((i, lanes) -> store(ahead(target, i), value, lanes), Val(W), n)
+    else
+        for i in 0:(n-1)
+            unsafe_store!(ahead(target, i * to), unsafe_load(ahead(source, i * from)))
+        end
+    end
+    return nothing
+end
+
+"Copy `count` elements of a walk, starting at element `first`."
+@noinline function copy_walk(::Val{W}, target::Ptr{T}, source::Ptr{T}, walk::Walk, first::Int, count::Int) where {W,T}
+    (; dims, to, from) = walk
+    @inbounds rows, columns, to_row, from_row, to_column, from_column = dims[1], dims[2], to[1], from[1], to[2], from[2]
+    run, row = first < rows ? (0, first) : divrem(first, rows)
+    @inbounds while count > 0
+        t, s, rest = target, source, run
+        for axis in 2:length(dims)
+            rest == 0 && break
+            rest, index = divrem(rest, dims[axis])
+            t, s = ahead(t, index * to[axis]), ahead(s, index * from[axis])
+        end
+        for _ in (run < columns ? run : run % columns):(columns-1)
+            n = min(rows - row, count)
+            copy_run(Val(W), ahead(t, row * to_row), to_row, ahead(s, row * from_row), from_row, n)
+            t, s = ahead(t, to_column), ahead(s, from_column)
+            run, row, count = run + 1, 0, count - n
+            count == 0 && break
+        end
+    end
+    return nothing
+end
+
+function walk_cost(walk::Walk, width::Int)::Float64
+    vectors = walk.to[1] == 1 && walk.from[1] in (0, 1) ? cld(walk.dims[1], width) : walk.dims[1] / 2
+    return prod(walk.dims[2:end]) * (1.5 + 0.05 * width * vectors)
+end
+
+struct Copy{T,W} <: Kernel
+    target::Address
+    source::Address
+    walk::Walk
+    count::Int
+end
+
+function execute(kernel::Copy{T,W}, frame::Frame, from::Int, to::Int) where {T,W}
+    first, stop = from * FLAT_UNIT, min(to * FLAT_UNIT, kernel.count)
+    target, source = locate(T, frame, kernel.target), locate(T, frame, kernel.source)
+    return copy_walk(Val(W), target, source, kernel.walk, first, stop - first)
+end
+
+"Copy `source`, broadcast if need be, into `target`. The first access is the read."
+function copy_instruction(target::View, source::View, width::Int)::Instruction
+    source = expanded(source, target.dims)
+    walk, count = Walk(target, source), length(target)
+    kernel = Copy{carrier(target.type),width}(target.address, source.address, walk, count)
+    accesses = [flat_access(source, false), flat_access(target, true)]
+    return Instruction(kernel, accesses, cld(count, FLAT_UNIT), walk_cost(walk, width))
+end

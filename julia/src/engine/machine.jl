@@ -1,0 +1,42 @@
+"The vector widths that kernels exist for, in Float32s: NEON or SSE, AVX2, and AVX-512."
+const WIDTHS = (4, 8, 16)
+
+function native_width()::Int
+    @static if Sys.ARCH === :x86_64
+        cpuid = Base.BinaryPlatforms.CPUID
+        cpuid.test_cpu_feature(cpuid.JL_X86_avx512f) && return 16
+        cpuid.test_cpu_feature(cpuid.JL_X86_avx2) && return 8
+    end
+    return 4
+end
+
+const MAX_THREADS = 64
+
+"The cores that a container's CPU quota pays for."
+function quota_cores(root::String = "/sys/fs/cgroup")::Int
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+        paths = String[joinpath(root, name) for name in names]
+        all(isfile, paths) || continue
+        words = split(join(String[read(path, String) for path in paths], " "))
+        numbers = Int[something(tryparse(Int, word), -1) for word in words]
+        length(numbers) == 2 && all(>(0), numbers) && return max(1, numbers[1] ÷ numbers[2])
+    end
+    return typemax(Int)
+end
+
+"`HOTLOOP_THREADS`, or else the cores that this process may use, up to 8."
+function default_threads()::Int
+    setting = get(ENV, "HOTLOOP_THREADS", "")
+    if isempty(setting)
+        return max(1, min(8, quota_cores(), Int(ccall(:jl_effective_threads, Cint, ()))))
+    end
+    count = something(tryparse(Int, setting), 0)
+    1 <= count <= MAX_THREADS && return count
+    throw(HotLoopError("HOTLOOP_THREADS is $(repr(setting)), but it must be from 1 to $MAX_THREADS."))
+end
+
+"Julia's collector stops other threads by a signal, so without its handlers there can be only one."
+threads_allowed()::Bool = Base.JLOptions().handle_signals == 1
+
+"Memory that this process may use, in bytes."
+memory_limit()::Int = Int(min(Sys.total_memory(), typemax(Int)))

@@ -1,0 +1,128 @@
+# Rewrites of common patterns into operations that only the engine has. A rule gets a node and the
+# number of users of each node below it, and returns the node or an equal value.
+
+const Uses = Dict{Node,Int}
+
+"Whether `node` is an `op` that nothing else uses, so that absorbing it saves its work."
+is_sole(node::Node, op::Symbol, uses::Uses)::Bool = node.op === op && get(uses, node, 0) == 1
+
+function fused(op::Symbol, like::Node, args::Vector{Node}, attrs::Vector{Int} = Int[])::Node
+    return IR.intern(like.graph, op, args, like.type, like.dims, attrs)
+end
+
+"`(s, x)` if `node` is a number `s` times an array `x`, and has one user."
+function scaled_parts(node::Node, uses::Uses)::Union{Vector{Node},Nothing}
+    is_sole(node, :multiply, uses) && length(node) > 1 || return nothing
+    return length(node.args[1]) == 1 ? node.args : length(node.args[2]) == 1 ? reverse(node.args) : nothing
+end
+
+"ReLU, and the gate that its gradient is."
+function rectifiers(node::Node, ::Uses)::Node
+    node.op === :select && IR.is_float(node) && IR.is_constant(node.args[2], 0) || return node
+    test, x = node.args[1], node.args[3]
+    test.op === :less_equal && IR.is_constant(test.args[2], 0) && test.args[1].type === node.type || return node
+    return test.args[1] === x ? fused(:relu, node, Node[x]) : fused(:gate, node, Node[test.args[1], x])
+end
+
+"A gate reads ReLU's result where there is one, so that its argument need not be kept."
+function share_rectifiers(roots::Vector{Node})::Vector{Node}
+    rectified = Set{Node}(node.args[1] for node in IR.reachable(roots) if node.op === :relu)
+    replaced = Dict{Node,Node}()
+    for node in IR.reachable(roots)
+        args = Node[replaced[arg] for arg in node.args]
+        if node.op === :gate && node.args[1] in rectified
+            args[1] = fused(:relu, args[1], Node[args[1]])
+        end
+        replaced[node] = IR.rebuild(node.graph, node, args)
+    end
+    return Node[replaced[root] for root in roots]
+end
+
+"Transposing or slicing a product's factors costs nothing, and may shrink the product."
+function product_layout(node::Node, uses::Uses)::Node
+    node.op in (:permute, :slice) && is_sole(node.args[1], :matmul, uses) || return node
+    a, b = node.args[1].args
+    if node.op === :permute
+        return node.attrs == [2, 1] ? IR.matmul(IR.transposed(b), IR.transposed(a)) : node
+    end
+    along(x::Node, axis::Int) = IR.slice(x, axis, IR.window_start(node, axis), size(node, axis), IR.window_step(node, axis))
+    return IR.matmul(along(along(a, 1), 3), along(along(b, 2), 3))
+end
+
+"`table ± s * scatter_add(zeros, …)` touches only the columns named."
+function sparse_update(node::Node, uses::Uses)::Node
+    node.op in (:add, :subtract) && IR.is_float(node) || return node
+    for (table, change) in (node.op === :add ? [node.args, reverse(node.args)] : [node.args])
+        parts = scaled_parts(change, uses)
+        scale, sparse = parts === nothing ? Node[IR.constant(node.graph, node.type, 1), change] : parts
+        is_sole(sparse, :scatter_add, uses) && IR.is_constant(sparse.args[1], 0) || continue
+        table.dims == sparse.dims == node.dims || continue
+        node.op === :subtract && (scale = IR.apply(:negate, scale))
+        return IR.scatter(:scatter_add, table, sparse.args[2], IR.apply(:multiply, scale, sparse.args[3]))
+    end
+    return node
+end
+
+"A sign moves onto the number that an array is scaled by."
+function scaled_sign(node::Node, uses::Uses)::Node
+    negates = node.op === :negate || (node.op === :subtract && IR.is_constant(node.args[1], 0))
+    parts = negates ? scaled_parts(node.args[end], uses) : nothing
+    return parts === nothing ? node : IR.apply(:multiply, IR.apply(:negate, parts[1]), parts[2])
+end
+
+"The moving averages, and the step scaled by a root mean square, that optimisers are made of."
+function optimiser_steps(node::Node, uses::Uses)::Node
+    IR.is_float(node) || return node
+    if node.op === :add
+        left, right = scaled_parts(node.args[1], uses), scaled_parts(node.args[2], uses)
+        (left === nothing || right === nothing) && return node
+        for (first, (b, y)) in ((left, right), (right, left))
+            squares = y.op === :multiply && y.args[1] === y.args[2]
+            squares && return fused(:blend_square, node, Node[first; b; y.args[1]])
+        end
+        return fused(:blend, node, Node[left; right])
+    elseif node.op === :subtract && is_sole(node.args[2], :divide, uses)
+        above, below = node.args[2].args
+        parts = scaled_parts(above, uses)
+        parts !== nothing && is_sole(below, :add, uses) || return node
+        for (root, ϵ) in (below.args, reverse(below.args))
+            is_sole(root, :sqrt, uses) && return fused(:descend, node, Node[node.args[1]; parts; root.args[1]; ϵ])
+        end
+    end
+    return node
+end
+
+"A sum of products, without the products being stored."
+function dot_products(node::Node, ::Uses)::Node
+    node.op === :sum || return node
+    x = node.args[1]
+    return x.op === :multiply && all(arg -> arg.dims == x.dims, x.args) ? fused(:dot, node, x.args) : node
+end
+
+# What a product does besides. Its attributes list these in the order of its further arguments.
+const ADDS, GATES, RECTIFIES = 1, 2, 3
+
+"A bias or another array is a product's starting value, and ReLU or a gate is its last step."
+function product_epilogue(node::Node, uses::Uses)::Node
+    open(x::Node) = is_sole(x, :matmul, uses) && x.dims == node.dims && all(==(ADDS), x.attrs)
+    tall(x::Node) = size(x, 1) == size(node, 1)
+    extended(x::Node, more::Vector{Node}, kind::Int) = fused(:matmul, node, Node[x.args; more], Int[x.attrs; kind])
+    if node.op === :add
+        for (x, start) in (node.args, reverse(node.args))
+            open(x) && isempty(x.attrs) && tall(start) && return extended(x, Node[start], ADDS)
+        end
+    elseif node.op === :relu && open(node.args[1])
+        return extended(node.args[1], Node[], RECTIFIES)
+    elseif node.op === :gate && open(node.args[2]) && tall(node.args[1])
+        return extended(node.args[2], Node[node.args[1]], GATES)
+    end
+    return node
+end
+
+function match_patterns(roots::Vector{Node})::Vector{Node}
+    roots = share_rectifiers(IR.rewrite(rectifiers, roots))
+    for rule in (product_layout, sparse_update, scaled_sign, dot_products, optimiser_steps, product_epilogue)
+        roots = IR.rewrite(rule, roots)
+    end
+    return roots
+end

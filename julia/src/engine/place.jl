@@ -1,0 +1,132 @@
+# Results go straight into the caller's memory wherever that is safe, and are copied there otherwise.
+
+function port_view(port::Port, index::Int)::View
+    bytes = length(port.node) * sizeof(port.node.type)
+    buffer = Buffer(bytes, port_slot(index), 0, IR.is_per_step(port) ? bytes : 0)
+    return dense_view(Address(buffer, 0), port.node.type, port.node.dims)
+end
+
+"A port's new value, as the whole of a temporary buffer."
+function own_buffer!(l::Lowering, node::Node)::View
+    view = view_of(l, node)
+    return buffer_of(view).slot == ARENA_SLOT && is_whole(view) ? view : copied!(l, view, node)
+end
+
+function move_to!(buffer::Buffer, home::Buffer)::Nothing
+    buffer.slot, buffer.offset, buffer.step_bytes = home.slot, home.offset, home.step_bytes
+    return nothing
+end
+
+"Whether any of `targets` must wait for one of `sources`."
+function leads_to(sources::Vector{Instruction}, targets::Vector{Instruction})::Bool
+    seen, stack = Set{Instruction}(), copy(sources)
+    while !isempty(stack)
+        for next in pop!(stack).followers
+            next in seen || (push!(seen, next); push!(stack, next))
+        end
+    end
+    return any(in(seen), targets)
+end
+
+"Whether an instruction only copies all of `old` to all of `new`."
+function is_carry_over(instruction::Instruction, new::Buffer, old::Buffer)::Bool
+    instruction.kernel isa Copy || return false
+    source, target = instruction.accesses[1].view, instruction.accesses[2].view
+    return buffer_of(source) === old && buffer_of(target) === new && is_whole(source) && is_whole(target)
+end
+
+"""
+Make `new` the next value of the state `old`. Whatever writes the state runs after all that read the
+old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
+"""
+function store_state!(l::Lowering, new::View, old::View, passed::Union{View,Nothing}, dropped::Set{Instruction})::Nothing
+    buffer, home = buffer_of(new), buffer_of(old)
+    readers = filter(i -> any(access -> buffer_of(access.view) === home, i.accesses), l.instructions)
+    carried = filter(writer -> is_carry_over(writer, buffer, home), writers_of(l, buffer))
+    writers = setdiff(writers_of(l, buffer), carried)
+    earlier = setdiff(readers, writers_of(l, buffer))
+    blockers = passed === nothing ? earlier : Instruction[earlier; writers_of(l, buffer_of(passed))]
+    in_place =
+        buffer.slot == ARENA_SLOT &&
+        all(writer -> !(writer in readers) || can_overwrite(writer.kernel, buffer, home), writers) &&
+        !leads_to(writers, blockers)
+    if in_place
+        move_to!(buffer, home)
+        union!(dropped, carried)
+    else
+        writers, earlier = [emit_copy!(l, old, new, nothing)], readers
+    end
+    for writer in writers
+        foreach(reader -> push!(reader.followers, writer), earlier)
+        passed === nothing || add_condition!(l, writer, passed, true)
+    end
+    return nothing
+end
+
+"The instructions, each after all that it waits for, and otherwise in their given order."
+function in_order(instructions::Vector{Instruction})::Vector{Instruction}
+    waiting = Dict{Instruction,Int}(instruction => 0 for instruction in instructions)
+    for instruction in instructions, next in unique!(instruction.followers)
+        waiting[next] += 1
+    end
+    ordered, passed_over = Instruction[], Set{Instruction}()
+    for instruction in instructions
+        waiting[instruction] > 0 && (push!(passed_over, instruction); continue)
+        ready = [instruction]
+        while !isempty(ready)
+            push!(ordered, popfirst!(ready))
+            for next in ordered[end].followers
+                (waiting[next] -= 1) == 0 && next in passed_over && push!(ready, next)
+            end
+        end
+    end
+    length(ordered) == length(instructions) || error("the instructions form a cycle")
+    return ordered
+end
+
+"A step's instructions in an order that is correct on one thread, and the memory that they refer to."
+struct Code
+    instructions::Vector{Instruction}
+    constants::Vector{UInt8}
+    verdict::Union{Address,Nothing}
+end
+
+function compile_step(program::Program, width::Int)::Code
+    program = IR.with_roots(program, match_patterns(IR.roots(program)))
+    roots = IR.roots(program)
+    isempty(roots) && return Code(Instruction[], UInt8[], nothing)
+    is_last = IR.input(roots[1].graph, Bool, Int[])
+    wanted = Union{Node,Nothing}[port.role === :final ? is_last : nothing for port in program.ports]
+    append!(wanted, fill(nothing, length(program.checks)))
+    l = Lowering(width, demand(roots, wanted), IR.use_counts(roots))
+
+    homes = View[port_view(port, index) for (index, port) in enumerate(program.ports)]
+    l.views[is_last] = dense_view(Address(Buffer(1, LAST_STEP_SLOT, 0, 0), 0), Bool, Int[])
+    for (port, home) in zip(program.ports, homes)
+        IR.is_output(port) || (l.views[port.node] = home)
+    end
+    foreach(group -> lower!(l, group), fusion_groups(roots, l.needs))
+
+    verdict = passed = nothing
+    if !isempty(program.checks)
+        result = temporary(l, Bool, [VERDICT_BYTES])
+        emit!(l, verdict_instruction(result, View[view_of(l, check.flag) for check in program.checks]), nothing)
+        verdict, passed = result.address, dense_view(passed_flag(result.address), Bool, Int[])
+    end
+    states = findall(port -> port.role === :state && port.update !== port.node, program.ports)
+    outputs = findall(IR.is_output, program.ports)
+    results = Dict{Int,View}(i => own_buffer!(l, program.ports[i].update) for i in Int[states; outputs])
+    resolve_guards!(l)
+
+    dropped = Set{Instruction}()
+    foreach(i -> store_state!(l, results[i], homes[i], passed, dropped), states)
+    for i in outputs
+        if buffer_of(results[i]).slot == ARENA_SLOT
+            move_to!(buffer_of(results[i]), buffer_of(homes[i]))
+        else
+            copy = emit_copy!(l, homes[i], results[i], nothing)
+            program.ports[i].role === :final && add_condition!(l, copy, l.views[is_last], true)
+        end
+    end
+    return Code(filter!(!in(dropped), in_order(l.instructions)), l.constants, verdict)
+end

@@ -1,0 +1,110 @@
+# The one dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
+@noinline perform(kernel::Kernel, call::Call, frame::Frame)::Nothing = execute(kernel, frame, call.from, call.to)
+
+function holds(conditions::Vector{Condition}, frame::Frame)::Bool
+    for condition in conditions
+        # A flag that was itself skipped holds any byte.
+        (unsafe_load(locate(UInt8, frame, condition.address)) != 0) == condition.expected || return false
+    end
+    return true
+end
+
+"Run a lane's next job, if it is ready and no other thread has it."
+function advance!(work::Workspace, index::Int)::Bool
+    lane = work.lanes[index]
+    progress = @atomic :acquire lane.progress
+    step = progress >> STEP_SHIFT
+    iseven(progress) && step < (@atomic :acquire work.released) || return false
+    start = step << STEP_SHIFT
+    number = (progress - start) >> 1 + 1
+    job = lane.jobs[number]
+    for wait in job.waits
+        (@atomic :acquire work.lanes[wait.lane].progress) >= start + 2wait.jobs || return false
+    end
+    (@atomicreplace lane.progress progress => progress + 1).success || return false
+    frame = lane.frame
+    frame.step = step - work.origin
+    for call in job.calls
+        holds(call.conditions, frame) && perform(call.kernel, call, frame)
+    end
+    @atomic :release lane.progress = number == length(lane.jobs) ? (step + 1) << STEP_SHIFT : progress + 2
+    return true
+end
+
+"How long a ready job waits for its own thread before the caller's takes it."
+const PATIENCE_NANOSECONDS = 3_000
+
+"""
+Run the first lane until all have finished the released step. When it has to wait, it takes over
+jobs that other threads have left, so a step never depends on a thread that is asleep or descheduled.
+"""
+function finish_step!(work::Workspace, alone::Bool)::Nothing
+    goal, since = (@atomic :monotonic work.released) << STEP_SHIFT, UInt64(0)
+    while true
+        while advance!(work, 1)
+            since = UInt64(0)
+        end
+        all(lane -> (@atomic :acquire lane.progress) == goal, work.lanes) && return nothing
+        since == 0 && (since = time_ns())
+        waited = time_ns() - since
+        for index in 2:length(work.lanes)
+            isodd(@atomic :monotonic work.lanes[index].progress) && (work.neglected[index] = false)
+            if (alone || work.neglected[index] || waited > PATIENCE_NANOSECONDS) && advance!(work, index)
+                work.neglected[index], since = true, UInt64(0)
+            end
+        end
+        since == 0 || idle(waited)
+    end
+end
+
+"How far a run has got: the steps done, and the number of the check that stopped it, or 0."
+struct Progress
+    done::Int
+    failed::Int
+end
+
+"How long `run_steps` keeps control, so that a caller can be interrupted between steps."
+const SLICE_NANOSECONDS = 50_000_000
+
+function run_slice(plan::Plan, work::Workspace, alone::Bool, done::Int, total::Int)::Progress
+    deadline, verdict = time_ns() + SLICE_NANOSECONDS, plan.verdict
+    work.origin = (@atomic :monotonic work.released) - done
+    unsafe_store!(work.bases[LAST_STEP_SLOT], 0)
+    while done < total
+        done + 1 == total && unsafe_store!(work.bases[LAST_STEP_SLOT], 1)
+        @atomic :release work.released = work.origin + done + 1
+        finish_step!(work, alone)
+        failed = verdict === nothing ? 0 : unsafe_load(locate(Int64, work.lanes[1].frame, verdict))
+        failed == 0 || return Progress(done, failed)
+        done += 1
+        time_ns() < deadline || break
+    end
+    return Progress(done, 0)
+end
+
+"""
+    run_steps(plan, addresses, done, total) -> Progress
+
+Carry on with a run of `total` steps of which `done` are done, for about 50 ms or one step at most.
+`addresses` has one entry for each of the program's ports: per-step ones point at the run's first step.
+"""
+function run_steps(plan::Plan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)::Progress
+    work = @lock plan.lock (isempty(plan.idle) ? nothing : pop!(plan.idle))
+    work === nothing && (work = Workspace(plan))
+    for port in 1:plan.ports
+        # Writing only what changed leaves the table in the other cores' caches.
+        address = unsafe_load(addresses, port)
+        work.bases[port_slot(port)] == address || (work.bases[port_slot(port)] = address)
+    end
+    # Subnormal numbers are slow, and an optimiser's decaying averages are full of them.
+    callers_mode = get_zero_subnormals()
+    Base.sigatomic_begin()
+    set_zero_subnormals(true)
+    helped = enlist_workers(work)
+    progress = GC.@preserve plan work run_slice(plan, work, !helped, done, total)
+    helped && dismiss_workers()
+    set_zero_subnormals(callers_mode)
+    @lock plan.lock push!(plan.idle, work)
+    Base.sigatomic_end()
+    return progress
+end

@@ -1,0 +1,56 @@
+# Derivatives on disk. An entry is a header line, with the format's version and a checksum, and then
+# the text. Entries appear by an atomic rename, so any number of processes can share the folder.
+
+const CACHE_HEADER = "// hotloop derivative 1 "
+
+function cache_path(request::String)::String
+    key = bytes2hex(sha256(join([ENZYME_VERSION, ENZYME_PIPELINE, request], '\n')))
+    return joinpath(cache_folder(), "derivatives", key * ".mlir")
+end
+
+"The checksum covers the file's name too, so an entry under another's name counts as damaged."
+entry_header(path::String, text::String)::String =
+    CACHE_HEADER * bytes2hex(sha256(basename(path) * text))
+
+is_file_error(error)::Bool = error isa SystemError || error isa Base.IOError
+
+"The cached derivative, or `nothing` if it is missing or damaged."
+function read_entry(path::String)::Union{String,Nothing}
+    try
+        isfile(path) || return nothing
+        header, text = open(io -> (readline(io), read(io, String)), path)
+        return header == entry_header(path, text) ? text : nothing
+    catch error
+        is_file_error(error) || rethrow()
+        return nothing
+    end
+end
+
+"Store a derivative if the folder allows it. A full or read-only cache only costs time."
+function write_entry(path::String, text::String)::Nothing
+    partial = "$path.$(getpid()).$(time_ns()).partial"
+    try
+        mkpath(dirname(path))
+        write(partial, entry_header(path, text), '\n', text)
+        ccall(:rename, Cint, (Cstring, Cstring), partial, path)
+    catch error
+        is_file_error(error) || rethrow()
+    finally
+        ccall(:unlink, Cint, (Cstring,), partial)
+    end
+    return nothing
+end
+
+"What Enzyme makes of each module. One child process serves all that are not cached."
+function derived_modules(requests::Vector{String})::Vector{String}
+    paths = String[cache_path(request) for request in requests]
+    texts = Union{String,Nothing}[read_entry(path) for path in paths]
+    absent = findall(isnothing, texts)
+    if !isempty(absent)
+        for (i, text) in zip(absent, run_enzyme(requests[absent]))
+            write_entry(paths[i], text)
+            texts[i] = text
+        end
+    end
+    return texts
+end

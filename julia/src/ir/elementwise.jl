@@ -1,0 +1,78 @@
+"The shape that `args` broadcast to."
+function joint_shape(args::Vector{Node})::Shape
+    dims = ones(Int, maximum(arg -> length(arg.dims), args))
+    for arg in args, (axis, n) in enumerate(arg.dims)
+        if n != 1 && dims[axis] != 1 && n != dims[axis]
+            shapes = join((Tuple(arg.dims) for arg in args), " and ")
+            throw(DimensionMismatch("arrays of sizes $shapes do not broadcast together"))
+        end
+        dims[axis] = max(dims[axis], n)
+    end
+    return dims
+end
+
+"Apply an operation of `OPERATIONS`. The work is done at the smallest shape, then broadcast."
+function apply(op::Symbol, args::Vector{Node})::Node
+    operation, type = OPERATIONS[op], args[1].type
+    if !(type in operation.types) || any(arg -> arg.type !== type, args)
+        throw(HotLoopError("`$op` is not defined for $(join((a.type for a in args), " and "))."))
+    end
+    small = Node[unbroadcast(arg) for arg in args]
+    op in COMMUTATIVE && sort!(small; by = arg -> arg.id)
+    graph, result_type = args[1].graph, op in COMPARISONS ? Bool : type
+    result = if all(arg -> arg.op === :constant, small)
+        constant(graph, result_type, operation.reference(Any[arg.value for arg in small]...))
+    else
+        shorter = length(small) == 1 ? simplified(op, small[1]) : simplified(op, small[1], small[2])
+        shorter === nothing ? intern(graph, op, small, result_type, joint_shape(small)) : shorter
+    end
+    return broadcast_to(result, joint_shape(args))
+end
+
+apply(op::Symbol, x::Node)::Node = apply(op, Node[x])
+apply(op::Symbol, x::Node, y::Node)::Node = apply(op, Node[x, y])
+apply(op::Symbol, x::Node, y::Real)::Node = apply(op, x, constant(x.graph, x.type, y))
+
+simplified(op::Symbol, x::Node)::Union{Node,Nothing} =
+    op === :negate && x.op === :negate ? x.args[1] : nothing
+
+# Every rule keeps NaN and infinity, so `x * 0` and `x - x` stay. Only a zero's sign may change.
+function simplified(op::Symbol, x::Node, y::Node)::Union{Node,Nothing}
+    for (a, b) in (op in COMMUTATIVE ? [(x, y), (y, x)] : [(x, y)])
+        op in (:add, :subtract, :or, :xor) && is_constant(b, 0) && return a
+        op in (:multiply, :divide, :power) && is_constant(b, 1) && return a
+        op === :and && b.type === Bool && is_constant(b, 1) && return a
+        op === :multiply && is_constant(b, -1) && return apply(:negate, a)
+        op === :add && b.op === :negate && return apply(:subtract, a, b.args[1])
+    end
+    op === :power && is_constant(y, 2) && return apply(:multiply, x, x)
+    if op === :subtract && !is_float(x) && x.op === :add && y.op === :constant
+        x.args[1] === y && return x.args[2]
+        x.args[2] === y && return x.args[1]
+    end
+    return nothing
+end
+
+"`ifelse.(condition, yes, no)`. Both sides are computed."
+function select(condition::Node, yes::Node, no::Node)::Node
+    dims = joint_shape(Node[condition, yes, no])
+    (is_constant(condition, 1) || yes === no) && return broadcast_to(yes, dims)
+    is_constant(condition, 0) && return broadcast_to(no, dims)
+    small = Node[unbroadcast(condition), unbroadcast(yes), unbroadcast(no)]
+    return broadcast_to(intern(yes.graph, :select, small, yes.type, joint_shape(small)), dims)
+end
+
+"`select` on one flag, which tells a back end to skip whatever only `yes` needs."
+function when(flag::Node, yes::Node, no::Node)::Node
+    (flag.op === :constant || yes === no) && return select(flag, yes, no)
+    return intern(yes.graph, :when, Node[flag, yes, no], yes.type, yes.dims)
+end
+
+"Change the element type. Floats round towards zero, and past an integer's range give any value."
+function convert_to(x::Node, type::DataType)::Node
+    x.type === type && return x
+    type === Bool && return apply(:unequal, x, 0)
+    small = unbroadcast(x)
+    small.op === :constant && type in FLOATS && return constant(x.graph, type, small.value, x.dims)
+    return broadcast_to(intern(x.graph, :convert, Node[small], type, small.dims), x.dims)
+end

@@ -1,0 +1,27 @@
+"""
+Losses, optimisers and updates, as plain array code. Each runs on ordinary arrays as it stands.
+
+A batch is a matrix with one column per example. Functions return new values and change nothing.
+"""
+module Models
+
+using Random: AbstractRNG
+using ..IR: erf, sigmoid
+using ..Tracer:
+    check,
+    first_position,
+    leaves,
+    map_tree,
+    scatter,
+    scatter_add,
+    stop_gradient,
+    value_and_gradient,
+    when
+
+include("layers.jl")
+include("optimisers.jl")
+include("embedding.jl")
+include("sac.jl")
+include("replay.jl")
+
+end

@@ -1,0 +1,44 @@
+"`softplus(z) - label * z`, arranged so that nothing overflows or cancels at any logit."
+function logistic_loss(z, label)
+    positive = z > 0
+    return (positive - label) * z + log1p(exp(ifelse(positive, -z, z)))
+end
+
+"The loss of each pair of columns."
+pair_losses(centers, contexts, labels) = logistic_loss.(vec(sum(centers .* contexts; dims = 1)), labels)
+
+"""
+    embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
+
+The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the pairs that are `used`.
+Tables are `(dim, vocab)`.
+"""
+function embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
+    losses = pair_losses(center[:, center_ids], context[:, context_ids], labels)
+    return sum(used .* losses) / count(used)
+end
+
+"The total loss of the pairs that are `used`, and its gradient in each pair's two columns."
+function column_gradients(tables, pairs, used)
+    columns = (; center = tables.center[:, pairs.center_ids], context = tables.context[:, pairs.context_ids])
+    return value_and_gradient(columns) do (center, context)
+        sum(used .* pair_losses(center, context, pairs.labels))
+    end
+end
+
+"""
+    embedding_update(optimiser, state, pairs, used = trues(length(pairs.labels))) -> (state, loss)
+
+One step on the columns that `pairs = (; center_ids, context_ids, labels)` name. `state` is
+`(; tables, optimisers)`, each with a `center` and a `context`. The step descends the total loss, so
+the learning rate is per pair, as in word2vec. The loss returned is the mean.
+"""
+function embedding_update(optimiser::Optimiser, state, pairs, used = trues(length(pairs.labels)))
+    total, grads = column_gradients(state.tables, pairs, used)
+    check(isfinite(total), "the loss is not finite")
+    ids = (; center = pairs.center_ids, context = pairs.context_ids)
+    stepped = map(state.tables, ids, grads, state.optimisers) do args...
+        optimise_columns(optimiser, args...)
+    end
+    return (; tables = map(first, stepped), optimisers = map(last, stepped)), total / count(used)
+end

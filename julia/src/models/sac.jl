@@ -1,0 +1,197 @@
+# Soft Actor-Critic (Haarnoja et al. 2018, arXiv:1812.05905), in Stable-Baselines3's order of steps.
+#
+# An actor is `(; layers, mean, log_std)` and a critic is `(; layers, value)`: a vector of hidden
+# layers, and heads. A batch is `(; obs, action, reward, next_obs, discount, weight)`, with one
+# column per transition. `discount` is 0 where an episode terminated, and `weight` is each
+# transition's share of a mean.
+
+"""
+    SACConfig(; options...)
+
+The choices that shape a SAC program. Numbers that may change between calls are in [`sac_settings`](@ref).
+
+- `activation = relu`: applied after each hidden layer.
+- `dropout = 0.0`: its rate in the critics (DroQ, arXiv:2110.02034). A critic's layer that has a
+  `scale` and a `shift` is normalised after it.
+- `target_critics = nothing`: how many critics, drawn anew each step, form the target (REDQ,
+  arXiv:2101.05982). By default all do.
+- `mean_q = false`: whether the actor climbs the critics' mean, and not their minimum.
+- `policy_delay = 1`, `target_interval = 1`: the actor and α, and the targets, move on the first
+  step and then on every so many.
+- `learn_alpha = true`.
+"""
+Base.@kwdef struct SACConfig
+    activation::Function = relu
+    dropout::Float64 = 0.0
+    target_critics::Union{Int,Nothing} = nothing
+    mean_q::Bool = false
+    policy_delay::Int = 1
+    target_interval::Int = 1
+    learn_alpha::Bool = true
+end
+
+"""
+    sac_settings(action_dim; settings...)
+
+The numbers of an update, by default Stable-Baselines3's. `max_grad_norm = nothing` turns clipping off.
+"""
+function sac_settings(
+    action_dim::Int;
+    gamma = 0.99,
+    tau = 0.005,
+    actor_lr = 3e-4,
+    critic_lr = 3e-4,
+    alpha_lr = 3e-4,
+    target_entropy = -float(action_dim),
+    weight_decay = nothing,
+    max_grad_norm = nothing,
+)
+    return (; gamma, tau, actor_lr, critic_lr, alpha_lr, target_entropy, weight_decay, max_grad_norm)
+end
+
+"An action in [-1, 1] from standard normal `noise`, and its log-probability."
+function sample_action(config::SACConfig, actor, obs, noise)
+    hidden = foldl((x, layer) -> config.activation.(dense(layer, x)), actor.layers; init = obs)
+    both = (; weight = hcat(actor.mean.weight, actor.log_std.weight), bias = vcat(actor.mean.bias, actor.log_std.bias))
+    heads, n = dense(both, hidden), size(noise, 1)
+    mean, log_std = heads[1:n, :], clamp.(heads[(n+1):end, :], -20, 2)
+    action = tanh.(mean .+ exp.(log_std) .* noise)
+    gaussian = noise .^ 2 .* like(noise, -0.5) .- like(noise, log(2π) / 2) .- log_std
+    return action, sum(gaussian .- log.(1 .- action .^ 2 .+ like(action, 1e-6)); dims = 1)
+end
+
+"One critic's value of each column of `obs` and `action`."
+function q_value(config::SACConfig, rng, critic, obs, action)
+    x = vcat(obs, action)
+    for layer in critic.layers
+        x = dense(layer, x)
+        config.dropout > 0 && (x = dropout(rng, x, config.dropout))
+        haskey(layer, :scale) && (x = layer_norm(x, layer.scale, layer.shift))
+        x = config.activation.(x)
+    end
+    return dense(critic.value, x)
+end
+
+lowest(values) = foldl((a, b) -> min.(a, b), values)
+
+"The lowest value among the target critics, or among a random few of them."
+function target_q(config::SACConfig, rng, targets, obs, action)
+    value(critic) = q_value(config, rng, critic, obs, action)
+    config.target_critics === nothing && return lowest(map(value, targets))
+    lots = rand(rng, Float64, length(targets))
+    chosen = sum(lots' .< lots; dims = 2) .< config.target_critics
+    left_out = fill(like(obs, Inf), 1, size(obs, 2))
+    return lowest([when(() -> value(critic), chosen[i], left_out) for (i, critic) in enumerate(targets)])
+end
+
+"The soft Bellman target."
+function soft_target(config::SACConfig, rng, actor, targets, batch, noise, α)
+    action, logp = sample_action(config, actor, batch.next_obs, noise)
+    value = target_q(config, rng, targets, batch.next_obs, action) .- α .* logp
+    return batch.reward .+ batch.discount .* value
+end
+
+"Half the sum of the critics' mean squared errors."
+function critic_loss(config::SACConfig, rng, critics, batch, target)
+    errors = map(critic -> q_value(config, rng, critic, batch.obs, batch.action) .- target, critics)
+    return sum(error -> sum(batch.weight .* error .^ 2), errors) / 2
+end
+
+"The mean of `α log π - Q` over actions drawn with `noise`."
+function actor_loss(config::SACConfig, rng, actor, critics, batch, noise, α)
+    action, logp = sample_action(config, actor, batch.obs, noise)
+    values = map(critic -> q_value(config, rng, critic, batch.obs, action), critics)
+    value = config.mean_q ? sum(values) ./ length(values) : lowest(values)
+    return sum(batch.weight .* (α .* logp .- value))
+end
+
+"The loss that moves α until the policy has the target entropy."
+function temperature_loss(log_alpha, logp, batch, target_entropy)
+    return -sum(batch.weight .* log_alpha .* (stop_gradient(logp) .+ like(logp, target_entropy)))
+end
+
+"""
+    sac_gradients(config, rng, params, batch, noise, settings) -> (; losses, grads)
+
+The three losses and their gradients, all at `params = (; actor, critics, targets, log_alpha)`.
+`noise` is `(action_dim, batch, 2)`: for the actions at `obs`, then at `next_obs`.
+"""
+function sac_gradients(config::SACConfig, rng, params, batch, noise, settings)
+    α, own = exp.(params.log_alpha), noise[:, :, 1]
+    _, logp = sample_action(config, params.actor, batch.obs, own)
+    target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
+    critics = value_and_gradient(q -> critic_loss(config, rng, q, batch, target), params.critics)
+    actor = value_and_gradient(p -> actor_loss(config, rng, p, params.critics, batch, own, α), params.actor)
+    log_alpha = value_and_gradient(a -> temperature_loss(a, logp, batch, settings.target_entropy), params.log_alpha)
+    return (;
+        losses = (; critic_loss = critics[1], actor_loss = actor[1], alpha_loss = log_alpha[1]),
+        grads = (; critics = critics[2], actor = actor[2], log_alpha = log_alpha[2]),
+    )
+end
+
+"One Adam step down `loss`. The run stops before anything that is not finite gets stored."
+function descend(loss, name::String, params, state, lr; weight_decay = nothing, max_grad_norm = nothing)
+    value, grads = value_and_gradient(loss, params)
+    check(isfinite(value), "the $name loss is not finite")
+    check(isfinite(global_norm(grads)), "the $name gradient is not finite")
+    max_grad_norm === nothing || (grads = clip_norm(grads, max_grad_norm))
+    params, state = optimise(Adam(lr; weight_decay = something(weight_decay, 0)), params, grads, state)
+    return (; params, state, loss = value)
+end
+
+"""
+    sac_state(params)
+
+What [`sac_update`](@ref) starts from, given `params = (; actor, critics, targets, log_alpha)`.
+"""
+function sac_state(params)
+    trained = (; params.actor, params.critics, params.log_alpha)
+    optimisers = map(x -> optimiser_state(Adam(0), x), trained)
+    losses = map(_ -> fill(like(params.log_alpha, 0)), (; actor = 0, alpha = 0))
+    return (; params, optimisers, losses, updates = fill(0), target_clock = fill(0))
+end
+
+is_due(clock, interval::Int) = interval == 1 ? true : rem.(clock, interval) .== 0
+
+"""
+    sac_update(config, rng, state, batch, noise, settings) -> (state, metrics)
+
+One update of the critics, the actor, α and the targets. Both losses use α from before the step, and
+the actor's uses the critics just updated. On a step where the actor
+rests, `metrics` repeats its latest loss and α's.
+"""
+function sac_update(config::SACConfig, rng, state, batch, noise, settings)
+    (; params, optimisers, losses) = state
+    regularisers = (; settings.weight_decay, settings.max_grad_norm)
+    α, own = exp.(params.log_alpha), noise[:, :, 1]
+    actor_is_due = is_due(state.updates, config.policy_delay)
+
+    target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
+    critics = descend("critic", params.critics, optimisers.critics, settings.critic_lr; regularisers...) do q
+        critic_loss(config, rng, q, batch, target)
+    end
+    actor = when(actor_is_due, (; params = params.actor, state = optimisers.actor, loss = losses.actor)) do
+        descend("actor", params.actor, optimisers.actor, settings.actor_lr; regularisers...) do p
+            actor_loss(config, rng, p, critics.params, batch, own, α)
+        end
+    end
+    resting = (; params = params.log_alpha, state = optimisers.log_alpha, loss = losses.alpha)
+    alpha = when(config.learn_alpha && actor_is_due, resting) do
+        _, logp = sample_action(config, params.actor, batch.obs, own)
+        descend("temperature", params.log_alpha, optimisers.log_alpha, settings.alpha_lr) do log_alpha
+            temperature_loss(log_alpha, logp, batch, settings.target_entropy)
+        end
+    end
+    targets = when(is_due(state.target_clock, config.target_interval), params.targets) do
+        polyak(params.targets, critics.params, settings.tau)
+    end
+
+    new = (;
+        params = (; actor = actor.params, critics = critics.params, targets, log_alpha = alpha.params),
+        optimisers = (; actor = actor.state, critics = critics.state, log_alpha = alpha.state),
+        losses = (; actor = actor.loss, alpha = alpha.loss),
+        updates = state.updates .+ 1,
+        target_clock = state.target_clock .+ 1,
+    )
+    return new, (; critic_loss = critics.loss, actor_loss = actor.loss, alpha = α[1], alpha_loss = alpha.loss)
+end

@@ -1,0 +1,70 @@
+# Runs each stage once while the package is precompiled, so that a first call compiles no Julia.
+
+"""
+Take a program through every stage but Enzyme, which may not be installed yet. Each gradient is
+replaced by a value of its size, so the plan computes nonsense, and is thrown away.
+"""
+function rehearse(recorded::Program)::Nothing
+    roots = IR.rewrite(IR.roots(recorded)) do node, _
+        if node.op === :gradient
+            cache_path(enzyme_request(node.value))
+            IR.inline(IR.parse_stablehlo(IR.stablehlo(node.value.body)), node.args)
+        end
+        return node.op === :result ? node.args[1].args[node.attrs[1]] : node
+    end
+    program = differentiate(IR.with_roots(recorded, roots))
+    reply = Bridge.load(program, 1)
+    sprint(Bridge.TOML.print, reply)
+    Engine.Plan(program; threads = 2)
+    arrays = [zeros(UInt8, 8length(port.node)) for port in program.ports]
+    call = Int[reply["handle"]; 1; 0; 0; Int[Int(pointer(array)) for array in arrays]]
+    GC.@preserve arrays call Bridge.run(pointer(call))
+    Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
+    return nothing
+end
+
+const REHEARSED = """
+    dtype = "float32"
+    size = 32
+    dim = 4
+    centers = 9
+    contexts = 9
+    sparse = false
+    optimizer = "sgd"
+    obs_dim = 3
+    action_dim = 2
+    actor_hidden = [64, 64]
+    critic_hidden = [64, 64]
+    n_critics = 2
+    activation = "relu"
+    dropout = 0.0
+    layer_norm = false
+    batch_size = 100
+    capacity = 9
+    n_steps = 1
+    normalises = false
+    given_indices = false
+    given_noise = false
+    deterministic = false
+    """
+
+function rehearse_all()::Nothing
+    variant = Dict("sparse" => true, "optimizer" => "adam", "deterministic" => true, "n_steps" => 2)
+    for changes in (Dict(), variant), recipe in values(Bridge.RECIPES)
+        rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
+    end
+    x = ones(Float32, 2, 2)
+    compile(x -> sum(tanh.(x * x); dims = 2), x)(x)
+    mktempdir() do folder
+        write_entry(joinpath(folder, "entry"), "text")
+        read_entry(joinpath(folder, "entry"))
+    end
+    Sys.which("cat") === nothing || run_enzyme(["text"], `cat`)
+    precompile(enzyme_command, ())
+    precompile(Bridge.exports, ())
+    precompile(Bridge.request, (Cstring,))
+    precompile(Engine.work_forever, (Ptr{Cvoid},))
+    return nothing
+end
+
+ccall(:jl_generating_output, Cint, ()) == 1 && rehearse_all()

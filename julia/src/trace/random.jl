@@ -1,0 +1,54 @@
+"""
+    CounterRNG(seed)
+
+A generator whose numbers depend only on the seed, on how many draws came before, and on the
+element's position. So they are the same at any thread count, however steps are split into calls.
+Pass one to a compiled function or keep it in a loop's state, and it advances in place.
+
+It supports `rand(rng, T, dims...)`, `randn(rng, T, dims...)` and [`rand_index`](@ref).
+"""
+mutable struct CounterRNG <: AbstractRNG
+    "The seed and the number of draws so far: a vector of two `Int64`s, which may be traced."
+    const words::Any
+    "Draws recorded in this trace, and not yet counted in `words`."
+    pending::Int
+end
+
+CounterRNG(seed::Integer) = CounterRNG(Int64[seed % Int64, 0], 0)
+
+"64 random bits for each element."
+function random_bits(rng::CounterRNG, dims::Dims)
+    words = rng.words
+    key = IR.mix(IR.mix(words[1], 0), words[2] + rng.pending)
+    words isa Traced ? (rng.pending += 1) : (words[2] += 1)
+    bits = IR.mix.(key, positions(key, prod(dims)) .- 1)
+    return isempty(dims) ? bits[1] : reshape(bits, dims)
+end
+
+"A number in [0, 1), from the highest bits."
+uniform(::Type{Float32}, bits) = Float32(Int32(bits >>> 40)) * Float32(2.0^-24)
+uniform(::Type{Float64}, bits) = Float64(bits >>> 11) * 2.0^-53
+
+"The Box–Muller transform, with the radius from the high half of `bits` and the angle from the low."
+function normal(::Type{T}, bits) where {T}
+    radius = sqrt(-2 * log((T(Int32(bits >>> 33)) + T(0.5)) * T(2.0^-31)))
+    return radius * cos(T(Int32(bits & 0x7fffffff)) * T(2π * 2.0^-31))
+end
+
+for T in (Float32, Float64), type in (T, TracedNumber{T})
+    @eval begin
+        Random.rand(rng::CounterRNG, ::Type{$type}, dims::Dims) = uniform.($T, random_bits(rng, dims))
+        Random.randn(rng::CounterRNG, ::Type{$type}, dims::Dims) = normal.($T, random_bits(rng, dims))
+        Random.rand(rng::CounterRNG, ::Type{$type}) = rand(rng, $T, ())
+        Random.randn(rng::CounterRNG, ::Type{$type}) = randn(rng, $T, ())
+    end
+end
+
+"""
+    rand_index(rng, count, dims...)
+
+Uniform integers in `1:count`, where `count` may be traced.
+"""
+function rand_index(rng::AbstractRNG, count::Real, dims::Integer...)
+    return trunc.(Int64, rand(rng, Float64, Dims(dims)) .* count) .+ 1
+end

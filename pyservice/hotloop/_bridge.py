@@ -1,0 +1,183 @@
+"""Programs compiled by the Julia package, and calls that run them on NumPy memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import math
+import tomllib
+import weakref
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hotloop import _host
+from hotloop._arrays import Array, address_of
+from hotloop._errors import HotloopError
+
+Option = bool | int | float | str | tuple[int, ...] | None
+
+# The words of a call, before its ports' addresses.
+_HANDLE, _TOTAL, _DONE, _FAILED, _FIRST_PORT = range(5)
+
+# Programs that nothing refers to. Julia is told with the next request, since a finalizer may run
+# where calling it is unsafe: at exit, or after a fork.
+_dropped: list[int] = []
+
+
+class Port(NamedTuple):
+    """One array of a program. `data` and `output` arrays have a leading axis of steps besides."""
+
+    role: Literal["state", "data", "hyper", "output", "final"]
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Failure(NamedTuple):
+    """A check that stopped a run. Steps before `step` (from 0) stand, and that one stored nothing."""
+
+    step: int
+    message: str
+
+
+class _Library:
+    """The C functions. ctypes releases the GIL for each call."""
+
+    def __init__(self) -> None:
+        host = _host.start()
+        pointer, functions = ctypes.c_void_p, host.functions
+        self.guard = host.guard
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(functions["run"])
+        self._request = ctypes.CFUNCTYPE(pointer, ctypes.c_char_p)(functions["request"])
+        self._release = ctypes.CFUNCTYPE(None, pointer)(functions["release"])
+
+    def request(self, action: str, fields: Mapping[str, object]) -> dict[str, Any]:
+        self.guard()
+        # Each handle is sent once: its address may soon be another program's.
+        forget = [handle for handle in _dropped[:] if _claim(handle)]
+        fields = {"action": action, "forget": forget, **fields}
+        # These JSON values are TOML too.
+        lines = [f"{key} = {json.dumps(x)}" for key, x in fields.items() if x is not None]
+        reply = self._request("\n".join(lines).encode())
+        if not reply:
+            raise HotloopError("Julia ran out of memory while compiling.")
+        try:
+            answer = tomllib.loads(ctypes.string_at(reply).decode(errors="replace"))
+        finally:
+            self._release(reply)
+        if "error" in answer:
+            raise HotloopError(answer["error"])
+        return answer
+
+
+def _claim(handle: int) -> bool:
+    try:
+        _dropped.remove(handle)
+    except ValueError:
+        return False
+    return True
+
+
+_library = functools.cache(_Library)
+
+
+def info() -> dict[str, str | int]:
+    """Julia's version, the engine's vector width in float32s, and its number of threads."""
+    return _library().request("info", {})
+
+
+class Program:
+    """A compiled step. It holds no state, so any number of models and threads can share it."""
+
+    def __init__(self, reply: Mapping[str, Any]) -> None:
+        self.handle: int = reply["handle"]
+        self.checks: list[str] = reply["checks"]
+        self.ports = {
+            port["name"]: Port(port["role"], np.dtype(port["dtype"]), tuple(port["shape"]))
+            for port in reply["ports"]
+        }
+        self.words = {name: _FIRST_PORT + index for index, name in enumerate(self.ports)}
+        weakref.finalize(self, _dropped.append, self.handle)
+
+    def bind(self, arrays: Mapping[str, Array] | None = None) -> Call:
+        """A call with these ports bound. Names that the program lacks are ignored."""
+        call = Call(self)
+        for name, array in (arrays or {}).items():
+            if name in self.ports:
+                call[name] = array
+        return call
+
+    def stablehlo(self) -> str:
+        """One step as a StableHLO module."""
+        return str(_library().request("stablehlo", {"handle": self.handle})["text"])
+
+
+@functools.lru_cache(maxsize=128)
+def compile_program(recipe: str, threads: int | None = None, **options: Option) -> Program:
+    """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
+    fields = {f"options.{name}": value for name, value in options.items()}
+    return Program(_library().request("compile", {"recipe": recipe, "threads": threads, **fields}))
+
+
+class Call:
+    """A program with an array bound to each port, by `call[name] = array`. One thread at a time."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._library = _library()
+        self._arrays: dict[str, Array] = {}
+        self._steps: dict[str, int] = {}
+        self._words = (ctypes.c_int64 * (_FIRST_PORT + len(program.ports)))(program.handle)
+
+    def __setitem__(self, name: str, array: Array) -> None:
+        # The engine trusts these addresses, so nothing but these checks keeps it within bounds.
+        role, dtype, shape = self.program.ports[name]
+        per_step = role == "data" or role == "output"
+        flags = array.flags
+        if (
+            array.dtype != dtype
+            or (array.shape[1:] if per_step else array.shape) != shape
+            or not flags.c_contiguous
+            or not (flags.writeable or role == "hyper" or role == "data")
+        ):
+            raise HotloopError(
+                f"{name} needs a contiguous {role} array of {dtype} and shape {shape}, "
+                f"not {array.dtype} and {array.shape}. This is a fault in hotloop."
+            )
+        # Unbound until all is set, so that an interrupt can't leave a stale address in use.
+        self._arrays.pop(name, None)
+        self._words[self.program.words[name]] = address_of(array)
+        if per_step:
+            self._steps[name] = len(array)
+        self._arrays[name] = array
+
+    def unbind(self, *names: str) -> None:
+        """Let go of arrays, such as a caller's, that should not be kept alive."""
+        for name in names:
+            self._arrays.pop(name, None)
+
+    @property
+    def done(self) -> int:
+        """The steps that the latest run finished, even if it was interrupted."""
+        return int(self._words[_DONE])
+
+    def run(self, steps: int = 1) -> Failure | None:
+        """Run `steps` steps. Julia returns every 50 ms, so Ctrl-C arrives between two steps."""
+        words, library = self._words, self._library
+        room = min(self._steps.values()) if self._steps else math.inf
+        if len(self._arrays) != len(self.program.ports) or steps > room:
+            unbound = [name for name in self.program.ports if name not in self._arrays]
+            raise HotloopError(
+                f"A run of {steps} steps has room for {room}, and lacks {unbound}. "
+                "This is a fault in hotloop."
+            )
+        words[_TOTAL], words[_DONE] = steps, 0
+        while words[_DONE] < steps:
+            library.guard()
+            if library.run(words):
+                raise HotloopError("There is not enough memory to run the program.")
+            if words[_FAILED]:
+                return Failure(words[_DONE], self.program.checks[words[_FAILED] - 1])
+        return None
