@@ -1,5 +1,6 @@
 """Thousands of small, sequential updates as one compiled loop. Importing this starts nothing."""
 
+from hotloop._embedding import Embedding, embedding_grad
 from hotloop._errors import (
     CheckpointError,
     DivergenceError,
@@ -9,13 +10,17 @@ from hotloop._errors import (
     SetupError,
 )
 from hotloop._host import julia
+from hotloop._sac import SAC
 
 __all__ = [
+    "SAC",
     "CheckpointError",
     "DivergenceError",
+    "Embedding",
     "HotloopError",
     "InputError",
     "InputTypeError",
     "SetupError",
+    "embedding_grad",
     "julia",
 ]

@@ -1,0 +1,386 @@
+"""`hotloop.SAC`."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from hotloop._arrays import Array, as_array, as_floats, as_ids, kind_of, require_finite
+from hotloop._errors import CheckpointError, InputError, InputTypeError
+from hotloop._sac import snapshot
+from hotloop._sac.gradients import batch_fields, gradients
+from hotloop._sac.layout import LOG_ALPHA
+from hotloop._sac.learner import Learner
+from hotloop._sac.options import SETTINGS, Options, check_decay, flag, real, whole, widths
+from hotloop._sac.policy import Policy
+from hotloop._sac.replay import Replay, to_completion
+from hotloop._sac.torch_policy import deterministic_policy
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_STEPS = 10**9
+
+_KIND = "SAC"
+_RATES = ("actor_lr", "critic_lr", "alpha_lr")
+_agents: weakref.WeakSet[SAC] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    # A thread that held one does not exist in the child, which would wait for it for ever.
+    for agent in _agents:
+        agent._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
+class _Setting:
+    """A number that may be assigned between calls, which compiles nothing."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, agent: SAC | None, owner: type) -> Any:
+        return self if agent is None else float(agent._learner.settings[self._name])
+
+    def __set__(self, agent: SAC, value: float) -> None:
+        agent._set((self._name,), real(self._name, value, *SETTINGS[self._name]))
+
+
+class SAC:
+    """Soft Actor-Critic (Haarnoja et al. 2018, arXiv:1812.05905), with its replay buffer.
+
+    The defaults are Stable-Baselines3's. Actions lie in [-1, 1]. Any thread may call any method,
+    and calls on one agent take turns.
+
+    Args:
+        hidden: Layer widths, unless `actor_hidden` or `critic_hidden` gives them.
+        activation: "relu", "tanh", "elu", "silu" or "gelu".
+        target_critics: How many of the `n_critics`, drawn anew each step, form the target (REDQ).
+        actor_q: Whether the actor climbs the critics' "min" or "mean". By default it is the mean
+            only with `target_critics`.
+        dropout, layer_norm: In the critics' hidden layers (DroQ).
+        policy_delay: The actor and α move on the first update, and then on every so many.
+        target_update_interval: Likewise for the target critics.
+        n_steps: How many rewards a return sums before it bootstraps.
+        alpha: The entropy coefficient, or where it starts if `learn_alpha`.
+        target_entropy: By default `-action_dim`.
+        lr: Adam's rate, unless `actor_lr`, `critic_lr` or `alpha_lr` gives it.
+        max_grad_norm: A limit on the norm of the actor's gradient, and on that of the critics'.
+        weight_decay: Decoupled, as in AdamW, on the actor and the critics.
+        threads: The most threads that one call uses. Results don't depend on it.
+    """
+
+    gamma = _Setting()
+    tau = _Setting()
+    target_entropy = _Setting()
+    actor_lr = _Setting()
+    critic_lr = _Setting()
+    alpha_lr = _Setting()
+
+    def __init__(
+        self,
+        obs_dim: int,
+        action_dim: int,
+        hidden: Sequence[int] = (256, 256),
+        batch_size: int = 256,
+        buffer_size: int = 1_000_000,
+        seed: int = 0,
+        *,
+        actor_hidden: Sequence[int] | None = None,
+        critic_hidden: Sequence[int] | None = None,
+        activation: str = "relu",
+        n_critics: int = 2,
+        target_critics: int | None = None,
+        actor_q: str | None = None,
+        dropout: float = 0.0,
+        layer_norm: bool = False,
+        policy_delay: int = 1,
+        target_update_interval: int = 1,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        alpha: float = 1.0,
+        learn_alpha: bool = True,
+        target_entropy: float | None = None,
+        lr: float = 3e-4,
+        actor_lr: float | None = None,
+        critic_lr: float | None = None,
+        alpha_lr: float | None = None,
+        max_grad_norm: float | None = None,
+        weight_decay: float = 0.0,
+        dtype: str = "float32",
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        shared, lr = widths("hidden", hidden), real("lr", lr, *SETTINGS["actor_lr"])
+        actor = shared if actor_hidden is None else widths("actor_hidden", actor_hidden)
+        critic = shared if critic_hidden is None else widths("critic_hidden", critic_hidden)
+        options = Options(
+            obs_dim=obs_dim,
+            action_dim=action_dim,
+            actor_hidden=actor,
+            critic_hidden=critic,
+            batch_size=batch_size,
+            buffer_size=buffer_size,
+            seed=seed,
+            activation=activation,
+            n_critics=n_critics,
+            target_critics=target_critics,
+            actor_q=actor_q,
+            dropout=dropout,
+            layer_norm=layer_norm,
+            policy_delay=policy_delay,
+            target_update_interval=target_update_interval,
+            n_steps=n_steps,
+            gamma=gamma,
+            tau=tau,
+            alpha=alpha,
+            learn_alpha=learn_alpha,
+            target_entropy=target_entropy,
+            actor_lr=lr if actor_lr is None else actor_lr,
+            critic_lr=lr if critic_lr is None else critic_lr,
+            alpha_lr=lr if alpha_lr is None else alpha_lr,
+            max_grad_norm=max_grad_norm,
+            weight_decay=weight_decay,
+            dtype=dtype,
+            backend=backend,
+            threads=threads,
+        )
+        self._assemble(options)
+
+    def _assemble(self, options: Options) -> None:
+        self._replay = Replay(options)
+        self._learner = Learner(options)
+        self._policy = Policy(self._learner)
+        # Re-entrant, so that a signal handler can save the agent in the middle of `update`.
+        self._lock = threading.RLock()
+        _agents.add(self)
+
+    def __repr__(self) -> str:
+        sizes = f"obs_dim={self.obs_dim}, action_dim={self.action_dim}"
+        return f"<SAC {sizes}: {self.stored} transitions stored, {self.updates} updates done>"
+
+    @property
+    def obs_dim(self) -> int:
+        return self._learner.options.obs_dim
+
+    @property
+    def action_dim(self) -> int:
+        return self._learner.options.action_dim
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Arguments that make a new agent like this one, with the settings as they are now."""
+        return snapshot.current_options(self._learner)
+
+    @property
+    def stored(self) -> int:
+        """How many transitions the buffer holds."""
+        return self._replay.count
+
+    @property
+    def updates(self) -> int:
+        """How many updates the agent has had."""
+        return int(self._learner.updates)
+
+    @property
+    def alpha(self) -> float:
+        """The entropy coefficient now."""
+        return float(np.exp(self._learner.params[LOG_ALPHA][0]))
+
+    @property
+    def lr(self) -> float:
+        """The critics' learning rate. Assigning it sets the actor's and α's too."""
+        return float(self.critic_lr)
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._set(_RATES, real("lr", value, *SETTINGS["actor_lr"]))
+
+    def _set(self, names: tuple[str, ...], value: float) -> None:
+        if "actor_lr" in names or "critic_lr" in names:
+            check_decay(self._learner.options.weight_decay, (value,))
+        with self._lock:
+            for name in names:
+                self._learner.settings[name][()] = value
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        env_ids: Any = None,
+    ) -> None:
+        """Copy one transition, or a batch of them, into the buffer.
+
+        Only `terminated` stops the bootstrap. The last two arguments matter to n-step returns:
+        row `i` comes from environment `env_ids[i]`, or `i` by default. It continues that
+        environment's previous transition, unless that one was terminated or truncated, or its
+        `next_obs` differs from this `obs`.
+        """
+        with self._lock:
+            self._replay.add(obs, action, reward, next_obs, terminated, truncated, env_ids)
+
+    def act(self, obs: Any, deterministic: bool = False) -> Any:
+        """An action for one observation, or one for each of a batch. It never changes updates."""
+        if type(deterministic) is not bool:
+            deterministic = flag("deterministic", deterministic)
+        with self._lock:
+            action = self._policy.act(obs, deterministic)
+        return action if type(obs) is np.ndarray else kind_of(obs)(action)
+
+    def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> dict[str, Any]:
+        """Run `steps` updates, and return "critic_loss", "actor_loss" and "alpha" for each.
+
+        To replay a run, give `indices` `[steps, batch_size]`, which count stored transitions from
+        the oldest, and standard normal `noise` `[steps, 2, batch_size, action_dim]`, for the
+        actions at `obs` and then at `next_obs`.
+
+        After Ctrl-C or a `DivergenceError` the finished steps stand, and `updates` counts them.
+        """
+        if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
+            steps = whole("steps", steps, 0, MAX_STEPS)
+        replay, ids, draws = self._replay, None, None
+        with self._lock:
+            if steps and not replay.total:
+                raise InputError("The replay buffer is empty. Call add() before update().")
+            if indices is not None:
+                ids = self._checked_indices(indices, steps)
+            if noise is not None:
+                leading = (steps, 2, self._learner.options.batch_size)
+                draws = self._checked_noise(noise, leading, "steps, 2, batch_size")
+            metrics = self._learner.update(
+                replay.rows, replay.oldest, replay.count, steps, ids, draws
+            )
+        del metrics["alpha_loss"]
+        if ids is None and draws is None:
+            return metrics
+        convert = kind_of(indices, noise)
+        return {name: convert(values) for name, values in metrics.items()}
+
+    def _checked_indices(self, indices: object, steps: int) -> Array:
+        array, shape = as_array("indices", indices), (steps, self._learner.options.batch_size)
+        if array.shape != shape:
+            raise InputError(
+                f"indices has shape {array.shape}, but it must be [steps, batch_size]: {shape}."
+            )
+        return as_ids("indices", array, self._replay.count, "the replay buffer")
+
+    def _checked_noise(self, noise: object, leading: tuple[int, ...], axes: str) -> Array:
+        array = as_floats("noise", noise, self._learner.options.dtype)
+        if array.shape != (shape := (*leading, self.action_dim)):
+            raise InputError(
+                f"noise has shape {array.shape}, but it must be [{axes}, action_dim]: {shape}."
+            )
+        require_finite("noise", array)
+        return array
+
+    def grad(self, batch: Any, noise: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The losses and their gradients at the present weights. It changes nothing.
+
+        `batch` holds `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in that
+        order, and `noise` is `[2, batch, action_dim]`. The losses are "critic_loss", "actor_loss"
+        and "alpha_loss". Each gradient, under its `state_dict` key, is that of its own loss.
+        """
+        fields = batch_fields(batch)
+        rows = self._replay.packer.pack(*fields)
+        draws = self._checked_noise(noise, (2, len(rows)), "2, batch")
+        with self._lock:
+            losses, grads = gradients(self._learner, rows, draws)
+        convert = kind_of(*fields, noise)
+        return (
+            {name: convert(loss[()]) for name, loss in losses.items()},
+            {key: convert(grad) for key, grad in grads.items()},
+        )
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the weights under Stable-Baselines3's policy keys, and "log_ent_coef"."""
+        with self._lock:
+            return {key: array.copy() for key, array in self._learner.params.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy weights in. "log_ent_coef" may be left out. The optimisers stay as they are."""
+        if not isinstance(state, Mapping):
+            raise InputTypeError(f"state is a {type(state).__name__}, but it must be a mapping.")
+        params = self._learner.params
+        missing = [key for key in params if key not in state and key != LOG_ALPHA]
+        unknown = [key for key in state if key not in params]
+        if missing or unknown:
+            raise InputError(
+                f"state lacks the keys {missing} and has the unknown keys {unknown}. It must come "
+                "from an agent with the same depths, n_critics and layer_norm."
+            )
+        arrays = {key: as_floats(key, value, params[key].dtype) for key, value in state.items()}
+        for key, array in arrays.items():
+            if array.shape != params[key].shape:
+                raise InputError(
+                    f"{key} has shape {array.shape}, but this agent's is {params[key].shape}."
+                )
+            require_finite(key, array)
+
+        def write() -> None:
+            for key, array in arrays.items():
+                params[key][...] = array
+
+        with self._lock:
+            to_completion(write)
+
+    def to_torch(self) -> torch.nn.Sequential:
+        """A copy of the deterministic policy as a plain torch module, from `obs` to `action`."""
+        with self._lock:
+            return deterministic_policy(self._learner.options, self._learner.params)
+
+    def save(self, path: str | os.PathLike[str], *, buffer: bool = True) -> None:
+        """Write all that training needs to go on bit for bit. `buffer=False` leaves that out."""
+        from hotloop import _checkpoint
+
+        replay = self._replay if flag("buffer", buffer) else None
+        with self._lock:
+            options = self.options
+            del options["backend"], options["threads"]  # they belong to the machine
+            arrays = snapshot.arrays_of(self._learner, self._policy, replay)
+            _checkpoint.write(path, _KIND, options, arrays)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, backend: str = "auto", threads: int | None = None
+    ) -> Self:
+        """The agent that `save` wrote to `path`."""
+        from hotloop import _checkpoint
+
+        Options(1, 1, backend=backend, threads=threads)  # faults in these are not the file's
+        options, arrays = _checkpoint.read(path, _KIND)
+        agent = cls.__new__(cls)
+        try:
+            agent._restore({**options, "backend": backend, "threads": threads}, arrays)
+        except (InputError, TypeError) as error:
+            raise CheckpointError(f"{path} can't be loaded as a SAC agent: {error}") from error
+        return agent
+
+    def _restore(self, options: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        self._assemble(Options(**options))
+        snapshot.restore(self._learner, self._policy, self._replay, arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts = ("_replay", "_learner", "_policy", "_lock")
+        with self._lock:
+            arrays = snapshot.arrays_of(self._learner, self._policy, self._replay)
+            return {
+                "options": self.options,
+                "arrays": {name: array.copy() for name, array in arrays.items()},
+                "attributes": {name: x for name, x in vars(self).items() if name not in parts},
+            }
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._restore(state["options"], state["arrays"])
+        vars(self).update(state["attributes"])

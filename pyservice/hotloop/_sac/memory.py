@@ -1,0 +1,37 @@
+"""Refusing what the machine can't hold. The system would grant it, and kill us as it filled."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from hotloop._arrays import Array, aligned_zeros
+from hotloop._errors import InputError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def machine_bytes() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    if size > (limit := machine_bytes()):
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB, but this machine has "
+            f"{limit / 2**30:,.1f} GiB of memory. {remedy}"
+        )
+
+
+def reserve(shape: tuple[int, ...], dtype: str, what: str, remedy: str) -> Array:
+    """Aligned zeros, or an `InputError` if the system refuses them."""
+    try:
+        return aligned_zeros(shape, dtype)
+    except MemoryError as error:
+        raise InputError(f"There is not enough memory for {what}. {remedy}") from error

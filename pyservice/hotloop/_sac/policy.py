@@ -1,0 +1,87 @@
+"""Acting: the actor's forward pass, on a learner's own weights."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hotloop._arrays import Array, aligned_zeros, as_floats, padded_size, require_finite
+from hotloop._bridge import Call, compile_program
+from hotloop._errors import DivergenceError, InputError
+from hotloop._sac.learner import Learner
+
+# Larger batches go through in pieces, which bounds both memory and the number of programs.
+_MOST_ROWS = 1024
+
+
+class _Bound(NamedTuple):
+    call: Call
+    obs: Array
+    action: Array
+
+
+def _all_finite(array: Array) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # on a few numbers, several times `all`'s speed
+
+
+class Policy:
+    """Draws actions with a random counter of its own, `rng`. One thread at a time."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._dtype = np.dtype(learner.options.dtype)
+        self._row = (learner.options.obs_dim,)
+        # Seeds are not negative, so this stream is no agent's stream of updates.
+        self.rng = np.array([~learner.options.seed, 0], np.int64)
+        self._bound: dict[tuple[int, bool], _Bound] = {}
+
+    def act(self, observations: object, deterministic: bool = False) -> Array:
+        """A new array of actions for `[obs_dim]` or `[batch, obs_dim]` observations."""
+        obs = as_floats("obs", observations, self._dtype)
+        single = obs.shape == self._row
+        if not single and (obs.shape[1:] != self._row or not len(obs)):
+            raise InputError(
+                f"obs has shape {obs.shape}, but it must be {self._row} for one observation, or "
+                f"(batch, {self._row[0]}) for a batch of at least one."
+            )
+        if not _all_finite(obs):
+            require_finite("obs", obs)
+        if single:
+            action: Array = self._run(obs, 1, deterministic)[0].copy()
+        else:
+            action = np.empty((len(obs), self._learner.options.action_dim), self._dtype)
+            for start in range(0, len(obs), _MOST_ROWS):
+                rows = obs[start : start + _MOST_ROWS]
+                count = len(rows)
+                action[start : start + count] = self._run(rows, count, deterministic)[:count]
+        if not _all_finite(action):
+            raise DivergenceError(
+                f"The actor overflowed on obs, whose largest magnitude is {np.abs(obs).max():g}. "
+                "Scale the observations, or go back to weights from before training diverged."
+            )
+        return action
+
+    def _run(self, obs: Array, count: int, deterministic: bool) -> Array:
+        key = (1 if count == 1 else padded_size(count), deterministic)
+        bound = self._bound.get(key)
+        if bound is None:
+            bound = self._bound[key] = self._bind(*key)
+        bound.obs[:count] = obs
+        bound.call.run()
+        return bound.action
+
+    def _bind(self, size: int, deterministic: bool) -> _Bound:
+        learner, options = self._learner, self._learner.options
+        program = compile_program(
+            "sac_act",
+            1 if size == 1 else options.threads,
+            **options.actor_recipe(),
+            size=size,
+            deterministic=deterministic,
+        )
+        obs = aligned_zeros((size, options.obs_dim), self._dtype)
+        action = aligned_zeros((size, options.action_dim), self._dtype)
+        arrays = {f"hyper.{p.path}": learner.params[p.key] for p in learner.layout}
+        arrays |= {"hyper.obs": obs, "hyper.rng": self.rng, "output.action": action}
+        return _Bound(program.bind(arrays), obs, action)

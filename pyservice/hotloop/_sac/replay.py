@@ -1,0 +1,148 @@
+"""The replay buffer: a ring that the update program samples for itself.
+
+A row is `obs`, `action`, `next_obs`, the reward and a link. The link is -1 if the episode
+terminated there, 0 if it was cut short or its next transition has not come, and otherwise the
+number of rows to that next transition. Links point to newer rows, which outlive the rows that
+point to them, so wrapping around needs no repair.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotloop._arrays import Array, as_ids
+from hotloop._sac.memory import require_memory, reserve
+from hotloop._sac.options import Options
+from hotloop._sac.transitions import LINK, TERMINATED, Packer, flags, per_row
+
+MAX_ENVS = 2**24
+CLOSED = -1
+
+# float32 holds every whole number up to here.
+_LONGEST_LINK = 2**24
+
+
+def to_completion(write: Callable[..., None], *arguments: Any) -> None:
+    """Call `write`, which must be safe to repeat, so that Ctrl-C can't leave it half done."""
+    try:
+        write(*arguments)
+    except BaseException:
+        write(*arguments)
+        raise
+
+
+class Replay:
+    """One thread at a time.
+
+    Transition number `t`, counting all that were ever added, is in `rows[t % capacity]`.
+    `open_ends[env]` is the number of the transition that the environment's next would continue,
+    or `CLOSED`. Links and open ends are kept only if `n_steps > 1`.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.capacity, self.total = options.buffer_size, 0
+        what, remedy = f"buffer_size={self.capacity}", "Choose a smaller buffer_size."
+        row_bytes = options.row_width * np.dtype(options.dtype).itemsize
+        require_memory(self.capacity * row_bytes, what, remedy)
+        self.rows = reserve((self.capacity, options.row_width), options.dtype, what, remedy)
+        self.open_ends = np.full(1, CLOSED, np.int64)
+        self.packer = Packer(options)
+        self._links = options.n_steps > 1
+
+    @property
+    def count(self) -> int:
+        """How many rows are filled."""
+        return min(self.total, self.capacity)
+
+    @property
+    def oldest(self) -> int:
+        """The row of the oldest transition."""
+        return self.total % self.capacity if self.total > self.capacity else 0
+
+    def add(
+        self,
+        obs: object,
+        action: object,
+        reward: object,
+        next_obs: object,
+        terminated: object,
+        truncated: object = None,
+        env_ids: object = None,
+    ) -> None:
+        """Check and copy one transition or a batch, as `SAC.add` describes."""
+        if env_ids is None and (truncated is None or type(truncated) in (bool, np.bool_)):
+            row = self.packer.pack_one(obs, action, reward, next_obs, terminated)
+            if row is not None:
+                self._add_one(row, bool(terminated or truncated))
+                return
+        rows = self.packer.pack(obs, action, reward, next_obs, terminated)
+        count = len(rows)
+        ended = rows[:, LINK] == TERMINATED
+        if truncated is not None:
+            ended |= flags("truncated", truncated, count)
+        envs = None
+        if env_ids is not None:
+            listed = per_row("env_ids", env_ids, count)
+            envs = as_ids("env_ids", listed, MAX_ENVS, "the table of environments")
+        if self._links:
+            self._add_linked(rows, ended, np.arange(count) if envs is None else envs)
+        else:
+            to_completion(self._write, rows, self.total)
+
+    def _add_one(self, row: Array, ended: bool) -> None:
+        number, previous = self.total, CLOSED
+        if self._links:
+            end = int(self.open_ends[0])
+            if end != CLOSED and number - end <= min(self.capacity - 1, _LONGEST_LINK):
+                left_at = self.rows[end % self.capacity, self.packer.next_obs]
+                if left_at.tolist() == row[self.packer.obs].astype(left_at.dtype).tolist():
+                    previous = end
+        to_completion(self._write_one, row, number, previous, ended)
+
+    def _write_one(self, row: Array, number: int, previous: int, ended: bool) -> None:
+        self.rows[number % self.capacity] = row
+        if self._links:
+            if previous != CLOSED:
+                self.rows[previous % self.capacity, LINK] = number - previous
+            self.open_ends[0] = CLOSED if ended else number
+        self.total = number + 1
+
+    def _write(self, rows: Array, first: int) -> None:
+        total, kept = first + len(rows), rows[-self.capacity :]
+        start = (total - len(kept)) % self.capacity
+        before_end = min(len(kept), self.capacity - start)
+        self.rows[start : start + before_end] = kept[:before_end]
+        self.rows[: len(kept) - before_end] = kept[before_end:]
+        self.total = total
+
+    def _add_linked(self, rows: Array, ended: Array, envs: Array) -> None:
+        first, count = self.total, len(rows)
+        if (missing := int(envs.max()) + 1 - len(self.open_ends)) > 0:
+            self.open_ends = np.concatenate([self.open_ends, np.full(missing, CLOSED, np.int64)])
+
+        # In this order each environment's rows are adjacent, oldest first.
+        order = np.argsort(envs, kind="stable")
+        envs, numbers = envs[order], first + order
+        ends = np.where(ended[order], CLOSED, numbers)
+        repeats = envs[1:] == envs[:-1]
+        previous = self.open_ends[envs]
+        previous[1:][repeats] = ends[:-1][repeats]
+
+        survives = previous >= max(first + count - self.capacity, 0)
+        near = survives & (numbers - previous <= _LONGEST_LINK)
+        sources, targets = previous[near], numbers[near]
+        left_at = self.rows[sources % self.capacity, self.packer.next_obs]
+        fresh = sources >= first
+        left_at[fresh] = rows[sources[fresh] - first, self.packer.next_obs]
+        joined = (left_at == rows[targets - first, self.packer.obs]).all(axis=1)
+        latest = np.append(~repeats, True)
+
+        def write() -> None:
+            self._write(rows, first)
+            self.rows[sources[joined] % self.capacity, LINK] = (targets - sources)[joined]
+            self.open_ends[envs[latest]] = ends[latest]
+
+        to_completion(write)
