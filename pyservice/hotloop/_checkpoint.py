@@ -27,7 +27,7 @@ StrPath = str | os.PathLike[str]
 def write(
     path: StrPath, kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
-    """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON data."""
+    """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON."""
     target = Path(os.path.realpath(_as_path(path)))
     if os.path.exists(target) and not os.path.isfile(target):
         raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")

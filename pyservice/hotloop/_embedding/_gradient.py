@@ -1,0 +1,164 @@
+"""`embedding_grad`. A small call takes microseconds, so what can be is prepared once."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from hotloop._arrays import Array, as_array, as_floats, kind_of, padded_size
+from hotloop._bridge import compile_program
+from hotloop._embedding._limits import MAX_DIM, require_batch, require_memory
+from hotloop._embedding._options import check_backend, check_threads
+from hotloop._embedding._pairs import NAMES, Pairs, as_pairs, changed_during_call, pad
+from hotloop._errors import InputError, InputTypeError
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_PAIR_PORTS = tuple(f"hyper.pairs.{name}" for name in NAMES)
+_CENTER, _CONTEXT = "hyper.tables.center", "hyper.tables.context"
+_D_CENTER, _D_CONTEXT = "output.grads.center", "output.grads.context"
+
+
+def embedding_grad(
+    center: object,
+    context: object,
+    center_ids: object,
+    context_ids: object,
+    labels: object,
+    *,
+    sparse: bool = False,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """The mean skip-gram logistic loss of some pairs, and its gradient in both tables.
+
+    The loss is `mean(softplus(z) - labels * z)`, where
+    `z = sum(center[center_ids] * context[context_ids], -1)`.
+
+    Args:
+        center, context: `[rows, dim]` tables. Their numbers of rows may differ.
+        center_ids, context_ids: `[pairs]` row numbers, from 0.
+        labels: `[pairs]` numbers in [0, 1], or bools.
+        sparse: give each gradient as `(ids, rows)`: distinct ids in order, and their summed rows.
+        backend: "auto" or "native".
+        threads: the most threads to use.
+
+    Returns:
+        `(loss, d_center, d_context)`, of the tables' kind and precision.
+    """
+    if backend != "auto" or threads is not None:
+        check_backend(backend)
+        threads = check_threads(threads)
+    if not isinstance(sparse, bool | np.bool_):
+        raise InputTypeError(f"sparse is {sparse!r}, but it must be True or False.")
+    convert = kind_of(center, context, center_ids, context_ids, labels)
+    center, context = _as_tables(center, context)
+    (centers, dim), contexts, dtype = center.shape, len(context), center.dtype
+    pairs = as_pairs(center_ids, context_ids, labels, 1, centers, contexts, dtype)
+    count = len(pairs[0])
+    size = padded_size(count)
+
+    key = (centers, contexts, dim, dtype, size, bool(sparse), threads)
+    idle = _idle_workers(key)
+    try:
+        worker = idle.pop()
+    except IndexError:
+        require_batch(count, dim)
+        if not sparse:
+            require_memory("Dense gradients (sparse=False)", center.nbytes + context.nbytes)
+        worker = _Worker(*key)
+    # One block for both: malloc would return two to the system, and fault them in on each call.
+    split = size if sparse else centers
+    block = np.empty((2 * size if sparse else centers + contexts, dim), dtype)
+    d_center, d_context = block[:split], block[split:]
+    loss = worker.run(center, context, pairs, d_center, d_context)
+    idle.append(worker)
+
+    if sparse:
+        return (
+            convert(loss),
+            tuple(map(convert, _distinct(pairs[0], d_center))),
+            tuple(map(convert, _distinct(pairs[1], d_context))),
+        )
+    return convert(loss), convert(d_center), convert(d_context)
+
+
+class _Worker:
+    """A call of one program, with the small arrays that stay bound to it."""
+
+    def __init__(
+        self,
+        centers: int,
+        contexts: int,
+        dim: int,
+        dtype: np.dtype[Any],
+        size: int,
+        sparse: bool,
+        threads: int | None,
+    ) -> None:
+        sizes = {"centers": centers, "contexts": contexts, "dim": dim, "size": size}
+        program = compile_program(
+            "embedding_grad", threads, dtype=dtype.name, sparse=sparse, **sizes
+        )
+        self._size = size
+        self._count, self._loss = np.zeros((), np.int64), np.zeros((), dtype)
+        self._padded = (np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size, dtype))
+        self._padded_is_bound = False
+        self._call = program.bind({"hyper.count": self._count, "output.loss": self._loss})
+
+    def run(
+        self, center: Array, context: Array, pairs: Pairs, d_center: Array, d_context: Array
+    ) -> Any:
+        """Fill the gradients and return the loss. None of the caller's arrays is kept."""
+        call, count = self._call, len(pairs[0])
+        self._count[()] = count
+        is_full = count == self._size
+        if not is_full:
+            for padded, given in zip(self._padded, pairs, strict=True):
+                pad(padded, given)
+        if is_full or not self._padded_is_bound:
+            for port, array in zip(_PAIR_PORTS, pairs if is_full else self._padded, strict=True):
+                call[port] = array
+            self._padded_is_bound = not is_full
+        call[_CENTER], call[_CONTEXT] = center, context
+        call[_D_CENTER], call[_D_CONTEXT] = d_center, d_context
+        if call.run():
+            raise changed_during_call()
+        call.unbind(_CENTER, _CONTEXT, _D_CENTER, _D_CONTEXT, *(_PAIR_PORTS if is_full else ()))
+        return self._loss[()]
+
+
+@functools.lru_cache(maxsize=64)
+def _idle_workers(key: tuple[object, ...]) -> list[_Worker]:
+    """A thread pops a worker and appends it when done. Both are atomic, so there is no lock."""
+    return []
+
+
+def _as_tables(center: object, context: object) -> tuple[Array, Array]:
+    a, b = as_array("center", center), as_array("context", context)
+    for name, table in ("center", a), ("context", b):
+        if table.ndim != 2 or not table.size or table.shape[1] > MAX_DIM:
+            raise InputError(
+                f"{name} has shape {table.shape}, but a table is [rows, dim], "
+                f"with at least one row and a dim from 1 to {MAX_DIM}."
+            )
+    if a.shape[1] != b.shape[1]:
+        raise InputError(
+            f"context has shape {b.shape}, but center has {a.shape}. Both need the same dim."
+        )
+    dtype = _FLOAT64 if a.itemsize > 4 or b.itemsize > 4 else _FLOAT32
+    return _as_table("center", a, dtype), _as_table("context", b, dtype)
+
+
+def _as_table(name: str, table: Array, dtype: np.dtype[Any]) -> Array:
+    if table.dtype == dtype and table.flags.c_contiguous:
+        return table
+    require_memory(f"A contiguous copy of {name}", table.size * dtype.itemsize)
+    return as_floats(name, table, dtype)
+
+
+def _distinct(ids: Array, rows: Array) -> tuple[Array, Array]:
+    """The program gives each pair the summed row of its id, so any one pair per id will do."""
+    distinct, first = np.unique(ids, return_index=True)
+    return distinct, rows[first]

@@ -1,0 +1,71 @@
+"""The training program, run over a caller's pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from hotloop._arrays import Array, padded_size
+from hotloop._bridge import compile_program
+from hotloop._embedding._limits import require_batch
+from hotloop._embedding._options import Options
+from hotloop._embedding._pairs import NAMES, Pairs, changed_during_call, pad
+from hotloop._embedding._state import by_port
+from hotloop._errors import DivergenceError, HotloopError
+
+# Pairs padded at a time: about 1 MB, however long the run.
+_CHUNK_PAIRS = 2**16
+
+
+def train(
+    options: Options, state: Mapping[str, Array], pairs: Pairs, lr: float, threads: int | None
+) -> Array:
+    """Update `state` in place, one step for each row of `pairs`, and return the losses."""
+    steps, count = pairs[0].shape
+    require_batch(count, options.dim)
+    size = padded_size(count)
+    program = compile_program(
+        "embedding_train",
+        threads,
+        centers=options.vocab,
+        contexts=options.vocab,
+        dim=options.dim,
+        optimizer=options.optimizer,
+        dtype=options.dtype,
+        size=size,
+    )
+    hyper = {"hyper.lr": np.array(lr, np.float64), "hyper.count": np.array(count, np.int64)}
+    call = program.bind(by_port(options, state) | hyper)
+    losses = np.empty(steps, options.dtype)
+    for start, chunk in _padded_chunks(pairs, size):
+        for name, array in zip(NAMES, chunk, strict=True):
+            call[f"data.{name}"] = array
+        call["output.loss"] = losses[start:]
+        if failure := call.run(len(chunk[0])):
+            raise _stopped(start + failure.step, failure.message, lr)
+    return losses
+
+
+def _padded_chunks(pairs: Pairs, size: int) -> Iterator[tuple[int, list[Array]]]:
+    """Each chunk's first step, and its pairs padded to `size`, valid until the next chunk."""
+    steps, count = pairs[0].shape
+    if count == size:
+        yield 0, list(pairs)
+        return
+    length = min(steps, max(1, _CHUNK_PAIRS // size))
+    buffers = [np.empty((length, size), array.dtype) for array in pairs]
+    for start in range(0, steps, length):
+        chunk = [buffer[: steps - start] for buffer in buffers]
+        for padded, given in zip(chunk, pairs, strict=True):
+            pad(padded, given[start : start + length])
+        yield start, chunk
+
+
+def _stopped(step: int, message: str, lr: float) -> HotloopError:
+    if "finite" not in message:
+        return changed_during_call()
+    return DivergenceError(
+        f"Training stopped at step {step} of this call (from 0): {message}. That step changed "
+        f"nothing, and those before it stand. Start again with an lr below {lr:g}."
+    )
