@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from hotloop import _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, as_ids, kind_of, require_finite
+from hotloop._embedding._lock import ModelLock
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._sac import snapshot
 from hotloop._sac.gradients import batch_fields, gradients
@@ -28,16 +28,6 @@ MAX_STEPS = 10**9
 
 _KIND = "SAC"
 _RATES = ("actor_lr", "critic_lr", "alpha_lr")
-_agents: weakref.WeakSet[SAC] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    # A thread that held one does not exist in the child, which would wait for it for ever.
-    for agent in _agents:
-        agent._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
 
 
 class _Setting:
@@ -159,9 +149,7 @@ class SAC:
         self._replay = Replay(options)
         self._learner = Learner(options)
         self._policy = Policy(self._learner)
-        # Re-entrant, so that a signal handler can save the agent in the middle of `update`.
-        self._lock = threading.RLock()
-        _agents.add(self)
+        self._lock = ModelLock()
 
     def __repr__(self) -> str:
         sizes = f"obs_dim={self.obs_dim}, action_dim={self.action_dim}"
@@ -207,7 +195,7 @@ class SAC:
     def _set(self, names: tuple[str, ...], value: float) -> None:
         if "actor_lr" in names or "critic_lr" in names:
             check_decay(self._learner.options.weight_decay, (value,))
-        with self._lock:
+        with self._lock.held():
             for name in names:
                 self._learner.settings[name][()] = value
 
@@ -228,14 +216,14 @@ class SAC:
         environment's previous transition, unless that one was terminated or truncated, or its
         `next_obs` differs from this `obs`.
         """
-        with self._lock:
+        with self._lock.held():
             self._replay.add(obs, action, reward, next_obs, terminated, truncated, env_ids)
 
     def act(self, obs: Any, deterministic: bool = False) -> Any:
         """An action for one observation, or one for each of a batch. It never changes updates."""
         if type(deterministic) is not bool:
             deterministic = flag("deterministic", deterministic)
-        with self._lock:
+        with self._lock.held():
             action = self._policy.act(obs, deterministic)
         return action if type(obs) is np.ndarray else kind_of(obs)(action)
 
@@ -251,7 +239,7 @@ class SAC:
         if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
             steps = whole("steps", steps, 0, MAX_STEPS)
         replay, ids, draws = self._replay, None, None
-        with self._lock:
+        with self._lock.held():
             if steps and not replay.total:
                 raise InputError("The replay buffer is empty. Call add() before update().")
             if indices is not None:
@@ -295,7 +283,7 @@ class SAC:
         fields = batch_fields(batch)
         rows = self._replay.packer.pack(*fields)
         draws = self._checked_noise(noise, (2, len(rows)), "2, batch")
-        with self._lock:
+        with self._lock.held():
             losses, grads = gradients(self._learner, rows, draws)
         convert = kind_of(*fields, noise)
         return (
@@ -305,7 +293,7 @@ class SAC:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the weights under Stable-Baselines3's policy keys, and "log_ent_coef"."""
-        with self._lock:
+        with self._lock.held():
             return {key: array.copy() for key, array in self._learner.params.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -332,20 +320,18 @@ class SAC:
             for key, array in arrays.items():
                 params[key][...] = array
 
-        with self._lock:
+        with self._lock.held():
             to_completion(write)
 
     def to_torch(self) -> torch.nn.Sequential:
         """A copy of the deterministic policy as a plain torch module, from `obs` to `action`."""
-        with self._lock:
+        with self._lock.held():
             return deterministic_policy(self._learner.options, self._learner.params)
 
     def save(self, path: str | os.PathLike[str], *, buffer: bool = True) -> None:
         """Write all that training needs to go on bit for bit. `buffer=False` leaves that out."""
-        from hotloop import _checkpoint
-
         replay = self._replay if flag("buffer", buffer) else None
-        with self._lock:
+        with self._lock.held():
             options = self.options
             del options["backend"], options["threads"]  # they belong to the machine
             arrays = snapshot.arrays_of(self._learner, self._policy, replay)
@@ -356,8 +342,6 @@ class SAC:
         cls, path: str | os.PathLike[str], *, backend: str = "auto", threads: int | None = None
     ) -> Self:
         """The agent that `save` wrote to `path`."""
-        from hotloop import _checkpoint
-
         Options(1, 1, backend=backend, threads=threads)  # faults in these are not the file's
         options, arrays = _checkpoint.read(path, _KIND)
         agent = cls.__new__(cls)
@@ -373,7 +357,7 @@ class SAC:
 
     def __getstate__(self) -> dict[str, Any]:
         parts = ("_replay", "_learner", "_policy", "_lock")
-        with self._lock:
+        with self._lock.held():
             arrays = snapshot.arrays_of(self._learner, self._policy, self._replay)
             return {
                 "options": self.options,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from hotloop._arrays import Array, aligned_zeros
@@ -14,6 +15,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def machine_bytes() -> int:
     """The machine's memory, or the container's limit if that is lower."""
+    if os.name != "posix":  # the first program to be compiled says that this is unsupported
+        return sys.maxsize
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"

@@ -16,7 +16,7 @@ import numpy as np
 from hotloop._arrays import Array, as_ids
 from hotloop._sac.memory import require_memory, reserve
 from hotloop._sac.options import Options
-from hotloop._sac.transitions import LINK, TERMINATED, Packer, flags, per_row
+from hotloop._sac.transitions import BOOLS, LINK, TERMINATED, Packer, flags, per_row
 
 MAX_ENVS = 2**24
 CLOSED = -1
@@ -73,7 +73,7 @@ class Replay:
         env_ids: object = None,
     ) -> None:
         """Check and copy one transition or a batch, as `SAC.add` describes."""
-        if env_ids is None and (truncated is None or type(truncated) in (bool, np.bool_)):
+        if env_ids is None and (truncated is None or type(truncated) in BOOLS):
             row = self.packer.pack_one(obs, action, reward, next_obs, terminated)
             if row is not None:
                 self._add_one(row, bool(terminated or truncated))
@@ -103,12 +103,13 @@ class Replay:
         to_completion(self._write_one, row, number, previous, ended)
 
     def _write_one(self, row: Array, number: int, previous: int, ended: bool) -> None:
+        # In this order, a signal handler that saves the agent sees no link to an uncounted row.
         self.rows[number % self.capacity] = row
+        self.total = number + 1
         if self._links:
             if previous != CLOSED:
                 self.rows[previous % self.capacity, LINK] = number - previous
             self.open_ends[0] = CLOSED if ended else number
-        self.total = number + 1
 
     def _write(self, rows: Array, first: int) -> None:
         total, kept = first + len(rows), rows[-self.capacity :]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from hotloop._arrays import Array, as_array, describe_first, require_finite
@@ -12,7 +14,7 @@ REWARD, LINK = -2, -1
 TERMINATED = -1
 
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
-_BOOLS = frozenset({bool, np.bool_})
+BOOLS = frozenset({bool, np.bool_})
 
 
 def per_row(name: str, value: object, count: int) -> Array:
@@ -49,7 +51,7 @@ class Packer:
         self._limits[self.action] = 1
 
     def pack_one(
-        self, obs: object, action: object, reward: object, next_obs: object, terminated: object
+        self, obs: object, action: object, reward: Any, next_obs: object, terminated: object
     ) -> Array | None:
         """The quick way for one valid transition as Gymnasium gives it, and else `None`.
 
@@ -65,7 +67,7 @@ class Packer:
             and action.dtype.char in "fd"
             and next_obs.dtype.char in "fd"
             and type(reward) in _NUMBERS
-            and type(terminated) in _BOOLS
+            and type(terminated) in BOOLS
         ):
             return None
         row, parts = self._row, self._parts
