@@ -1,5 +1,6 @@
 """Thousands of small, sequential updates as one compiled loop. Importing this starts nothing."""
 
+from hotloop._collector import Collector
 from hotloop._embedding import Embedding, embedding_grad
 from hotloop._errors import (
     CheckpointError,
@@ -15,6 +16,7 @@ from hotloop._sac import SAC
 __all__ = [
     "SAC",
     "CheckpointError",
+    "Collector",
     "DivergenceError",
     "Embedding",
     "HotloopError",

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import HotloopError
-from . import _doctor
+from . import _doctor, _train
 
-_COMMANDS = {"doctor": _doctor}
+_COMMANDS = {"doctor": _doctor, "train": _train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
