@@ -2,7 +2,8 @@
 
 """
 Take a program through every stage but Enzyme, which may not be installed yet. Each gradient is
-replaced by a value of its size, so the plan computes nonsense, and is thrown away.
+replaced by a value of its size, so the plan computes nonsense, and is thrown away. Planning compiles
+the kernels; running them would compile them a second time.
 """
 function rehearse(recorded::Program)::Nothing
     roots = IR.rewrite(IR.roots(recorded)) do node, _
@@ -16,9 +17,6 @@ function rehearse(recorded::Program)::Nothing
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
     Engine.Plan(program; threads = 2)
-    arrays = [zeros(UInt8, 8length(port.node)) for port in program.ports]
-    call = Int[reply["handle"]; 1; 0; 0; Int[Int(pointer(array)) for array in arrays]]
-    GC.@preserve arrays call Bridge.run(pointer(call))
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end
@@ -54,14 +52,16 @@ function rehearse_all()::Nothing
         rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
     end
     x = ones(Float32, 2, 2)
-    compile(x -> sum(tanh.(x * x); dims = 2), x)(x)
+    compile(x -> x', x)(x)
     mktempdir() do folder
         write_entry(joinpath(folder, "entry"), "text")
         read_entry(joinpath(folder, "entry"))
     end
     Sys.which("cat") === nothing || run_enzyme(["text"], `cat`)
+    precompile(parse, (Type{Float32}, String))
     precompile(enzyme_command, ())
     precompile(Bridge.exports, ())
+    precompile(Bridge.run, (Ptr{Int},))
     precompile(Bridge.request, (Cstring,))
     precompile(Engine.work_forever, (Ptr{Cvoid},))
     return nothing

@@ -160,11 +160,11 @@ function lower_product!(l::Lowering, node::Node)::View
 end
 
 function lower_scatter!(l::Lowering, node::Node)::View
-    table, ids, values = node.args
+    table, ids, values = node.args[1:3]
     chained = table.op in (:scatter, :scatter_add) && l.uses[table] == 1
     result = chained ? view_of(l, table) : copied!(l, view_of(l, table), node)
-    adds = node.op === :scatter_add
-    emit!(l, scatter_instruction(result, dense_view_of(l, ids), dense_view_of(l, values), adds, l.width), node)
+    scales = node.op === :scatter ? nothing : view_of(l, node.args[4])
+    emit!(l, scatter_instruction(result, dense_view_of(l, ids), dense_view_of(l, values), scales, l.width), node)
     return result
 end
 

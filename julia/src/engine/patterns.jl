@@ -38,15 +38,19 @@ function share_rectifiers(roots::Vector{Node})::Vector{Node}
     return Node[replaced[root] for root in roots]
 end
 
-"Transposing or slicing a product's factors costs nothing, and may shrink the product."
+"A transpose or slice of a sum of products moves onto the factors, where it is free and may save work."
 function product_layout(node::Node, uses::Uses)::Node
-    node.op in (:permute, :slice) && is_sole(node.args[1], :matmul, uses) || return node
-    a, b = node.args[1].args
-    if node.op === :permute
-        return node.attrs == [2, 1] ? IR.matmul(IR.transposed(b), IR.transposed(a)) : node
-    end
+    node.op === :slice || (node.op === :permute && node.attrs == [2, 1]) || return node
+    whole = node.args[1].dims
+    is_products(x::Node) = x.dims == whole && (is_sole(x, :matmul, uses) || (is_sole(x, :add, uses) && all(is_products, x.args)))
     along(x::Node, axis::Int) = IR.slice(x, axis, IR.window_start(node, axis), size(node, axis), IR.window_step(node, axis))
-    return IR.matmul(along(along(a, 1), 3), along(along(b, 2), 3))
+    function moved(x::Node)::Node
+        a, b = x.args
+        x.op === :add && return IR.apply(:add, moved(a), moved(b))
+        node.op === :permute && return IR.matmul(IR.transposed(b), IR.transposed(a))
+        return IR.matmul(along(along(a, 1), 3), along(along(b, 2), 3))
+    end
+    return is_products(node.args[1]) ? moved(node.args[1]) : node
 end
 
 "`table ± s * scatter_add(zeros, …)` touches only the columns named."
@@ -68,6 +72,18 @@ function scaled_sign(node::Node, uses::Uses)::Node
     negates = node.op === :negate || (node.op === :subtract && IR.is_constant(node.args[1], 0))
     parts = negates ? scaled_parts(node.args[end], uses) : nothing
     return parts === nothing ? node : IR.apply(:multiply, IR.apply(:negate, parts[1]), parts[2])
+end
+
+"Every `:scatter_add` gets a fourth argument, which scales each column as it is added."
+function scatter_scales(node::Node, uses::Uses)::Node
+    node.op === :scatter_add || return node
+    values, scales = node.args[3], IR.constant(node.graph, node.type, 1)
+    while is_sole(values, :multiply, uses)
+        scale, rest = size(values.args[1], 1) == 1 ? values.args : reverse(values.args)
+        size(scale, 1) == 1 && rest.dims == values.dims || break
+        values, scales = rest, IR.apply(:multiply, scales, scale)
+    end
+    return fused(:scatter_add, node, Node[node.args[1], node.args[2], values, scales])
 end
 
 "The moving averages, and the step scaled by a root mean square, that optimisers are made of."
@@ -121,7 +137,7 @@ end
 
 function match_patterns(roots::Vector{Node})::Vector{Node}
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
-    for rule in (product_layout, sparse_update, scaled_sign, dot_products, optimiser_steps, product_epilogue)
+    for rule in (product_layout, sparse_update, scaled_sign, scatter_scales, dot_products, optimiser_steps, product_epilogue)
         roots = IR.rewrite(rule, roots)
     end
     return roots

@@ -115,7 +115,7 @@ for (f, name) in ((:<<, "shl"), (:>>, "ashr"), (:>>>, "lshr"))
     @eval @inline Base.$f(x::Vec{W,T}, y::Int) where {W,T<:Whole} = $f(x, Vec{W,T}(y))
 end
 
-for (f, float, whole) in ((:(==), "oeq", "eq"), (:!=, "une", "ne"), (:<, "olt", "slt"), (:<=, "ole", "sle"))
+for (f, float, whole) in ((:(==), "oeq", "eq"), (:<, "olt", "slt"), (:<=, "ole", "sle"))
     @eval @generated function Base.$f(x::Vec{W,T}, y::Vec{W,T}) where {W,T}
         test = T <: Float ? "fcmp $($float)" : "icmp $($whole)"
         code = "%m = $test $(llvm_name(W, T)) %a1, %a2\n%r = zext <$W x i1> %m to <$W x i8>"
@@ -123,7 +123,11 @@ for (f, float, whole) in ((:(==), "oeq", "eq"), (:!=, "une", "ne"), (:<, "olt", 
     end
 end
 
-for f in (:+, :-, :*, :/, :&, :<, :<=)
+# Methods for `!=` or `&(::Real, ::Vec)` would invalidate much of Base's compiled code.
+@inline differs(x::Vec{W,T}, y::Vec{W,T}) where {W,T} = xor(x == y, Vec{W,Bool}(true))
+@inline Base.:&(x::Vec{W,T}, y::Int) where {W,T} = x & Vec{W,T}(y)
+
+for f in (:+, :-, :*, :/, :<, :<=)
     @eval @inline Base.$f(x::Vec{W,T}, y::Real) where {W,T} = $f(x, Vec{W,T}(y))
     @eval @inline Base.$f(x::Real, y::Vec{W,T}) where {W,T} = $f(Vec{W,T}(x), y)
 end

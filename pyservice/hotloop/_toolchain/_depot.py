@@ -42,6 +42,8 @@ def precompile(julia: Julia) -> Path:
                 variables={
                     "JULIA_DEPOT_PATH": os.pathsep.join(depot_path(depot, julia)),
                     "JULIA_LOAD_PATH": os.pathsep.join([str(package), "@stdlib"]),
+                    # Julia's default is half the cores, and the user is waiting.
+                    "JULIA_IMAGE_THREADS": str(min(8, os.cpu_count() or 1)),
                 },
                 advice=f"If {package} is as it was released, delete {depot} and try again.",
             )

@@ -9,16 +9,15 @@
     return select((0 <= by) & (by < 8sizeof(T)), x >>> (by & (8sizeof(T) - 1)), zero(Vec{W,T}))
 end
 
-"A scalar function, applied lane by lane."
-struct Lanewise{F}
+"A function that has no vector form."
+struct OneByOne{F}
     f::F
 end
-@inline (op::Lanewise)(xs::Vararg{Vec,N}) where {N} = lanewise(op.f, xs...)
 
 struct Cast{T} end
 @inline (::Cast{T})(x::Vec) where {T} = cast(T, x)
 
-"The vector form of each operation that has one. The rest run their reference lane by lane."
+"The vector form of each operation that has one. The rest run their reference on each element."
 const VECTOR_FORMS = Dict{Symbol,Function}(
     :add => +,
     :subtract => -,
@@ -34,7 +33,7 @@ const VECTOR_FORMS = Dict{Symbol,Function}(
     :xor => xor,
     :mix => IR.mix,
     :equal => ==,
-    :unequal => !=,
+    :unequal => differs,
     :less => <,
     :less_equal => <=,
 )
@@ -79,7 +78,7 @@ function all_routines()::Vector{Routine}
         f, cost =
             haskey(VECTOR_FORMS, op) ? (VECTOR_FORMS[op], op in (:divide, :sqrt, :mix) ? 3.0 : 0.7) :
             haskey(FLOAT32_FORMS, op) && T === Float32 ? (FLOAT32_FORMS[op], 7.0) :
-            (Lanewise(operation.reference), 100.0)
+            (OneByOne(operation.reference), 100.0)
         push!(routines, Routine(op, op in IR.COMPARISONS ? Bool : T, fill(T, operation.arity), f, cost))
     end
     for op in sort!(collect(keys(FUSED_FORMS))), T in IR.FLOATS

@@ -39,11 +39,15 @@ function gather_instruction(result::View, table::View, ids::View, width::Int)::I
     return Instruction(kernel, accesses, count, count * column_cost(rows, result.type))
 end
 
-"Its units are the table's columns, so each column gets its values in order, from one thread."
+"""
+With `Adds`, each column of `values` is multiplied by its entry of `scales` and added. The units are
+the table's columns, so each gets its values in order, from one thread.
+"""
 struct Scatter{T,W,Adds} <: Kernel
     table::Address
     ids::Address
     values::Address
+    scales::Strided
     rows::Int
     count::Int
 end
@@ -57,20 +61,22 @@ function execute(kernel::Scatter{T,W,Adds}, frame::Frame, from::Int, to::Int) wh
         id = unsafe_load(ids, j + 1)
         from <= id < to || continue
         target, source = ahead(table, id * rows), ahead(values, j * rows)
+        scale = V(Adds ? unsafe_load(ahead(locate(T, frame, kernel.scales.address), j * kernel.scales.columns)) : 0)
         each_vector(Val(W), rows) do i, lanes
             value = load(V, ahead(source, i), lanes)
-            store(ahead(target, i), Adds ? load(V, ahead(target, i), lanes) + value : value, lanes)
+            store(ahead(target, i), Adds ? muladd(scale, value, load(V, ahead(target, i), lanes)) : value, lanes)
         end
     end
     return nothing
 end
 
-"Change a dense `table` in place."
-function scatter_instruction(table::View, ids::View, values::View, adds::Bool, width::Int)::Instruction
+"Change a dense `table` in place. Without `scales`, the values replace what is there."
+function scatter_instruction(table::View, ids::View, values::View, scales::Union{View,Nothing}, width::Int)::Instruction
+    adds, scales = scales !== nothing, something(scales, values)
     rows, count, type = size(table, 1), length(ids), adds ? table.type : carrier(table.type)
     type === Bool && adds && throw(HotLoopError("`scatter_add` needs a table of numbers, not Bools."))
-    kernel = Scatter{type,width,adds}(table.address, ids.address, values.address, rows, count)
-    accesses = [reading(ids), reading(values), reading(table, 2), writing(table, 2)]
+    kernel = Scatter{type,width,adds}(table.address, ids.address, values.address, Strided(scales), rows, count)
+    accesses = [reading(ids), reading(values), reading(scales), reading(table, 2), writing(table, 2)]
     return Instruction(kernel, accesses, size(table, 2), count * column_cost(rows, type), 4count)
 end
 

@@ -20,12 +20,13 @@ end
 const COUNT_UP = 0
 load_code(type::DataType)::Int = -sizeof(type)
 
-struct MicroOp
-    code::Int
-    result::Operand
-    args::Vector{Operand}
+# Mutable only so that it is passed by reference.
+mutable struct MicroOp
+    const code::Int
+    const result::Operand
+    const args::Vector{Operand}
     "How to read a strided argument, for the codes that load one."
-    walk::Union{Walk,Nothing}
+    const walk::Union{Walk,Nothing}
 end
 
 struct Map{W} <: Kernel
@@ -55,7 +56,8 @@ end
             end
         end)
         push!(whole, :(load($V, $p)))
-        push!(partial, :($uniform ? $V(unsafe_load($p)) : load($V, $p, n)))
+        in_register = :(@inbounds op.args[$i].advance == 0)
+        push!(partial, :($uniform ? $V(unsafe_load($p)) : $in_register ? load($V, $p) : load($V, $p, n)))
         push!(advance, :($p = ahead($p, $step)))
     end
     return quote
@@ -72,10 +74,22 @@ end
         end
         if n > 0
             rest = @inline f($(partial...))
+            # A register has room for the whole vector, and a whole store can be read back sooner.
+            op.result.advance == 0 && !op.result.uniform ? store(out, rest) :
             n == 1 ? unsafe_store!(out, rest[1]) : store(out, rest, n)
         end
         return nothing
     end
+end
+
+@noinline function sweep(g::OneByOne, ::Val, ::Type{R}, ::Type{Args}, op::MicroOp, frame::Frame, start::Int, n::Int) where {R,Args}
+    out, arity = locate(R, frame, op.result, start), Val(fieldcount(Args))
+    sources = ntuple(@inline(j -> locate(R, frame, op.args[j], start)), arity)
+    steps = ntuple(@inline(j -> Int(!op.args[j].uniform)), arity)
+    for i in 0:(n-1)
+        unsafe_store!(ahead(out, i), g.f(map((p, step) -> unsafe_load(ahead(p, i * step)), sources, steps)...))
+    end
+    return nothing
 end
 
 function load_block(::Type{T}, width::Val, op::MicroOp, frame::Frame, start::Int, n::Int) where {T}
@@ -140,7 +154,7 @@ end
 
 function push_op!(b::MapBuilder, op::MicroOp, cost::Float64)::Operand
     push!(b.ops, op)
-    b.cost += cost + 6 * cld(b.count, BLOCK)
+    b.cost += cost + 12 * cld(b.count, BLOCK)
     return op.result
 end
 
@@ -158,7 +172,7 @@ count_up!(b::MapBuilder, result::Operand)::Operand =
     push_op!(b, MicroOp(COUNT_UP, result, Operand[], nothing), b.count / 12)
 
 compute!(b::MapBuilder, code::Int, result::Operand, args::Vector{Operand})::Operand =
-    push_op!(b, MicroOp(code, result, args, nothing), ROUTINES[code].cost * cld(b.count, 16))
+    push_op!(b, MicroOp(code, result, args, nothing), ROUTINES[code].cost * b.count / 16)
 
 function Instruction(b::MapBuilder)
     return Instruction(Map{b.width}(b.ops, b.count, b.registers), b.accesses, cld(b.count, FLAT_UNIT), b.cost)

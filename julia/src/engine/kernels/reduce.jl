@@ -13,8 +13,8 @@ struct Reduce{T,W,F,Paired} <: Kernel
 end
 
 # Both keep NaN.
-@inline larger(a::V, b::V) where {V<:Vec} = select((b < a) | (a != a), a, b)
-@inline smaller(a::V, b::V) where {V<:Vec} = select((a < b) | (a != a), a, b)
+@inline larger(a::V, b::V) where {V<:Vec} = select((b < a) | differs(a, a), a, b)
+@inline smaller(a::V, b::V) where {V<:Vec} = select((a < b) | differs(a, a), a, b)
 
 const REDUCERS = Dict{Symbol,Function}(:sum => +, :dot => +, :prod => *, :maximum => larger, :minimum => smaller)
 
