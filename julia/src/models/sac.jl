@@ -49,15 +49,21 @@ function sac_settings(
     return (; gamma, tau, actor_lr, critic_lr, alpha_lr, target_entropy, weight_decay, max_grad_norm)
 end
 
+"`1 - tanh(u)^2`, without the cancellation that loses its digits as the action saturates."
+function tanh_slope(u)
+    e = exp(-2 * ifelse(u < 0, -u, u))
+    return 4 * e / (1 + e)^2
+end
+
 "An action in [-1, 1] from standard normal `noise`, and its log-probability."
 function sample_action(config::SACConfig, actor, obs, noise)
     hidden = foldl((x, layer) -> config.activation.(dense(layer, x)), actor.layers; init = obs)
     both = (; weight = hcat(actor.mean.weight, actor.log_std.weight), bias = vcat(actor.mean.bias, actor.log_std.bias))
     heads, n = dense(both, hidden), size(noise, 1)
     mean, log_std = heads[1:n, :], clamp.(heads[(n+1):end, :], -20, 2)
-    action = tanh.(mean .+ exp.(log_std) .* noise)
+    u = mean .+ exp.(log_std) .* noise
     gaussian = noise .^ 2 .* like(noise, -0.5) .- like(noise, log(2π) / 2) .- log_std
-    return action, sum(gaussian .- log.(1 .- action .^ 2 .+ like(action, 1e-6)); dims = 1)
+    return tanh.(u), sum(gaussian .- log.(tanh_slope.(u) .+ like(u, 1e-6)); dims = 1)
 end
 
 "One critic's value of each column of `obs` and `action`."
