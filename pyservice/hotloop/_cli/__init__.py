@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import HotloopError
-from . import _doctor, _train
+from . import _doctor, _serve, _train
 
-_COMMANDS = {"doctor": _doctor, "train": _train}
+_COMMANDS = {"doctor": _doctor, "serve": _serve, "train": _train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

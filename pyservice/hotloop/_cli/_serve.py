@@ -1,0 +1,87 @@
+"""Serve gradients and models over HTTP."""
+
+import argparse
+import dataclasses
+import ipaddress
+import os
+import socket
+import sys
+from pathlib import Path
+
+from .._errors import HotloopError, InputError
+from .._service.settings import Limits, Settings
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="anything but loopback needs HOTLOOP_TOKEN")
+    add("--port", type=int, default=8000, help="8000 by default; 0 picks a free one")
+    add(
+        "--state-dir",
+        type=Path,
+        help="where models are stored; without it they end with the server",
+    )
+    add("--allow-unauthenticated", action="store_true", help="serve a network with no token")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="a name that clients use")
+    limits = parser.add_argument_group("limits")
+    for name, default in dataclasses.asdict(Limits()).items():
+        option, text = "--" + name.replace("_", "-"), f"{default:,} by default"
+        limits.add_argument(option, type=_positive, default=default, metavar="N", help=text)
+
+
+def _listen(host: str, port: int, *, anywhere: bool) -> socket.socket:
+    if not 0 <= port < 2**16:
+        raise InputError(f"--port is {port}, but it must be from 0 to 65535.")
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, _, protocol, _, address = min(found, key=lambda entry: entry[0])
+        if not anywhere and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"--host is {host!r}, which other machines can reach. Set HOTLOOP_TOKEN to a "
+                "secret, or pass --allow-unauthenticated to let anyone there use the server."
+            )
+        # With its protocol named, asyncio turns off Nagle's algorithm for its connections.
+        listener = socket.socket(family, socket.SOCK_STREAM, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(2048)
+    except (OSError, UnicodeError) as error:
+        raise HotloopError(f"Could not listen on {host}, port {port}: {error}.") from error
+    return listener
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        import uvicorn
+
+        from .._service.app import create_app
+        from .._service.local import LocalModels
+    except ModuleNotFoundError as error:
+        raise HotloopError(f'{error.name} is missing. Run: pip install "hotloop[serve]"') from error
+
+    token = os.environ.get("HOTLOOP_TOKEN", "").strip() or None
+    limits = Limits(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Limits)})
+    settings = Settings(arguments.state_dir, token, (arguments.host, *arguments.allow_host), limits)
+    anywhere = token is not None or arguments.allow_unauthenticated
+    with _listen(arguments.host, arguments.port, anywhere=anywhere) as listener:
+        models = LocalModels(settings)
+        models.open()
+        config = uvicorn.Config(
+            create_app(settings, models),
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_keep_alive=75,
+        )
+        host, port = listener.getsockname()[:2]
+        host = f"[{host}]" if ":" in host else host
+        print(f"Serving on http://{host}:{port}", file=sys.stderr, flush=True)
+        uvicorn.Server(config).run([listener])
+    return 0

@@ -1,0 +1,40 @@
+"""What a call changed in an `Embedding`, as arrays that `apply` writes into another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hotloop._arrays import Array
+from hotloop._embedding._model import Embedding
+
+
+def everything(model: Embedding) -> tuple[dict[str, Any], dict[str, Array]]:
+    return model._saved_options(), dict(model._state)
+
+
+def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> Embedding:
+    model = Embedding.__new__(Embedding)
+    model._restore(options, arrays, options.get("threads"))
+    return model
+
+
+def after_train(model: Embedding, center_ids: Array, context_ids: Array) -> dict[str, Array]:
+    """The rows that these valid ids name, in each table and its optimiser."""
+    given = {"center.places": center_ids, "context.places": context_ids}
+    changes = {name: np.unique(ids).astype(np.int64) for name, ids in given.items()}
+    for name, array in model._state.items():
+        changes[name] = array[changes[_places(name)]] if array.ndim else array
+    return changes
+
+
+def apply(model: Embedding, changes: Mapping[str, Array]) -> None:
+    for name, array in model._state.items():
+        if name in changes:
+            array[changes.get(_places(name), ...) if array.ndim else ...] = changes[name]
+
+
+def _places(name: str) -> str:
+    return name.partition(".")[0] + ".places"

@@ -1,0 +1,62 @@
+"""What a call changed in an agent, as arrays that `apply` writes into another. Nothing is copied
+that needn't be, so use the result before the next call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hotloop._arrays import Array
+from hotloop._sac import snapshot
+from hotloop._sac.agent import SAC
+
+
+def everything(agent: SAC) -> tuple[dict[str, Any], dict[str, Array]]:
+    return agent.options, snapshot.arrays_of(agent._learner, agent._policy, agent._replay)
+
+
+def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> SAC:
+    agent = SAC.__new__(SAC)
+    agent._restore(options, arrays)
+    return agent
+
+
+def after_update(agent: SAC) -> dict[str, Array]:
+    return agent._learner.state()
+
+
+def after_act(agent: SAC) -> dict[str, Array]:
+    return {"rng.act": agent._policy.rng}
+
+
+def before_add(agent: SAC) -> Callable[[], dict[str, Array]]:
+    """A function that gives the rows added since now, and the older ones linked to them."""
+    replay = agent._replay
+    first, ends = replay.total, replay.open_ends.copy()
+
+    def changed() -> dict[str, Array]:
+        added = np.arange(max(first, replay.total - replay.capacity), replay.total)
+        continued = ends[(ends >= 0) & (ends != replay.open_ends[: len(ends)])]
+        places = np.concatenate([continued, added]) % replay.capacity
+        return {
+            "replay.places": places,
+            "replay.rows": replay.rows[places],
+            "replay.total": np.array(replay.total, np.int64),
+            "replay.open_ends": replay.open_ends,
+        }
+
+    return changed
+
+
+def apply(agent: SAC, changes: Mapping[str, Array]) -> None:
+    if "replay.places" in changes:
+        replay = agent._replay
+        replay.rows[changes["replay.places"]] = changes["replay.rows"]
+        replay.total = int(changes["replay.total"])
+        replay.open_ends = changes["replay.open_ends"].copy()
+    else:
+        state = snapshot.arrays_of(agent._learner, agent._policy, None)
+        for name, array in changes.items():
+            state[name][...] = array

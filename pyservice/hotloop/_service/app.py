@@ -1,0 +1,161 @@
+"""The HTTP app."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import time
+from collections.abc import AsyncIterator
+
+import numpy as np
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hotloop import _bridge
+from hotloop._service import http, openapi, wire
+from hotloop._service.local import LocalModels
+from hotloop._service.messages import Call, Models, Refusal, Reply
+from hotloop._service.metrics import Metrics
+from hotloop._service.routes import MODEL, PUBLIC, ROUTES, Route
+from hotloop._service.settings import Settings
+from hotloop._service.workers import Stateless
+
+_DOCS = ("/docs", "/openapi.json", "/static-offline-docs/")
+_PATHS = {a.path: {b.method: b for b in ROUTES if b.path == a.path} for a in ROUTES}
+_MODELS = MODEL.removesuffix("{name}")
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("hotloop")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _find(method: str, path: str) -> tuple[Route, str | None]:
+    """The route, and the model that it names."""
+    name = None
+    if path.startswith(_MODELS):
+        name, slash, rest = path.removeprefix(_MODELS).partition("/")
+        path = MODEL + slash + rest
+    if (methods := _PATHS.get(path)) is None:
+        raise Refusal(404, "not_found", "There is no such route. /docs lists them.")
+    if method not in methods:
+        raise Refusal(405, "method_not_allowed", f"This route takes {', '.join(methods)}.")
+    return methods[method], name
+
+
+class _Service:
+    def __init__(self, settings: Settings, models: Models) -> None:
+        self._settings, self._models = settings, models
+        self._stateless, self._bodies = Stateless(settings.limits), http.Bodies(settings.limits)
+        self._metrics = Metrics()
+        self._unready: Reply | None = Refusal(503, "unavailable", "Julia is starting.").reply
+        self._versions = {
+            "hotloop": _version(),
+            "python": platform.python_version(),
+            "numpy": np.__version__,
+        }
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        await self._models.start()
+        warming = asyncio.create_task(self._warm_up())
+        try:
+            yield
+        finally:
+            await warming
+            self._stateless.close()
+            await self._models.close()
+
+    async def _warm_up(self) -> None:
+        try:
+            await self._stateless.warm_up()
+            self._versions["julia"] = str((await asyncio.to_thread(_bridge.info)).get("julia"))
+            self._unready = None
+        except Exception as error:
+            self._unready = wire.failure(error)
+
+    def wrap(self, app: ASGIApp) -> ASGIApp:
+        """Middleware that answers the API's routes, and leaves the docs to `app`.
+
+        FastAPI's own routing and injection would cost more than a small gradient does.
+        """
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                return await app(scope, receive, send)
+            start, operation = time.perf_counter(), "other"
+            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+            headers = dict(scope["headers"])
+            try:
+                if path.startswith(_DOCS):
+                    http.authorise(headers, self._settings, public=True)
+                    return await app(scope, receive, send)
+                route, name = _find(scope["method"], path)
+                operation = route.operation
+                http.authorise(headers, self._settings, public=operation in PUBLIC)
+                reply = await self._answer(route, name, headers, receive)
+            except Exception as error:
+                reply = wire.failure(error)
+            self._metrics.count(operation, reply.status, time.perf_counter() - start)
+            return await http.respond(send, reply)
+
+        return serve
+
+    async def _answer(
+        self, route: Route, name: str | None, headers: http.Headers, receive: Receive
+    ) -> Reply:
+        if name is not None:
+            http.check_name(name)
+        elif not route.bodies:
+            return await self._report(route.operation)
+        content_type = headers.get(b"content-type", b"") if route.bodies else None
+        sent, accept = http.media_types(content_type, headers.get(b"accept", b""))
+        key = None if route.method == "GET" else http.idempotency_key(headers)
+        body = await self._bodies.read(receive, headers, sent) if route.bodies else b""
+        call = Call(route.operation, body, sent, accept, key)
+        try:
+            if name is None:
+                return await self._stateless.call(call)
+            return await self._models.call(name, call)
+        finally:
+            self._bodies.held -= len(body)
+
+    async def _report(self, operation: str) -> Reply:
+        match operation:
+            case "health":
+                return wire.encode({"status": "alive"})
+            case "ready":
+                return self._unready or wire.encode({"status": "ready"})
+            case "list":
+                return wire.encode({"models": await self._models.names()})
+            case "info":
+                limits = dataclasses.asdict(self._settings.limits)
+                return wire.encode({"versions": self._versions, "device": "cpu", "limits": limits})
+        gauges = {
+            "hotloop_models": len(await self._models.names()),
+            "hotloop_buffered_bytes": self._bodies.held,
+            "hotloop_programs": _bridge.compile_program.cache_info().currsize,
+        }
+        return Reply(200, self._metrics.text(gauges).encode(), "text/plain; version=0.0.4")
+
+
+def create_app(settings: Settings | None = None, models: Models | None = None) -> FastAPI:
+    """The service. Its lifespan starts and closes `models`, by default those of this process."""
+    settings = settings or Settings()
+    service = _Service(settings, LocalModels(settings) if models is None else models)
+    app: FastAPI = FastAPIOffline(
+        title="hotloop",
+        redoc_url=None,
+        lifespan=service.lifespan,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    described = openapi.document(_version(), secured=settings.token is not None)
+    app.openapi = lambda: described  # type: ignore[method-assign]
+    app.add_middleware(service.wrap)
+    return app

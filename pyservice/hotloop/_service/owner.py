@@ -1,0 +1,151 @@
+"""A model's owner: the one object that holds it, changes it and stores it."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from hotloop._errors import DivergenceError
+from hotloop._service import schemas, wire
+from hotloop._service.journal import Journal, Record
+from hotloop._service.kinds import KINDS, Agent, Saved, Tables
+from hotloop._service.messages import JSON, Call, Refusal, Reply
+from hotloop._service.receipts import Receipt, Receipts, receipts_for
+from hotloop._service.settings import Limits
+
+
+class Owner:
+    """Starts from what `folder` holds, which nothing else may use. One call at a time.
+
+    `size` is the model's bytes, or 0 if there is none. With no folder, nothing is stored.
+    """
+
+    def __init__(self, name: str, folder: Path | None, limits: Limits) -> None:
+        self._name, self._limits = name, limits
+        self._journal = None if folder is None else Journal(folder)
+        self._recover()
+
+    def _recover(self) -> None:
+        self._stale, self._receipts = True, Receipts()
+        self._model: Agent | Tables | None = None
+        self._identity: dict[str, Any] = {}
+        for note, arrays in self._journal.read() if self._journal else ():
+            if self._model is not None:
+                self._model.apply(arrays)
+            elif identity := note.get("model"):
+                saved, self._identity = Saved(note["options"], arrays), identity
+                self._model = KINDS[identity["kind"]](identity["arguments"], self._limits, saved)
+            self._receipts.add([Receipt(*fields) for fields in note["receipts"]])
+        self.size: int = self._identity.get("bytes", 0)
+        self._stale = False
+
+    @property
+    def has_receipts(self) -> bool:
+        return bool(self._receipts.by_key)
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+    def handle(self, call: Call) -> Reply:
+        """The reply, once what the call changed is stored. It raises nothing."""
+        try:
+            if self._stale:
+                self._recover()
+            return self._receipts.replay(call) or self._dispatch(call)
+        except OSError as error:
+            self._stale = True  # memory may be ahead of the disk
+            message = (
+                f"The state folder could not be used: {error.strerror}. Nothing was changed. "
+                "Free some space on its disk, and send the request again."
+            )
+            return Refusal(507, "storage", message).reply
+        except Exception as error:
+            return wire.failure(error)
+
+    def _dispatch(self, call: Call) -> Reply:
+        operation, model = call.operation, self._model
+        if operation == "create":
+            return self._create(call)
+        if model is None:
+            message = f"There is no model named {self._name!r}. Create it with PUT."
+            raise Refusal(404, "not_found", message, "name")
+        if operation == "describe":
+            return self._describe(model, 200)
+        if operation == "delete":
+            self._model, self._identity = None, {}
+            return self._replace(call, Reply(204))
+        if operation not in model.OPERATIONS:
+            message = f"{self._name!r} is of kind {self._identity['kind']}, with no {operation}."
+            raise Refusal(409, "wrong_kind", message, "name")
+        return self._operate(model, call)
+
+    def _operate(self, model: Agent | Tables, call: Call) -> Reply:
+        model.changed = None
+        try:
+            result = getattr(model, call.operation)(wire.decode(call, self._limits))
+            if result and call.accept == JSON and model.changed is None:
+                wire.require_short(result, self._limits)
+            reply = Reply(204) if result is None else wire.encode(result, call.accept)
+        except DivergenceError as error:
+            reply = wire.failure(error)
+        changed, model.changed = model.changed, None
+        if changed is not None:
+            receipts = receipts_for(call, reply)
+            if self._journal:
+                self._stale = True
+                record = {"receipts": receipts}, changed()
+                self._journal.append(record, sync=call.operation != "act")
+                self._stale = False
+            self._receipts.add(receipts)
+            if self._journal and self._journal.overgrown:
+                with contextlib.suppress(OSError):  # the request itself is stored
+                    self._journal.rewrite(self._whole())
+        return reply
+
+    @property
+    def writes_soon(self) -> bool:
+        """Whether even a small call may have to read or write the whole model."""
+        return self._stale or (self._journal is not None and self._journal.nearly_overgrown)
+
+    def _describe(self, model: Agent | Tables, status: int) -> Reply:
+        about = {"name": self._name, **{x: self._identity[x] for x in ("kind", "bytes")}}
+        return wire.encode(about | model.describe(), status=status)
+
+    def _create(self, call: Call) -> Reply:
+        fields, limits = wire.decode(call, self._limits), self._limits
+        if not isinstance(kind := fields.get("kind"), str) or kind not in KINDS:
+            raise Refusal(422, "invalid", 'kind must be "sac" or "embedding".', "kind")
+        arguments = wire.check(schemas.NEW[kind], fields).model_dump(exclude={"kind"})
+        size = KINDS[kind].size(arguments, limits)
+        if self._model is not None:
+            if arguments == self._identity["arguments"]:
+                return self._describe(self._model, 200)
+            message = f"{self._name!r} exists, with other arguments. Delete it, or rename this."
+            raise Refusal(409, "exists", message, "name")
+        field = "buffer_size" if kind == "sac" else "vocab"
+        limits.require("max_model_bytes", size, field, "Make the model smaller.")
+        if call.room is not None and size > call.room:
+            message = (
+                f"There is no room for a model of {size:,} bytes: max_models is {limits.max_models}"
+                f" and max_total_bytes is {limits.max_total_bytes:,}. Delete a model."
+            )
+            raise Refusal(422, "limit", message, "name")
+        self._model = KINDS[kind](arguments, limits)
+        self._identity = {"kind": kind, "arguments": arguments, "bytes": size}
+        return self._replace(call, self._describe(self._model, 201))
+
+    def _replace(self, call: Call, reply: Reply) -> Reply:
+        self._receipts.add(receipts_for(call, reply))
+        if self._journal:
+            self._stale = True
+            self._journal.rewrite(self._whole())
+            self._stale = False
+        self.size = self._identity.get("bytes", 0)
+        return reply
+
+    def _whole(self) -> Record:
+        options, arrays = self._model.everything() if self._model else Saved({}, {})
+        receipts = list(self._receipts.by_key.values())
+        return {"model": self._identity, "options": options, "receipts": receipts}, arrays
