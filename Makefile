@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-JULIA_FILES = $(wildcard julia examples/*.jl) tests/support/standins
+JULIA_FILES = $(wildcard julia examples/*.jl clients/examples/*.jl) tests/support/standins
 
 .PHONY: demo test test-julia test-python bench lint format
 
@@ -42,5 +42,5 @@ $(VENV)/.train: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]" --editable clients
 	touch $@ $(VENV)/.train

@@ -1,0 +1,86 @@
+"""Replicas and owners, put together."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from hotloop._errors import InputError, InputTypeError
+from hotloop._sac.options import flag, real, whole
+from hotloop._service.settings import Limits, Settings
+from hotloop.ray_serve._owners import Owner, check_folder
+from hotloop.ray_serve._replica import Replica
+
+_MOST_PROCESSES = 1024
+_SERVING: dict[str, Any] = {
+    "max_ongoing_requests": 4096,  # The service has its own queues, which answer 429.
+    "health_check_period_s": 1,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "graceful_shutdown_timeout_s": 600,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def application(
+    state_dir: str | os.PathLike[str],
+    *,
+    replicas: int = 2,
+    owners: int = 2,
+    cpus: float = 1,
+    token: str | None = None,
+    allow_unauthenticated: bool = False,
+    allowed_hosts: Sequence[str] = (),
+    limits: Limits | None = None,
+) -> serve.Application:
+    """The service, for `ray.serve.run`.
+
+    Args:
+        state_dir: where models are stored. Every node must see the same folder there.
+        replicas: the processes that check requests and answer the stateless routes.
+        owners: the processes that hold models. It is fixed for the life of `state_dir`.
+        cpus: what Ray reserves for each process.
+        token: by default, this process's `HOTLOOP_TOKEN`.
+        allow_unauthenticated: answer beyond loopback with no token.
+        allowed_hosts, limits: as for `hotloop serve`.
+    """
+    if not isinstance(state_dir, str | os.PathLike) or not os.fspath(state_dir):
+        raise InputTypeError(f"state_dir is {state_dir!r}, but owners need a folder to restart from.")
+    if isinstance(allowed_hosts, str) or not all(isinstance(x, str) for x in allowed_hosts):
+        raise InputTypeError(f"allowed_hosts is {allowed_hosts!r}, but it must be a list of names.")
+    token = os.environ.get("HOTLOOP_TOKEN", "") if token is None else token
+    if not isinstance(token, str):
+        raise InputTypeError(f"token is a {type(token).__name__}, but it must be text.")
+    limits = Limits() if limits is None else limits
+    if not isinstance(limits, Limits):
+        raise InputTypeError(f"limits is {limits!r}, but it must be a hotloop.ray_serve.Limits.")
+    for name, value in dataclasses.asdict(limits).items():
+        whole(name, value, 1, 2**62)
+    replicas = whole("replicas", replicas, 1, _MOST_PROCESSES)
+    owners = whole("owners", owners, 1, min(_MOST_PROCESSES, limits.max_models))
+    anywhere = flag("allow_unauthenticated", allow_unauthenticated)
+    folder = Path(state_dir).absolute()
+    check_folder(folder, owners)
+
+    options = _SERVING | {"ray_actor_options": {"num_cpus": real("cpus", cpus, 0, 4096)}}
+    owner: Any = serve.deployment(max_queued_requests=limits.max_queue, **options)(Owner)
+    replica: Any = serve.deployment(name="replica", num_replicas=replicas, **options)(Replica)
+    bound = [owner.options(name=f"owner-{i}").bind(folder, limits, i, owners) for i in range(owners)]
+    settings = Settings(None, token.strip() or None, tuple(allowed_hosts), limits)
+    built: serve.Application = replica.bind(settings, anywhere, *bound)
+    return built
+
+
+def from_config(arguments: Mapping[str, Any]) -> serve.Application:
+    """`application`, for the `args` of a Serve config file, where `limits` is a mapping."""
+    try:
+        given = {**arguments, "limits": Limits(**arguments.get("limits", {}))}
+        inspect.signature(application).bind(**given)
+    except TypeError as error:
+        raise InputError(f"args doesn't fit hotloop.ray_serve.application: {error}.") from error
+    return application(**given)

@@ -1,0 +1,61 @@
+"""A replica: the service's own app, whose models are elsewhere."""
+
+import contextlib
+import ipaddress
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Scope
+
+from hotloop._service.app import create_app
+from hotloop._service.messages import JSON, Refusal
+from hotloop._service.settings import Settings
+from hotloop.ray_serve._local import keep_replica_on_loopback
+from hotloop.ray_serve._owners import RemoteModels, warm_up
+
+_EXPOSED = Refusal(
+    403,
+    "forbidden",
+    "This server has no token, so it answers only on loopback. Deploy it with HOTLOOP_TOKEN set, "
+    "or with allow_unauthenticated=True.",
+).reply
+
+
+def came_by_loopback(scope: Scope) -> bool:
+    try:
+        address = ipaddress.ip_address((scope.get("server") or [""])[0])
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, allow_unauthenticated: bool, *owners: Any
+    ) -> None:
+        self._running = contextlib.AsyncExitStack()
+        keep_replica_on_loopback()
+        # Where Serve listens is not ours to choose, so each request is checked instead.
+        self._loopback_only = settings.token is None and not allow_unauthenticated
+        self._id = serve.get_replica_context().replica_id.unique_id.encode()
+        self._app = create_app(settings, RemoteModels(owners))
+        await warm_up()
+        await self._running.enter_async_context(self._app.router.lifespan_context(self._app))
+
+    async def __del__(self) -> None:
+        await self._running.aclose()
+
+    async def __call__(self, request: Request) -> Response:
+        if self._loopback_only and not came_by_loopback(request.scope):
+            return Response(_EXPOSED.body, _EXPOSED.status, media_type=JSON)
+        sent: list[Message] = []
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        await self._app(request.scope, request.receive, send)
+        response = Response(b"".join(x.get("body", b"") for x in sent[1:]), sent[0]["status"])
+        response.raw_headers = [*sent[0].get("headers", ()), (b"hotloop-replica", self._id)]
+        return response
