@@ -36,17 +36,21 @@ def _version() -> str:
         return "unknown"
 
 
-def _find(method: str, path: str) -> tuple[Route, str | None]:
-    """The route, and the model that it names."""
+def _find(path: str) -> tuple[dict[str, Route], str | None]:
+    """A path's routes by method, and the model that it names."""
     name = None
     if path.startswith(_MODELS):
         name, slash, rest = path.removeprefix(_MODELS).partition("/")
         path = MODEL + slash + rest
-    if (methods := _PATHS.get(path)) is None:
+    return _PATHS.get(path, {}), name
+
+
+def _choose(methods: dict[str, Route], method: str) -> Route:
+    if not methods:
         raise Refusal(404, "not_found", "There is no such route. /docs lists them.")
     if method not in methods:
         raise Refusal(405, "method_not_allowed", f"This route takes {', '.join(methods)}.")
-    return methods[method], name
+    return methods[method]
 
 
 class _Service:
@@ -92,18 +96,19 @@ class _Service:
             start, operation = time.perf_counter(), "other"
             path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
             headers = dict(scope["headers"])
+            methods, name = _find(path)
             try:
                 if path.startswith(_DOCS):
                     http.authorise(headers, self._settings, public=True)
                     return await app(scope, receive, send)
-                route, name = _find(scope["method"], path)
+                route = _choose(methods, scope["method"])
                 operation = route.operation
                 http.authorise(headers, self._settings, public=operation in PUBLIC)
                 reply = await self._answer(route, name, headers, receive)
             except Exception as error:
                 reply = wire.failure(error)
             self._metrics.count(operation, reply.status, time.perf_counter() - start)
-            return await http.respond(send, reply)
+            return await http.respond(send, reply, methods)
 
         return serve
 

@@ -15,7 +15,7 @@ from hotloop._errors import DivergenceError, InputError
 from hotloop._sac.learner import working_bytes
 from hotloop._sac.options import Options
 from hotloop._service import schemas, wire
-from hotloop._service.messages import Call, Reply
+from hotloop._service.messages import JSON, Call, Reply
 from hotloop._service.settings import Limits
 
 _SIZES = {field.name for field in dataclasses.fields(Options)} - {"actor_hidden", "critic_hidden"}
@@ -27,7 +27,8 @@ def sac_options(arguments: Mapping[str, Any], limits: Limits) -> Options:
     for name in ("actor_hidden", "critic_hidden"):
         given[name] = arguments["hidden"] if arguments[name] is None else arguments[name]
     # The rates are not resolved here, so the decay that is checked against them is left to SAC.
-    options = Options(**given | {"weight_decay": 0.0})
+    given["weight_decay"] = 0.0
+    options = Options(**given)
     layers = len(options.actor_hidden) + 1 + options.n_critics * (len(options.critic_hidden) + 1)
     limits.require("max_layers", layers, "hidden", "Use fewer layers or critics.")
     return options
@@ -89,12 +90,19 @@ def handle(call: Call, limits: Limits) -> Reply:
     fields = wire.decode(call, limits)
     if call.operation == "embedding_grad":
         given = wire.check(schemas.EmbeddingGrad, fields)
-        return wire.encode(of_embedding(given.center, given.context, given, limits), call.accept)
-    body = wire.check(schemas.SacGrad, fields)
+        result = of_embedding(given.center, given.context, given, limits)
+    else:
+        result = _of_params(wire.check(schemas.SacGrad, fields), limits)
+    if call.accept == JSON:
+        wire.require_short(result, limits)
+    return wire.encode(result, call.accept)
+
+
+def _of_params(body: schemas.SacGrad, limits: Limits) -> dict[str, Any]:
     arguments = _architecture(body.params) | vars(body.options)
     arguments |= {"batch_size": 1, "buffer_size": 1}
     options = sac_options(arguments, limits)
     limits.require("max_model_bytes", working_bytes(options, 1), "params", "Use smaller networks.")
     agent = SAC(**arguments)
     agent.load_state_dict(body.params)
-    return wire.encode(of_sac(agent, options, body, limits), call.accept)
+    return of_sac(agent, options, body, limits)

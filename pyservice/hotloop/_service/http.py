@@ -7,6 +7,7 @@ import functools
 import hmac
 import ipaddress
 import re
+from collections.abc import Iterable
 
 from starlette.types import Receive, Send
 
@@ -129,8 +130,8 @@ _EXTRA = {
 }
 
 
-async def respond(send: Send, reply: Reply) -> None:
-    headers = []
+async def respond(send: Send, reply: Reply, allowed: Iterable[str]) -> None:
+    headers = [(b"allow", ", ".join(allowed).encode())] if reply.status == 405 else []
     if reply.status != 204:
         headers.append((b"content-type", reply.content_type.encode()))
         headers.append((b"content-length", b"%d" % len(reply.body)))

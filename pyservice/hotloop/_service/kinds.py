@@ -71,10 +71,10 @@ class Agent:
         self.changed = functools.partial(agent_changes.after_update, self._agent)
         return self._agent.update(**vars(body))
 
-    def act(self, fields: Fields) -> Result:
+    def act(self, fields: Fields, reply_limit: str) -> Result:
         body = check(schemas.Act, fields)
         size = 8 * self._agent.action_dim * (body.obs.size // self._agent.obs_dim)
-        self._limits.require("max_body_bytes", size, "obs", "Split the batch.")
+        self._limits.require(reply_limit, size, "obs", "Split the batch.")
         if not body.deterministic:
             self.changed = functools.partial(agent_changes.after_act, self._agent)
         return {"action": self._agent.act(body.obs, body.deterministic)}

@@ -41,6 +41,14 @@ class _Seat:
         self.owner, self.turn = owner, asyncio.Lock()
         self.queue, self.quick = Queue(most_waiting), Quick()
 
+    def run(self, call: Call) -> Reply:
+        return self.quick.run(self.owner.handle, call, Quick.shape(call))
+
+    def at_once(self, call: Call) -> Reply | None:
+        if (shape := Quick.shape(call)) in self.quick and not self.owner.writes_soon:
+            return self.quick.run(self.owner.handle, call, shape)
+        return None
+
 
 class LocalModels:
     """A `Models` whose owners run in threads, with their folders under `state_dir/models`."""
@@ -83,21 +91,22 @@ class LocalModels:
 
     async def call(self, name: str, call: Call) -> Reply:
         seat = self._seats.get(name) or self._seat(name)
-        if not seat.queue.length and call in seat.quick and not seat.owner.writes_soon:
-            return seat.quick.run(seat.owner.handle, call)
+        if not seat.queue.length and (reply := seat.at_once(call)):
+            return reply
+        seat.queue.join()
         # The model's turn must last until its thread is done, even if this task is cancelled.
-        return await asyncio.shield(self._in_turn(name, seat, seat.queue.join(), call))
+        return await asyncio.shield(self._in_turn(name, seat, call))
 
-    async def _in_turn(self, name: str, seat: _Seat, place: Queue, call: Call) -> Reply:
+    async def _in_turn(self, name: str, seat: _Seat, call: Call) -> Reply:
         try:
             async with seat.turn, contextlib.AsyncExitStack() as stack:
                 if call.operation == "create":
                     await stack.enter_async_context(self._creating)
                     call = call._replace(room=self._room())
                 run = asyncio.get_running_loop().run_in_executor
-                return await run(self._threads, seat.quick.run, seat.owner.handle, call)
+                return seat.at_once(call) or await run(self._threads, seat.run, call)
         finally:
-            place.leave()
+            seat.queue.leave()
             if not seat.owner.size:
                 self._tidy(name)
 

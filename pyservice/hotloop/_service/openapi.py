@@ -82,7 +82,8 @@ def _operation(route: Route, secured: bool) -> dict[str, Any]:
 
 
 def document(version: str, secured: bool) -> dict[str, Any]:
-    models = dict.fromkeys([schemas.Error, *(m for r in ROUTES for m in r.bodies + r.replies)])
+    models: list[type[BaseModel]] = [schemas.Error]
+    models += [model for route in ROUTES for model in route.bodies + route.replies]
     _, found = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )

@@ -6,7 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from hotloop._errors import DivergenceError
+from hotloop._errors import DivergenceError, InputError, InputTypeError
 from hotloop._service import schemas, wire
 from hotloop._service.journal import Journal, Record
 from hotloop._service.kinds import KINDS, Agent, Saved, Tables
@@ -55,14 +55,18 @@ class Owner:
                 self._recover()
             return self._receipts.replay(call) or self._dispatch(call)
         except OSError as error:
-            self._stale = True  # memory may be ahead of the disk
+            with contextlib.suppress(Exception):  # then the next call tries again
+                self._recover()  # memory may be ahead of the disk
             message = (
                 f"The state folder could not be used: {error.strerror}. Nothing was changed. "
                 "Free some space on its disk, and send the request again."
             )
             return Refusal(507, "storage", message).reply
         except Exception as error:
-            return wire.failure(error)
+            reply = wire.failure(error)
+            if self._journal and not isinstance(error, Refusal | InputError | InputTypeError):
+                self._stale = True  # it may have stopped halfway
+            return reply
 
     def _dispatch(self, call: Call) -> Reply:
         operation, model = call.operation, self._model
@@ -84,7 +88,12 @@ class Owner:
     def _operate(self, model: Agent | Tables, call: Call) -> Reply:
         model.changed = None
         try:
-            result = getattr(model, call.operation)(wire.decode(call, self._limits))
+            fields = wire.decode(call, self._limits)
+            if isinstance(model, Agent) and call.operation == "act":
+                limit = "max_json_bytes" if call.accept == JSON else "max_body_bytes"
+                result = model.act(fields, limit)
+            else:
+                result = getattr(model, call.operation)(fields)
             if result and call.accept == JSON and model.changed is None:
                 wire.require_short(result, self._limits)
             reply = Reply(204) if result is None else wire.encode(result, call.accept)

@@ -59,6 +59,17 @@ def _parse(header: bytes) -> tuple[list[_Entry], dict[str, str], int]:
 _parse_cached = functools.lru_cache(maxsize=256)(_parse)
 
 
+def signature(data: bytes) -> bytes | None:
+    """All but the arrays' values, if that is short and well formed."""
+    try:
+        if len(header := header_of(data)) > _LONGEST_CACHED:
+            return None
+        entries, base = _parse_cached(header)[0], 8 + len(header)
+    except ValueError:
+        return None
+    return header + b"".join([data[base + e[0] : base + e[1]] for e in entries if not e[4]])
+
+
 def load(data: bytes) -> tuple[dict[str, Array], Mapping[str, str]]:
     """Read-only views of the tensors, and the metadata. Raises `ValueError`."""
     header = header_of(data)

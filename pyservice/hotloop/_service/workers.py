@@ -8,10 +8,10 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 from hotloop import embedding_grad
-from hotloop._service import gradients
+from hotloop._bridge import compile_program
+from hotloop._service import gradients, tensors
 from hotloop._service.messages import BINARY, Call, Refusal, Reply
 from hotloop._service.settings import Limits
 
@@ -25,45 +25,46 @@ class Queue:
     def __init__(self, most: int) -> None:
         self.length, self._most = 0, most
 
-    def join(self) -> Self:
+    def join(self) -> None:
         if self.length >= self._most:
             message = f"{self._most} requests are waiting, which is max_queue. Try again shortly."
             raise Refusal(429, "busy", message)
         self.length += 1
-        return self
 
     def leave(self) -> None:
         self.length -= 1
 
 
-def _shape(call: Call) -> tuple[str, str, bytes] | None:
-    if call.operation in _READS and call.content_type == BINARY and len(call.body) < _SMALL_BYTES:
-        end = 8 + int.from_bytes(call.body[:8], "little")
-        return call.operation, call.accept, call.body[:end]
-    return None
-
-
 class Quick:
     """The calls that may run on the event loop, since a trip to a thread costs more than they do.
 
-    A call qualifies if one with the same header, and so the same program, was just quick. Anything
-    slow may have compiled and pushed that program out of its cache, so it clears the list.
+    A call qualifies if one of the same shape was just quick, and nothing has been compiled since,
+    which might have pushed its program out of the cache.
     """
 
     def __init__(self) -> None:
         self._shapes: set[object] = set()
 
-    def __contains__(self, call: Call) -> bool:
-        return _shape(call) in self._shapes
+    @staticmethod
+    def shape(call: Call) -> object:
+        small = call.content_type == BINARY and len(call.body) < _SMALL_BYTES
+        if small and call.operation in _READS and (signature := tensors.signature(call.body)):
+            return call.operation, call.accept, signature, compile_program.cache_info().misses
+        return None
 
-    def run(self, handle: Callable[[Call], Reply], call: Call) -> Reply:
-        start = time.perf_counter()
+    def __contains__(self, shape: object) -> bool:
+        return shape in self._shapes
+
+    def run(self, handle: Callable[[Call], Reply], call: Call, shape: object) -> Reply:
+        start = time.thread_time()  # which leaves out waiting for the GIL
         reply = handle(call)
-        slow = time.perf_counter() - start > _QUICK_SECONDS
-        if slow or len(self._shapes) > _MOST_SHAPES or call.operation == "delete":
+        quick = time.thread_time() - start < _QUICK_SECONDS
+        if len(self._shapes) > _MOST_SHAPES or call.operation == "delete":
             self._shapes.clear()
-        elif reply.status == 200 and not reply.replayed and (shape := _shape(call)):
+        if shape and quick and reply.status == 200 and not reply.replayed:
             self._shapes.add(shape)
+        else:
+            self._shapes.discard(shape)
         return reply
 
 
@@ -81,12 +82,12 @@ class Stateless:
         await asyncio.wrap_future(self._threads.submit(embedding_grad, *arguments))
 
     async def call(self, call: Call) -> Reply:
-        if not self._queue.length and call in self._quick:
-            return self._quick.run(self._handle, call)
+        if (shape := Quick.shape(call)) in self._quick:
+            return self._quick.run(self._handle, call, shape)
         self._queue.join()
         try:
             run = asyncio.get_running_loop().run_in_executor
-            return await run(self._threads, self._quick.run, self._handle, call)
+            return await run(self._threads, self._quick.run, self._handle, call, shape)
         finally:
             self._queue.leave()
 

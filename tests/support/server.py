@@ -1,0 +1,28 @@
+"""A real `hotloop serve` process on a free loopback port."""
+
+import contextlib
+import sys
+
+import httpx
+
+from support.processes import HANG_SECONDS, started
+
+BINARY = "application/x-safetensors"
+SERVE = (sys.executable, "-m", "hotloop", "serve", "--port", "0")
+
+
+@contextlib.contextmanager
+def serving(*options, **variables):
+    """The process and a client of it. Julia may still be starting."""
+    with started(*SERVE, *options, **{"HOTLOOP_TOKEN": None} | variables) as process:
+        line = process.stderr.readline()
+        assert line.startswith("Serving on "), line + process.stderr.read()
+        url = line.split()[-1]
+        with httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False) as client:
+            yield process, client
+
+
+def error_of(reply):
+    """An error's status, code and field."""
+    error = reply.json()["error"]
+    return reply.status_code, error["code"], error["field"]
