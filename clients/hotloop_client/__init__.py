@@ -2,14 +2,40 @@
 
 from hotloop_client._async import AsyncClient, AsyncEmbedding, AsyncSAC
 from hotloop_client._errors import (
-    AuthenticationError, ConflictError, DivergenceError, HotloopError, InputError, InputTypeError,
-    LimitError, NotFoundError, ProtocolError, StorageError, TransportError, UnavailableError,
+    AuthenticationError,
+    ConflictError,
+    DivergenceError,
+    HotloopError,
+    InputError,
+    InputTypeError,
+    LimitError,
+    NotFoundError,
+    ProtocolError,
+    StorageError,
+    TransportError,
+    UnavailableError,
 )
 from hotloop_client._retry import Retry
 from hotloop_client._sync import SAC, Client, Embedding
 
 __all__ = [
-    "SAC", "AsyncClient", "AsyncEmbedding", "AsyncSAC", "AuthenticationError", "Client", "ConflictError",
-    "DivergenceError", "Embedding", "HotloopError", "InputError", "InputTypeError", "LimitError",
-    "NotFoundError", "ProtocolError", "Retry", "StorageError", "TransportError", "UnavailableError",
+    "SAC",
+    "AsyncClient",
+    "AsyncEmbedding",
+    "AsyncSAC",
+    "AuthenticationError",
+    "Client",
+    "ConflictError",
+    "DivergenceError",
+    "Embedding",
+    "HotloopError",
+    "InputError",
+    "InputTypeError",
+    "LimitError",
+    "NotFoundError",
+    "ProtocolError",
+    "Retry",
+    "StorageError",
+    "TransportError",
+    "UnavailableError",
 ]

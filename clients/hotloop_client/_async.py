@@ -78,12 +78,16 @@ class AsyncClient:
         """Delete a model and its stored state."""
         await self._send(_calls.delete(name))
 
-    async def create_sac(self, name: str, obs_dim: int, action_dim: int, **options: Any) -> AsyncSAC:
+    async def create_sac(
+        self, name: str, obs_dim: int, action_dim: int, **options: Any
+    ) -> AsyncSAC:
         """A new agent, or the one of that name if it was made with the same arguments."""
         arguments = {"obs_dim": obs_dim, "action_dim": action_dim, **options}
         return AsyncSAC(self, await self._send(_calls.create(name, "sac", arguments)))
 
-    async def create_embedding(self, name: str, vocab: int, dim: int, **options: Any) -> AsyncEmbedding:
+    async def create_embedding(
+        self, name: str, vocab: int, dim: int, **options: Any
+    ) -> AsyncEmbedding:
         """New tables, or those of that name if they were made with the same arguments."""
         arguments = {"vocab": vocab, "dim": dim, **options}
         return AsyncEmbedding(self, await self._send(_calls.create(name, "embedding", arguments)))

@@ -50,7 +50,9 @@ def application(
         allowed_hosts, limits: as for `hotloop serve`.
     """
     if not isinstance(state_dir, str | os.PathLike) or not os.fspath(state_dir):
-        raise InputTypeError(f"state_dir is {state_dir!r}, but owners need a folder to restart from.")
+        raise InputTypeError(
+            f"state_dir is {state_dir!r}, but owners need a folder to restart from."
+        )
     if isinstance(allowed_hosts, str) or not all(isinstance(x, str) for x in allowed_hosts):
         raise InputTypeError(f"allowed_hosts is {allowed_hosts!r}, but it must be a list of names.")
     token = os.environ.get("HOTLOOP_TOKEN", "") if token is None else token
@@ -70,7 +72,9 @@ def application(
     options = _SERVING | {"ray_actor_options": {"num_cpus": real("cpus", cpus, 0, 4096)}}
     owner: Any = serve.deployment(max_queued_requests=limits.max_queue, **options)(Owner)
     replica: Any = serve.deployment(name="replica", num_replicas=replicas, **options)(Replica)
-    bound = [owner.options(name=f"owner-{i}").bind(folder, limits, i, owners) for i in range(owners)]
+    bound = [
+        owner.options(name=f"owner-{i}").bind(folder, limits, i, owners) for i in range(owners)
+    ]
     settings = Settings(None, token.strip() or None, tuple(allowed_hosts), limits)
     built: serve.Application = replica.bind(settings, anywhere, *bound)
     return built
