@@ -55,20 +55,22 @@ class Load:
         key = {"Idempotency-Key": str(number)}
         return client.post(f"{self.path}/{route}", json=body, headers=key).raise_for_status()
 
-    def run(self, client, going):
+    def run(self, client, going, start):
         try:
             if self.replies:
                 again = self.send(client, len(self.replies) - 1)
                 assert "Idempotency-Replayed" in again.headers, "an acknowledged key was lost"
                 assert again.json() == self.replies[-1]
             for sent in range(MOST_REQUESTS_PER_LIFE):
+                if sent == 4:
+                    start.wait()  # or the quick would starve those that are still compiling
                 reply = self.send(client, len(self.replies))
                 self.unacknowledged_but_stored += "Idempotency-Replayed" in reply.headers
                 self.replies.append(reply.json())
                 if sent == 3:
                     going.set()  # every program is compiled
         except httpx.TransportError:
-            assert going.is_set(), "the server died by itself"
+            pass  # the kill
         finally:
             going.set()
 
@@ -80,7 +82,8 @@ class Load:
             result = getattr(twin, "add" if route == "transitions" else route)(**body)
             if route != "update":
                 result = {next(iter(reply)): twin.stored if result is None else result}
-            np.testing.assert_equal(reply, result, err_msg=f"{self.path}, request {number}")
+            result = {name: np.asarray(x).tolist() for name, x in result.items()}
+            assert reply == result, f"{self.path}, request {number}"
         state = client.get(f"{self.path}/state", headers={"Accept": "application/x-safetensors"})
         if isinstance(twin, hotloop.SAC):
             np.testing.assert_equal(load(state.content), twin.state_dict())
@@ -92,23 +95,38 @@ class Load:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills, moments = parser.parse_args().kills, random.Random(0)
+    parser.add_argument(
+        "--train-every",
+        type=int,
+        default=1,
+        metavar="N",
+        help="wait for training to start before every Nth kill only; it takes Julia some seconds",
+    )
+    arguments, moments = parser.parse_args(), random.Random(0)
+    kills = arguments.kills
     loads = [
         Load("agent", hotloop.SAC(**AGENT), agent_request),
         Load("words", hotloop.Embedding(**WORDS), words_request),
+        Load("buffer", hotloop.SAC(**AGENT), lambda number: agent_request(3 * number)),
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(loads)) as pool:
         for life in range(kills):
             with serving("--state-dir", folder, ready="/healthz") as (process, client):
                 if life == 0:
-                    client.put(loads[0].path, json={"kind": "sac", **AGENT}).raise_for_status()
+                    for each in loads[::2]:
+                        client.put(each.path, json={"kind": "sac", **AGENT}).raise_for_status()
                     words = {"kind": "embedding", **WORDS}
                     client.put(loads[1].path, json=words).raise_for_status()
                 events = [threading.Event() for _ in loads]
-                runs = [pool.submit(x.run, client, e) for x, e in zip(loads, events, strict=True)]
-                for event in events:
+                start = threading.Event()
+                runs = [
+                    pool.submit(x.run, client, e, start) for x, e in zip(loads, events, strict=True)
+                ]
+                for event in events[-1:] if life % arguments.train_every else events:
                     event.wait()
+                start.set()
                 time.sleep(moments.uniform(0, 0.5))
+                assert process.poll() is None, "the server died by itself"
                 process.kill()
                 for run in runs:
                     run.result()

@@ -159,3 +159,19 @@ def test_a_state_folder_of_format_1_still_opens(tmp_path):
         again = client.post(f"{path}/update", content=b'{"steps":2}', headers=keyed("k") | JSON)
         assert again.headers["Idempotency-Replayed"] == "true"
         assert [client.get(path).json()[x] for x in ("stored", "updates")] == [2, 2]
+
+
+def test_the_latest_10000_keys_survive_a_rewrite(tmp_path):
+    def act(owner, key):
+        return owner.handle(Call("act", b'{"obs": [0, 0, 0, 0, 0]}', key=f"é{key:0200}"))
+
+    owner, journal = Owner("a", tmp_path, Limits()), tmp_path / "journal"
+    ask(owner, "create", AGENT)
+    with journal.open("rb") as first:
+        replies = [act(owner, key) for key in range(12_000)]
+        assert first.read(1000) != journal.read_bytes()[:1000]
+    owner.close()
+    owner = Owner("a", tmp_path, Limits())
+    assert act(owner, 2000) == replies[2000]._replace(replayed=True)
+    assert not act(owner, 1999).replayed
+    owner.close()

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         import uvicorn
 
-        from .._service.app import create_app
+        from .._service.app import create_bare_app
         from .._service.local import LocalModels
     except ModuleNotFoundError as error:
         raise HotloopError(f'{error.name} is missing. Run: pip install "hotloop[serve]"') from error
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         models = LocalModels(settings)
         models.open()
         config = uvicorn.Config(
-            create_app(settings, models),
+            create_bare_app(settings, models),
             log_level="warning",
             access_log=False,
             proxy_headers=False,

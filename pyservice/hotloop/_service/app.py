@@ -152,7 +152,18 @@ class _Service:
 
 def create_app(settings: Settings | None = None, models: Models | None = None) -> FastAPI:
     """The service. Its lifespan starts and closes `models`, by default those of this process."""
-    settings = settings or Settings()
+    service, app = _assemble(settings or Settings(), models)
+    app.add_middleware(service.wrap)
+    return app
+
+
+def create_bare_app(settings: Settings, models: Models) -> ASGIApp:
+    """The same, without FastAPI's outer layers in the way of the API's routes."""
+    service, app = _assemble(settings, models)
+    return service.wrap(app)
+
+
+def _assemble(settings: Settings, models: Models | None) -> tuple[_Service, FastAPI]:
     service = _Service(settings, LocalModels(settings) if models is None else models)
     app: FastAPI = FastAPIOffline(
         title="hotloop",
@@ -162,5 +173,4 @@ def create_app(settings: Settings | None = None, models: Models | None = None) -
     )
     described = openapi.document(_version(), secured=settings.token is not None)
     app.openapi = lambda: described  # type: ignore[method-assign]
-    app.add_middleware(service.wrap)
-    return app
+    return service, app

@@ -7,6 +7,7 @@ import functools
 import hmac
 import ipaddress
 import re
+import time
 from collections.abc import Iterable
 
 from starlette.types import Receive, Send
@@ -88,6 +89,18 @@ class Bodies:
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self.held = limits, 0
+        self._heard: dict[asyncio.Task[object], float] = {}
+        self._watching = False
+
+    def _watch(self) -> None:
+        """Cancel readers that hear nothing. A timer for each would cost more than a small call."""
+        oldest = time.monotonic() - self._limits.max_silence_seconds
+        for task in [task for task, heard in self._heard.items() if heard < oldest]:
+            del self._heard[task]
+            task.cancel()
+        self._watching = bool(self._heard)
+        if self._watching:
+            asyncio.get_running_loop().call_later(1, self._watch)
 
     def _require(self, size: int, content_type: str) -> None:
         limits = self._limits
@@ -102,10 +115,14 @@ class Bodies:
         if (declared := headers.get(b"content-length", b"")).isdigit():
             self._require(int(declared[:30]), content_type)
         chunks, size, more = [], 0, True
+        task = asyncio.current_task()
+        assert task is not None
         try:
             while more:
-                async with asyncio.timeout(self._limits.max_silence_seconds):
-                    message = await receive()
+                self._heard[task] = time.monotonic()
+                if not self._watching:
+                    self._watch()
+                message = await receive()
                 if message["type"] != "http.request":
                     raise Refusal(400, "malformed", "The body was cut short.")
                 chunk, more = message.get("body", b""), message.get("more_body", False)
@@ -118,9 +135,11 @@ class Bodies:
             return b"".join(chunks)
         except BaseException as error:
             self.held -= size
-            if isinstance(error, TimeoutError):
+            if task not in self._heard and not task.uncancel():
                 raise Refusal(408, "timeout", "The rest of the body did not arrive.") from error
             raise
+        finally:
+            self._heard.pop(task, None)
 
 
 _EXTRA = {

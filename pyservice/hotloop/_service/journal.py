@@ -16,6 +16,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic_core import to_json
+
 from hotloop._arrays import Array
 from hotloop._errors import CheckpointError
 from hotloop._service import tensors
@@ -29,10 +31,10 @@ _SLACK = 2**22
 
 
 def _write(file: BinaryIO, record: Record) -> int:
-    parts, crc = tensors.dump(record[1], {"note": json.dumps(record[0])}), 0
+    parts, crc = tensors.dump(record[1], {"note": to_json(record[0]).decode()}), 0
     for part in parts:
         crc = zlib.crc32(part, crc)
-    size = sum(memoryview(part).nbytes for part in parts)
+    size = len(parts[0]) + sum([array.nbytes for array in parts[1:]])
     head = _HEAD.pack(size, crc)
     file.writelines([head, zlib.crc32(head).to_bytes(4, "little"), *parts])
     file.flush()
@@ -78,7 +80,7 @@ class Journal:
             while (payload := self._next(file)) is not None:
                 self._size = file.tell()
                 self._base = self._base or self._size
-                arrays, metadata = tensors.load(payload)
+                arrays, metadata = tensors.load(payload, longest_header=len(payload))
                 yield json.loads(metadata["note"]), arrays
 
     def _next(self, file: BinaryIO) -> bytes | None:

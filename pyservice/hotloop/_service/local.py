@@ -67,7 +67,10 @@ class LocalModels:
             self._lock = lock_folder(self._root)
             journals = sorted(self._root.glob("models/*/journal"), key=lambda x: x.stat().st_mtime)
             for journal in journals:
-                self._seat(journal.parent.name)
+                try:
+                    self._seat(journal.parent.name)
+                except OSError as error:
+                    raise HotloopError(f"Could not read {journal}: {error.strerror}.") from error
 
     async def start(self) -> None:
         self.open()

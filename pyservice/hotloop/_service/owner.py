@@ -57,11 +57,7 @@ class Owner:
         except OSError as error:
             with contextlib.suppress(Exception):  # then the next call tries again
                 self._recover()  # memory may be ahead of the disk
-            message = (
-                f"The state folder could not be used: {error.strerror}. Nothing was changed. "
-                "Free some space on its disk, and send the request again."
-            )
-            return Refusal(507, "storage", message).reply
+            return wire.failure(error)
         except Exception as error:
             reply = wire.failure(error)
             if self._journal and not isinstance(error, Refusal | InputError | InputTypeError):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from hotloop._arrays import Array
 
@@ -21,9 +20,9 @@ _LONGEST_HEADER, _LONGEST_CACHED = 2**20, 2**12
 _Entry = tuple[int, int, str, np.dtype[Any], tuple[int, ...]]
 
 
-def header_of(data: bytes) -> bytes:
+def header_of(data: bytes, longest: int = _LONGEST_HEADER) -> bytes:
     size = int.from_bytes(data[:8], "little")
-    if size > min(len(data) - 8, _LONGEST_HEADER):
+    if size > min(len(data) - 8, longest):
         raise ValueError("its header is cut short, or longer than 1 MiB")
     return data[8 : 8 + size]
 
@@ -70,9 +69,11 @@ def signature(data: bytes) -> bytes | None:
     return header + b"".join([data[base + e[0] : base + e[1]] for e in entries if not e[4]])
 
 
-def load(data: bytes) -> tuple[dict[str, Array], Mapping[str, str]]:
+def load(
+    data: bytes, longest_header: int = _LONGEST_HEADER
+) -> tuple[dict[str, Array], Mapping[str, str]]:
     """Read-only views of the tensors, and the metadata. Raises `ValueError`."""
-    header = header_of(data)
+    header = header_of(data, longest_header)
     entries, metadata, size = (_parse if len(header) > _LONGEST_CACHED else _parse_cached)(header)
     base, arrays = 8 + len(header), {}
     if base + size != len(data):
@@ -86,20 +87,22 @@ def load(data: bytes) -> tuple[dict[str, Array], Mapping[str, str]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(specs: tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...]) -> tuple[str, list[str]]:
+def _layout(
+    specs: tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...],
+) -> tuple[bytes, list[str]]:
     fields, start = {}, 0
     for name, dtype, shape in sorted(specs, key=lambda spec: -spec[1].itemsize):
         end = start + math.prod(shape) * dtype.itemsize
         fields[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
         start = end
-    return json.dumps(fields, separators=(",", ":")), list(fields)
+    return to_json(fields), list(fields)
 
 
 def dump(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Any]:
     """The parts of a file, which are bytes or contiguous arrays."""
     text, order = _layout(tuple([(name, x.dtype, x.shape) for name, x in arrays.items()]))
     if metadata:
-        text = f'{{"__metadata__":{json.dumps(metadata)}{"," if order else ""}{text[1:]}'
-    header = text.encode() + b" " * (-len(text) % 8)
+        text = b'{"__metadata__":' + to_json(metadata) + b"," * bool(order) + text[1:]
+    header = text + b" " * (-len(text) % 8)
     parts = [np.ascontiguousarray(arrays[name]) for name in order]
     return [len(header).to_bytes(8, "little") + header, *parts]

@@ -39,6 +39,8 @@ def decode(call: Call, limits: Limits) -> dict[str, Any]:
     for name, text in metadata.items():
         if name != "format":  # which torch's tools add
             flat[name] = _json(text.encode(), f"__metadata__[{name!r}]", limits)
+    if "/" not in "".join(flat):
+        return flat
     fields = {name: value for name, value in flat.items() if "/" not in name}
     for name, value in flat.items():
         group, slash, rest = name.partition("/")
@@ -103,6 +105,12 @@ def failure(error: Exception) -> Reply:
         return Refusal(422, "invalid", str(error), named and named[1]).reply
     if isinstance(error, DivergenceError):
         return Refusal(422, "diverged", str(error)).reply
+    if isinstance(error, OSError):
+        message = (
+            f"The state folder could not be used: {error.strerror}. Nothing was changed. "
+            "Check that its disk has space, and send the request again."
+        )
+        return Refusal(507, "storage", message).reply
     if isinstance(error, MemoryError):
         return Refusal(429, "busy", "The server is short of memory. Try again later.").reply
     _log.error("A request failed.", exc_info=error)
