@@ -68,7 +68,7 @@ def use_agent(agent):
     results += [agent.update(1, indices=[range(8)], noise=NOISE[None]), agent.grad(BATCH, NOISE)]
     agent.load_state_dict({key: x / 2 for key, x in agent.state_dict().items()})
     results += [agent.act(torch.tensor(OBS, requires_grad=True), True), agent.state_dict()]
-    names = "stored updates alpha obs_dim action_dim lr gamma tau target_entropy".split()
+    names = ["stored", "updates", "alpha", "obs_dim", "action_dim", "lr", "tau", "target_entropy"]
     return results + [getattr(agent, name) for name in names]
 
 

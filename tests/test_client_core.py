@@ -29,7 +29,8 @@ def mocked(*outcomes, kind=remote.Client, url=URL):
         sent.append(request)
         if isinstance(outcome := outcomes[len(sent) - 1], Exception):
             raise outcome
-        return httpx.Response(outcome) if isinstance(outcome, int) else outcome
+        status, text = (outcome, "") if isinstance(outcome, int) else (200, outcome)
+        return httpx.Response(status, text=text)
 
     options = {"transport": httpx.MockTransport(answer)}
     return kind(url, retry=Retry(3, first_wait=0), httpx_options=options), sent
@@ -58,10 +59,10 @@ def test_attempts_share_a_key_and_calls_do_not(kind):
         (401, remote.AuthenticationError, 1),
         (413, remote.LimitError, 1),
         (404, remote.ProtocolError, 1),
-        (500, remote.ProtocolError, 1),
+        (500, remote.ProtocolError, 3),
         (302, remote.ProtocolError, 1),
-        (httpx.Response(200, text="<html>"), remote.ProtocolError, 1),
-        (httpx.Response(200, json=[1]), remote.ProtocolError, 1),
+        ("<html>", remote.ProtocolError, 1),
+        ("[1]", remote.ProtocolError, 1),
     ],
 )
 def test_only_passing_faults_are_retried(kind, outcome, error, attempts):
@@ -69,6 +70,14 @@ def test_only_passing_faults_are_retried(kind, outcome, error, attempts):
     with pytest.raises(error):
         finish(client.models())
     assert len(sent) == attempts
+
+
+def test_a_fault_in_hotloop_itself_is_not_retried():
+    body = {"error": {"code": "internal", "field": None, "message": "See the log."}}
+    options = {"transport": httpx.MockTransport(lambda _: next(replies))}
+    replies = iter([httpx.Response(500, json=body), httpx.Response(204)])
+    with pytest.raises(remote.HotloopError, match="See the log"):
+        remote.Client(URL, httpx_options=options).delete("a")
 
 
 def test_waits_double_up_to_the_cap_and_obey_retry_after():

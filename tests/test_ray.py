@@ -63,7 +63,8 @@ def cluster(tmp_path_factory):
     ):
 
         def answer():
-            assert (line := driver.stdout.readline()), (folder / "log").read_text()
+            line = driver.stdout.readline()
+            assert line, (folder / "log").read_text()
             return json.loads(line)
 
         def ask(*command):

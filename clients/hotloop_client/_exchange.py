@@ -66,9 +66,12 @@ class Exchange(Generic[T]):
         self._failures += 1
         again = self._failures < self._retry.attempts
         if isinstance(outcome, httpx.Response):
-            if again and outcome.status_code in RETRY_STATUSES:
+            error = error_of(outcome)
+            # A 500 that is not hotloop's own comes from a proxy, such as Ray's when a replica dies.
+            proxied = error.status == 500 and error.code is None
+            if again and (proxied or error.status in RETRY_STATUSES):
                 return self._retry.wait(self._failures, outcome.headers.get("Retry-After", ""))
-            raise error_of(outcome)
+            raise error
         if again and isinstance(outcome, RETRY_FAULTS):
             return self._retry.wait(self._failures)
         url = self.request.url.copy_with(userinfo=b"")

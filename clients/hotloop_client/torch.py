@@ -94,7 +94,7 @@ def sac_losses(
 ) -> dict[str, torch.Tensor]:
     """SAC's "critic_loss", "actor_loss" and "alpha_loss", for `params` by `state_dict` key.
 
-    Each loss reaches only the parameters that it trains, so one backward pass on their sum is right.
+    Each loss reaches only what it trains, so one backward pass on their sum is right.
     """
     if not isinstance(params, Mapping) or not all(map(torch.is_tensor, params.values())):
         raise InputTypeError("params must map keys to torch tensors. For arrays, use sac_grad().")

@@ -21,6 +21,8 @@ _VARIABLES = {
     # routes to a public DNS server, and listens there.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # HAProxy listens on every interface.
+    # Julia's collector uses segmentation faults, which Ray's handler would take for a crash.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
 
 
@@ -36,7 +38,9 @@ def local_ray(**options: Any) -> Iterator[None]:
     no_api_server = mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None)
     with (
         mock.patch.dict(os.environ, _VARIABLES),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read at import
+        # This process read two of them when it imported Ray.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         try:
             with no_api_server:
