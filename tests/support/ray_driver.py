@@ -45,12 +45,15 @@ def sweep(seeds, steps):
 
 def main(port, arguments):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Ray prints to stdout.
+    commands = os.fdopen(os.dup(0))
+    # Ray's workers inherit both: they print to one, and their Julia makes the other non-blocking.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with local_ray(num_cpus=2, object_store_memory=2**27, _temp_dir=os.environ["RAY_TMPDIR"]):
         serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
         serve.run(from_config(json.loads(arguments)))
         print("null", file=answers)
-        for line in sys.stdin:
+        for line in commands:
             command, *rest = json.loads(line)
             print(json.dumps(globals()[command](*rest)), file=answers)
 
