@@ -156,6 +156,16 @@ def test_killing_a_replica_and_an_owner_under_load_loses_and_repeats_nothing(clu
 
 
 @pytest.mark.slow
+def test_without_a_token_another_sites_page_is_refused(cluster):
+    arguments = {"state_dir": str(cluster.folder / "open"), "token": "", "cpus": 0}
+    cluster.ask("deploy", "open", arguments | {"replicas": 1, "owners": 1})
+    for headers in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
+        assert cluster.http.get("/open/v1/models", headers=headers).status_code == 403
+    with Client(f"{cluster.url}/open", token="") as client:
+        assert client.models() == []
+
+
+@pytest.mark.slow
 def test_the_sweep_depends_on_the_seed_and_not_on_the_worker(cluster):
     first, other, again = cluster.ask("sweep", [0, 1, 0], 400)
     assert first == again != other

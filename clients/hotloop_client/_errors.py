@@ -90,6 +90,7 @@ _BY_STATUS: dict[int, type[HotloopError]] = {
 def error_of(response: httpx.Response) -> HotloopError:
     status = response.status_code
     kind = _BY_STATUS.get(status, ProtocolError)
+    code: str | None
     try:
         said = response.json()["error"]
         message, code, field = said["message"], str(said["code"]), said["field"]

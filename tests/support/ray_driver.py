@@ -22,6 +22,10 @@ def kill(part):
     ray.kill(ray.get_actor(name, namespace="serve"))
 
 
+def deploy(name, arguments):
+    serve.run(from_config(arguments), name=name, route_prefix=f"/{name}")
+
+
 def addresses():
     """Both ends of every network socket of this Ray."""
     found, driver = set(), psutil.Process()

@@ -69,7 +69,8 @@ def application(
     folder = Path(state_dir).absolute()
     check_folder(folder, owners)
 
-    options = _SERVING | {"ray_actor_options": {"num_cpus": real("cpus", cpus, 0, 4096)}}
+    reserved = {"num_cpus": real("cpus", cpus, 0, 4096)}
+    options: dict[str, Any] = {**_SERVING, "ray_actor_options": reserved}
     owner: Any = serve.deployment(max_queued_requests=limits.max_queue, **options)(Owner)
     replica: Any = serve.deployment(name="replica", num_replicas=replicas, **options)(Replica)
     bound = [

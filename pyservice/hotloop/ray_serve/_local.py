@@ -55,7 +55,8 @@ def keep_replica_on_loopback() -> None:
 
     Serve opens that port on every interface once the replica's constructor returns.
     """
-    if not ipaddress.ip_address(host := ray.util.get_node_ip_address()).is_loopback:
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if not ipaddress.ip_address(host).is_loopback:
         return
     replica: Any = importlib.import_module("ray.serve._private.replica")
     add_port = replica.add_port_to_grpc_server
