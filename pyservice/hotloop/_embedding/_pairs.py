@@ -19,7 +19,7 @@ _LAYOUTS = {
     2: "[steps, batch]. Reshape all three; ids[None] is one step",
 }
 # A float's unsigned twin, and 1.0 read as that. Negative floats and NaN read as more.
-_BITS_OF_ONE = {
+_BITS_OF_ONE: dict[np.dtype[Any], tuple[np.dtype[Any], int]] = {
     np.dtype(np.float32): (np.dtype(np.uint32), 0x3F80_0000),
     np.dtype(np.float64): (_UINT64, 0x3FF0_0000_0000_0000),
 }

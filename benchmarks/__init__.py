@@ -1,0 +1,1 @@
+"""hotloop beside JAX and torch. Run `python -m benchmarks` from the top of the repository."""

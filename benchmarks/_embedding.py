@@ -1,0 +1,117 @@
+"""The two embedding workloads, in hotloop, JAX and torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import hotloop
+from benchmarks._measure import Contender, Workload
+
+LR = 0.025
+
+Arrays = Sequence[np.ndarray]
+
+
+def gradient(vocab: int, dim: int, batch: int, steps: int) -> Workload:
+    """The loss and both dense gradients, one call each."""
+    arrays = _problem(vocab, dim, (batch,))
+
+    def repeated(call: Callable[[], Sequence[Any]], steps: int) -> Contender:
+        def run() -> None:
+            for _ in range(steps):
+                call()
+
+        return Contender(run, steps, call)
+
+    return {
+        "hotloop": repeated(lambda: hotloop.embedding_grad(*arrays), steps),
+        "JAX": repeated(_jax_gradient(arrays), steps),
+        "torch eager": repeated(_torch_gradient(arrays), steps // 4),
+    }
+
+
+def sgd(vocab: int, dim: int, batch: int, steps: int) -> Workload:
+    """Row-sparse SGD. Each contender has tables of its own, and returns them after the losses."""
+    arrays = _problem(vocab, dim, (steps, batch))
+    builders = {"hotloop": _hotloop_sgd, "JAX": _jax_sgd, "torch eager": _torch_sgd}
+    runs = {name: build(arrays) for name, build in builders.items()}
+    return {name: Contender(run, steps, run) for name, run in runs.items()}
+
+
+def _problem(vocab: int, dim: int, shape: tuple[int, ...]) -> Arrays:
+    rng = np.random.default_rng(0)
+    tables = 0.1 * rng.standard_normal((2, vocab, dim), np.float32)
+    labels = rng.integers(2, size=shape).astype(np.float32)
+    return *tables, *rng.integers(vocab, size=(2, *shape)), labels
+
+
+def _hotloop_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+    center, context, *pairs = arrays
+    model = hotloop.Embedding(*center.shape, optimizer="sgd", lr=LR)
+    model.center, model.context = center, context
+    return lambda: (model.train(*pairs), model.center, model.context)
+
+
+def _jax_loss(centers: jax.Array, contexts: jax.Array, labels: jax.Array) -> jax.Array:
+    z = (centers * contexts).sum(-1)
+    return (jax.nn.softplus(z) - labels * z).mean()
+
+
+def _jax_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+    @jax.jit
+    def gradient(center: Any, context: Any, i: Any, j: Any, labels: Any) -> Any:
+        differentiated = jax.value_and_grad(lambda a, b: _jax_loss(a[i], b[j], labels), (0, 1))
+        loss, grads = differentiated(center, context)
+        return loss, *grads
+
+    placed = jax.device_put(arrays)
+    return lambda: jax.block_until_ready(gradient(*placed))
+
+
+def _jax_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+    def step(tables: Any, pairs: Any) -> Any:
+        (center, context), (i, j, labels) = tables, pairs
+        loss, (a, b) = jax.value_and_grad(_jax_loss, (0, 1))(center[i], context[j], labels)
+        rate = LR * len(labels)  # LR is per pair, and the loss is a mean
+        return (center.at[i].add(-rate * a), context.at[j].add(-rate * b)), loss
+
+    loop = jax.jit(lambda tables, pairs: jax.lax.scan(step, tables, pairs), donate_argnums=0)
+    tables, pairs = tuple(map(jax.numpy.array, arrays[:2])), jax.device_put(arrays[2:])
+
+    def run() -> Sequence[Any]:
+        nonlocal tables
+        tables, losses = jax.block_until_ready(loop(tables, pairs))
+        return losses, *tables
+
+    return run
+
+
+def _torch_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+    center, context, i, j, labels = map(torch.tensor, arrays)
+    tables = center.requires_grad_(), context.requires_grad_()
+
+    def gradient() -> Sequence[Any]:
+        z = (center.index_select(0, i) * context.index_select(0, j)).sum(-1)
+        loss = binary_cross_entropy_with_logits(z, labels)
+        return loss.detach(), *torch.autograd.grad(loss, tables)
+
+    return gradient
+
+
+def _torch_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+    center, context, *pairs = map(torch.tensor, arrays)
+
+    def step(i: torch.Tensor, j: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        a = center.index_select(0, i).requires_grad_()
+        b = context.index_select(0, j).requires_grad_()
+        loss = binary_cross_entropy_with_logits((a * b).sum(-1), labels)
+        d_a, d_b = torch.autograd.grad(loss, (a, b))
+        center.index_add_(0, i, d_a, alpha=-LR * len(labels))
+        context.index_add_(0, j, d_b, alpha=-LR * len(labels))
+        return loss.detach()
+
+    return lambda: (torch.stack(list(map(step, *pairs))), center, context)

@@ -1,0 +1,91 @@
+"""SAC in eager torch, with fused Adam and no modules."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from benchmarks import _sac_problem as sac
+from benchmarks._measure import Contender
+
+Network = list[Tensor]  # weight, bias, weight, bias, …
+
+
+def contender(problem: sac.Problem, steps: int) -> Contender:
+    agent = _Agent(problem)
+    indices, noise = torch.tensor(problem.indices), torch.tensor(problem.noise)
+
+    def run() -> None:
+        for _ in range(steps):
+            agent.update(torch.randint_like(indices[0], sac.ROWS), torch.randn_like(noise[0]))
+
+    def answer() -> list[Tensor]:
+        metrics = [agent.update(indices[t], noise[t]) for t in range(sac.CHECKED_STEPS)]
+        return [torch.stack(series).detach() for series in zip(*metrics, strict=True)]
+
+    return Contender(run, steps, answer)
+
+
+def _tensors(layers: sac.Layers, learned: bool) -> Network:
+    return [torch.tensor(array, requires_grad=learned) for layer in layers for array in layer]
+
+
+def _flat(networks: Iterable[Network]) -> list[Tensor]:
+    return [tensor for network in networks for tensor in network]
+
+
+def _network(params: Network, x: Tensor) -> Tensor:
+    for start in range(0, len(params) - 2, 2):
+        x = linear(x, *params[start : start + 2]).relu_()
+    return linear(x, *params[-2:])
+
+
+def _sample(actor: Network, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_std = _network(actor, obs).chunk(2, -1)
+    log_std = log_std.clamp(*sac.LOG_STD_RANGE)
+    action = torch.tanh(mean + log_std.exp() * noise)
+    squash = torch.log(1 - action * action + sac.SQUASH_EPSILON)
+    return action, (-0.5 * noise * noise - sac.HALF_LOG_2PI - log_std - squash).sum(-1)
+
+
+def _values(critics: Iterable[Network], obs: Tensor, action: Tensor) -> Tensor:
+    x = torch.cat([obs, action], -1)
+    return torch.cat([_network(critic, x) for critic in critics], -1)
+
+
+class _Agent:
+    def __init__(self, problem: sac.Problem) -> None:
+        self.actor = _tensors(problem.actor, learned=True)
+        self.critics = [_tensors(critic, learned=True) for critic in problem.critics]
+        self.targets = [_tensors(critic, learned=False) for critic in problem.critics]
+        # The critics' memory outside autograd, so that the actor's loss takes no gradient in it.
+        self.frozen = [[tensor.detach() for tensor in critic] for critic in self.critics]
+        self.log_alpha = torch.zeros((), requires_grad=True)
+        self.actor_adam = torch.optim.Adam([*self.actor, self.log_alpha], sac.LR, fused=True)
+        self.critic_adam = torch.optim.Adam(_flat(self.critics), sac.LR, fused=True)
+        self.transitions = [torch.tensor(field) for field in problem.transitions]
+
+    def update(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        obs, action, reward, next_obs, terminated = (field[indices] for field in self.transitions)
+        with torch.no_grad():
+            alpha = self.log_alpha.exp()
+            next_action, next_logp = _sample(self.actor, next_obs, noise[1])
+            next_value = _values(self.targets, next_obs, next_action).amin(1) - alpha * next_logp
+            target = reward + sac.GAMMA * (1 - terminated) * next_value
+
+        errors = _values(self.critics, obs, action) - target[:, None]
+        critic_loss = 0.5 * errors.square().mean(0).sum()
+        self.critic_adam.zero_grad()
+        critic_loss.backward()
+        self.critic_adam.step()
+
+        own_action, logp = _sample(self.actor, obs, noise[0])
+        actor_loss = (alpha * logp - _values(self.frozen, obs, own_action).amin(1)).mean()
+        self.actor_adam.zero_grad()
+        actor_loss.backward()
+        self.log_alpha.grad = action.shape[-1] - logp.detach().mean()
+        self.actor_adam.step()
+
+        torch._foreach_lerp_(_flat(self.targets), _flat(self.frozen), sac.TAU)
+        return critic_loss, actor_loss, alpha
