@@ -1,0 +1,168 @@
+"""Acting and updating for one Stable-Baselines3 model, whose attributes remain the truth."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.vec_env import VecNormalize
+
+from hotloop._arrays import Array
+from hotloop._errors import InputError
+from hotloop._sac.layout import LOG_ALPHA
+from hotloop._sac.learner import Learner
+from hotloop._sac.options import SETTINGS, Options, real, whole
+from hotloop._sac.policy import Policy
+from hotloop.sb3._buffer import RingBuffer, as_ring
+from hotloop.sb3._mirror import Mirror, weight_decay
+from hotloop.sb3._support import architecture, check_buffer, check_normaliser
+
+if TYPE_CHECKING:
+    from stable_baselines3 import SAC
+
+_RATES = {"actor": "actor_lr", "critic": "critic_lr", LOG_ALPHA: "alpha_lr"}
+# A linear schedule goes just below 0 when the last rollout overshoots, and SB3 allows that.
+_RANGES = SETTINGS | dict.fromkeys(_RATES.values(), (-1e30, 1e30))
+_MOST_STEPS = 10**9
+_LOG_OF_ZERO = -1000.0
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    # A thread that held one does not exist in the child, which would wait for it for ever.
+    for engine in _engines:
+        engine._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
+class _Shape(NamedTuple):
+    """What an update program depends on, besides the networks and the optimisers."""
+
+    batch_size: int
+    n_steps: int
+    target_update_interval: int
+    normaliser: VecNormalize | None
+
+    @classmethod
+    def of(cls, model: SAC, batch_size: int) -> _Shape:
+        n_steps = getattr(model.replay_buffer, "n_steps", 1)
+        return cls(batch_size, n_steps, model.target_update_interval, model._vec_normalize_env)
+
+
+class _Binding:
+    """A learner that shares its memory with a model, for as long as `mirror` says so."""
+
+    def __init__(self, model: SAC, shape: _Shape) -> None:
+        if shape.normaliser is not None:
+            check_normaliser(shape.normaliser)
+        options = Options(
+            obs_dim=math.prod(model.observation_space.shape or ()),
+            action_dim=math.prod(model.action_space.shape or ()),
+            **architecture(model.policy),
+            batch_size=shape.batch_size,
+            n_steps=shape.n_steps,
+            target_update_interval=shape.target_update_interval,
+            learn_alpha=model.ent_coef_optimizer is not None,
+            weight_decay=weight_decay(model),
+        )
+        self.shape = shape
+        self.learner = Learner(options, normalises=shape.normaliser is not None)
+        self.policy = Policy(self.learner)
+        self.mirror = Mirror(model, self.learner)
+        # Each call's key is drawn from torch's generator, so whatever seeds SB3 seeds this too.
+        self.acting_key = torch.from_numpy(self.policy.rng)
+        self.update_key = torch.from_numpy(self.learner.rng)
+        self._settings: dict[str, Any] = {}
+
+    def read_settings(self, model: SAC, buffer: RingBuffer) -> None:
+        """Callbacks may change any of these between two calls."""
+        gamma = getattr(buffer, "gamma", model.gamma)  # an n-step buffer has its own
+        given = {"gamma": gamma, "tau": model.tau, "target_entropy": model.target_entropy}
+        for name, optimiser in self.mirror.optimisers.items():
+            given[_RATES[name]] = float(optimiser.param_groups[0]["lr"])
+        for name, value in given.items():
+            if self._settings.get(name) != value:
+                self.learner.settings[name][()] = real(name, value, *_RANGES[name])
+                self._settings[name] = value
+        if model.ent_coef_optimizer is None:
+            alpha = real("ent_coef", model.ent_coef_tensor.item(), 0, 1e30)
+            self.learner.params[LOG_ALPHA][0] = math.log(alpha) if alpha else _LOG_OF_ZERO
+        if self.shape.normaliser is not None:
+            _read_statistics(self.shape.normaliser, self.learner.scaling)
+
+
+def _read_statistics(env: Any, scaling: dict[str, Array]) -> None:
+    mean, scale, limit = 0.0, 1.0, math.inf
+    if env.norm_obs:
+        mean, limit = env.obs_rms.mean.reshape(-1), env.clip_obs
+        scale = 1 / np.sqrt(env.obs_rms.var.reshape(-1) + env.epsilon)
+    scaling["obs_mean"][:], scaling["obs_scale"][:], scaling["obs_limit"][()] = mean, scale, limit
+    scale, limit = 1.0, math.inf
+    if env.norm_reward:
+        scale, limit = 1 / math.sqrt(env.ret_rms.var + env.epsilon), env.clip_reward
+    scaling["reward_scale"][()], scaling["reward_limit"][()] = scale, limit
+
+
+def ring_of(model: SAC) -> RingBuffer:
+    """The model's replay buffer, in the form that the engine samples."""
+    check_buffer(model, model.replay_buffer)
+    return as_ring(model.replay_buffer)
+
+
+class Engine:
+    """Holds nothing that the model doesn't, so a copy of it starts empty. Calls take turns."""
+
+    def __init__(self) -> None:
+        self._binding: _Binding | None = None
+        self._lock = threading.RLock()
+        _engines.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, ()
+
+    def bind(self, model: SAC, batch_size: int) -> _Binding:
+        """Check the model as it is now, and move its tensors to a new learner."""
+        self._binding = _Binding(model, _Shape.of(model, batch_size))
+        return self._binding
+
+    def act(self, model: SAC, obs: Array, deterministic: bool) -> Array:
+        """Actions in [-1, 1] for `[batch, obs_dim]` observations."""
+        with self._lock:
+            binding = self._binding
+            if binding is None or not binding.mirror.can_act(model):
+                binding = self.bind(model, model.batch_size)
+            if not deterministic:
+                binding.acting_key.random_()
+            return binding.policy.act(obs, deterministic)
+
+    def update(self, model: SAC, steps: int, batch_size: int) -> dict[str, Array]:
+        """Run `steps` updates, count those that finish, and return their metrics."""
+        if type(steps) is not int or not 0 <= steps <= _MOST_STEPS:
+            steps = whole("gradient_steps", steps, 0, _MOST_STEPS)
+        with self._lock:
+            buffer, binding = ring_of(model), self._binding
+            count = buffer.ready_count()
+            if steps and not count:
+                raise InputError("The replay buffer is empty. Call learn() before train().")
+            shape = _Shape.of(model, batch_size)
+            if binding is None or binding.shape != shape or not binding.mirror.can_train(model):
+                binding = self.bind(model, batch_size)
+            learner = binding.learner
+            binding.read_settings(model, buffer)
+            binding.mirror.before_updates()
+            binding.update_key.random_()
+            # SB3 counts the interval between target updates from the start of each call.
+            learner.target_clock[()] = 0
+            try:
+                return learner.update(buffer.ring, 0, count, steps)
+            finally:
+                binding.mirror.after_updates()
+                model._n_updates += int(learner.target_clock)

@@ -1,0 +1,141 @@
+"""What the drop-in can accelerate. Anything else is refused by name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.sac.policies import Actor, SACPolicy
+from torch import nn
+
+from hotloop._errors import InputError
+from hotloop.sb3._buffer import RING_CLASSES, RingBuffer
+
+if TYPE_CHECKING:
+    from stable_baselines3 import SAC
+
+_ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.ELU: "elu", nn.SiLU: "silu", nn.GELU: "gelu"}
+_ACTIVATION_SETTINGS = {"alpha": 1.0, "approximate": "none"}
+ADAM_SETTINGS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
+
+
+def refuse(what: str, rule: str = "") -> NoReturn:
+    """Raise the error for a feature that only Stable-Baselines3 itself has."""
+    raise InputError(
+        f"hotloop.sb3.SAC can't accelerate {what}{': ' if rule else ''}{rule}. "
+        "Use stable_baselines3.SAC for this model."
+    )
+
+
+def _name(kind: Any) -> str:
+    return str(getattr(kind, "__name__", kind))
+
+
+def cpu_device(device: torch.device | str) -> str:
+    """`"auto"` means the CPU here, where the engine runs."""
+    if str(device) != "auto" and str(device).split(":")[0] != "cpu":
+        refuse(f"device={str(device)!r}", "it trains on the CPU")
+    return "cpu"
+
+
+def check_arguments(model: SAC) -> None:
+    """Refuse what the constructor was given, before memory is spent on it."""
+    space = model.observation_space
+    if model.use_sde:
+        refuse("gSDE (use_sde=True)")
+    if isinstance(space, spaces.Dict):
+        refuse("dict observations", "gymnasium.wrappers.FlattenObservation makes them a vector")
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        refuse(f"{type(space).__name__} observations", "FlattenObservation makes them a vector")
+    if is_image_space(space):
+        refuse("image observations")
+    if model.optimize_memory_usage:
+        refuse("optimize_memory_usage=True")
+    if model.replay_buffer_class not in (None, *RING_CLASSES):
+        refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
+    extractor = model.policy_kwargs.get("features_extractor_class", FlattenExtractor)
+    if extractor is not FlattenExtractor:
+        refuse(f"a custom extractor (features_extractor_class={_name(extractor)})")
+    policy = model.policy_class
+    if not issubclass(policy, SACPolicy):
+        refuse(f"the policy {_name(policy)}", 'it runs "MlpPolicy"')
+    for method in ("predict", "_predict", "obs_to_tensor"):
+        if getattr(policy, method) is not getattr(SACPolicy, method):
+            refuse(f"{_name(policy)}.{method}", 'it acts as "MlpPolicy" does')
+
+
+def check_buffer(model: SAC, buffer: Any) -> None:
+    """Refuse a buffer that was loaded or assigned, if the engine can't sample it."""
+    if type(buffer) not in RING_CLASSES and not isinstance(buffer, RingBuffer):
+        refuse(f"a custom buffer ({type(buffer).__name__})")
+    if buffer.optimize_memory_usage:
+        refuse("a buffer with optimize_memory_usage=True")
+    found = (buffer.observation_space.shape, buffer.action_space.shape)
+    wanted = (model.observation_space.shape, model.action_space.shape)
+    if found != wanted:
+        raise InputError(
+            f"replay_buffer holds observations and actions of shapes {found}, but the model's are "
+            f"{wanted}. Use a buffer from the same task."
+        )
+
+
+def check_normaliser(env: VecNormalize) -> None:
+    """Refuse a subclass of `VecNormalize` that has formulas of its own."""
+    for method in ("normalize_obs", "_normalize_obs", "normalize_reward"):
+        if getattr(type(env), method) is not getattr(VecNormalize, method):
+            refuse(f"{type(env).__name__}.{method}", "it applies VecNormalize's own formulas")
+
+
+def check_optimiser(name: str, optimiser: Any, parameters: list[torch.Tensor]) -> float:
+    """Refuse anything but Adam or AdamW on exactly `parameters`, and return the weight decay."""
+    if type(optimiser) not in (torch.optim.Adam, torch.optim.AdamW):
+        refuse(f"optimizer_class={type(optimiser).__name__}", "it runs Adam and AdamW")
+    groups = optimiser.param_groups
+    if len(groups) != 1 or set(map(id, groups[0]["params"])) != set(map(id, parameters)):
+        refuse(f"{name}'s parameter groups", "it needs one, with all of that network's parameters")
+    group = groups[0]
+    for key, value in ADAM_SETTINGS.items():
+        if (tuple(group[key]) if key == "betas" else group[key]) != value:
+            refuse(f"{name}'s {key}={group[key]}", f"it runs Adam with {key}={value}")
+    decoupled = type(optimiser) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+    if group["weight_decay"] and not decoupled:
+        refuse(f"{name}'s weight_decay with Adam", "it decays weights as AdamW does")
+    return float(group["weight_decay"])
+
+
+def _activation(module: nn.Module) -> str:
+    usual = all(getattr(module, key, value) == value for key, value in _ACTIVATION_SETTINGS.items())
+    if type(module) not in _ACTIVATIONS or not usual:
+        refuse(f"activation_fn={module}", "it runs ReLU, Tanh, ELU, SiLU and GELU")
+    return _ACTIVATIONS[type(module)]
+
+
+def architecture(policy: SACPolicy) -> dict[str, Any]:
+    """The shape of the networks as they stand, which may not be what `policy_kwargs` said."""
+    critics = (policy.critic, policy.critic_target)
+    for network, kind in [(policy.actor, Actor), *((one, ContinuousCritic) for one in critics)]:
+        if type(network) is not kind:
+            refuse(f"the network {type(network).__name__}")
+        if type(network.features_extractor) is not FlattenExtractor:
+            refuse(f"a custom extractor ({type(network.features_extractor).__name__})")
+    actor = list(policy.actor.latent_pi)
+    values = [list(q.children()) for critic in critics for q in critic.q_networks]
+    activations = set()
+    for layers in [[*actor, policy.actor.mu], *values]:
+        for layer in [*layers[::2], layers[-1], policy.actor.log_std]:
+            if type(layer) is not nn.Linear:
+                refuse(f"the layer {layer}", "it runs linear layers between activations")
+        activations |= {_activation(module) for module in layers[1::2]}
+    if len(activations) > 1:
+        refuse(f"a mix of activations ({', '.join(sorted(activations))})")
+    return {
+        "actor_hidden": tuple(layer.out_features for layer in actor[::2]),
+        "critic_hidden": tuple(layer.out_features for layer in values[0][:-1:2]),
+        "activation": activations.pop() if activations else "relu",
+        "n_critics": len(policy.critic.q_networks),
+    }
