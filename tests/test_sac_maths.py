@@ -10,6 +10,8 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 import hotloop
+from hotloop._sac.learner import Learner
+from hotloop._sac.options import Options
 from support.sac_data import ACT, BATCH, CAPACITY, OBS, filled_agent, new_agent, transitions
 from support.sac_reference import Reference, splitmix64
 
@@ -57,9 +59,13 @@ def reference_for(agent, **options):
     return Reference(agent.state_dict(), OBS, ACT, (16, 9), **options)
 
 
-def narrow_policy(agent):
-    """Keep actions away from ±1, where float32's `1 - a²` has few digits, in torch as here."""
-    agent.load_state_dict(agent.state_dict() | {"actor.log_std.bias": [-1.0] * ACT})
+def assert_same_gradients(agent, reference, data, noise, tolerance):
+    losses, grads = agent.grad(data, noise)
+    expected_losses, expected = reference.gradients(data, noise)
+    assert losses == pytest.approx(expected_losses, rel=tolerance)
+    assert grads.keys() == expected.keys()
+    for key, grad in expected.items():
+        assert np.abs(grads[key] - grad.numpy()).max() <= tolerance * grad.abs().max(), key
 
 
 def assert_same_run(agent, reference, data, steps, tolerance):
@@ -82,21 +88,20 @@ def test_the_reference_generator_is_splitmix64():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-10)])
 def test_gradients_match_torch(count, options, dtype, tolerance):
     agent = new_agent(dtype=dtype, alpha=0.4, **options)
-    if dtype == "float32":
-        narrow_policy(agent)
     weights, random = agent.state_dict(), np.random.default_rng(1)
     for key in weights:  # so that targets differ from critics, and layer norms do something
         weights[key] += random.normal(0, 0.03, weights[key].shape)
     agent.load_state_dict(weights)
     data, noise = transitions(count), random.normal(size=(2, count, ACT))
+    assert_same_gradients(agent, reference_for(agent, **options), data, noise, tolerance)
 
-    losses, grads = agent.grad(data, noise)
 
-    expected_losses, expected = reference_for(agent, **options).gradients(data, noise)
-    assert losses == pytest.approx(expected_losses, rel=tolerance)
-    assert grads.keys() == expected.keys()
-    for key, grad in expected.items():
-        assert np.abs(grads[key] - grad.numpy()).max() <= tolerance * grad.abs().max(), key
+@pytest.mark.parametrize("mean", [4.0, 7.0, 12.0, 200.0])
+def test_float32_gradients_stay_accurate_as_actions_saturate(mean):
+    agent, data = new_agent(), transitions(20)
+    agent.load_state_dict(agent.state_dict() | {"actor.mu.bias": [mean, -mean]})
+    noise = np.random.default_rng(1).normal(size=(2, 20, ACT))
+    assert_same_gradients(agent, reference_for(agent), data, noise, 1e-5)
 
 
 def test_no_gradient_passes_a_clamped_log_std():
@@ -117,7 +122,6 @@ def test_each_option_matches_torch_over_20_updates(name):
 @pytest.mark.parametrize("name", ["defaults", "everything"])
 def test_float32_updates_on_a_wrapped_buffer_match_torch(name):
     agent = filled_agent(150, **OPTIONS[name])
-    narrow_policy(agent)
     kept = {field: x[-CAPACITY:] for field, x in transitions(150).items()}
     assert_same_run(agent, reference_for(agent, **OPTIONS[name]), kept, 20, 1e-5)
 
@@ -137,6 +141,23 @@ def test_settings_change_between_calls_without_compiling():
 
     assert_same_run(agent, reference, data, 5, 1e-9)
     assert hotloop._bridge.compile_program.cache_info().misses == compiled
+
+
+def test_a_learner_normalises_what_it_samples():
+    agent, data = filled_agent(dtype="float64", n_steps=2), transitions(50)
+    learner = Learner(Options(**agent.options), normalises=True)
+    mean, scale = np.linspace(-1, 1, OBS), np.linspace(0.5, 2, OBS)
+    scaling = {"obs_mean": mean, "obs_scale": scale, "obs_limit": 1.5}
+    for name, value in (scaling | {"reward_scale": 3, "reward_limit": 2}).items():
+        learner.scaling[name][...] = value
+    for name in ("obs", "next_obs"):
+        data[name] = np.clip((data[name] - mean) * scale, -1.5, 1.5)
+    data["reward"] = np.clip(3 * data["reward"], -2, 2)
+
+    reference = reference_for(agent, n_steps=2)
+    expected = [reference.update(data, BATCH)["critic_loss"] for _ in range(5)]
+    losses = learner.update(agent.__getstate__()["arrays"]["replay.rows"], 0, 50, 5)["critic_loss"]
+    assert_allclose(losses, expected, rtol=1e-9)
 
 
 class Spaces(gymnasium.Env):

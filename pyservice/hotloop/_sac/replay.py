@@ -87,10 +87,12 @@ class Replay:
         if env_ids is not None:
             listed = per_row("env_ids", env_ids, count)
             envs = as_ids("env_ids", listed, MAX_ENVS, "the table of environments")
-        if self._links:
-            self._add_linked(rows, ended, np.arange(count) if envs is None else envs)
-        else:
+        if not self._links:
             to_completion(self._write, rows, self.total)
+        elif count == 1 and (envs is None or envs[0] == 0):
+            self._add_one(rows[0], bool(ended[0]))
+        else:
+            self._add_linked(rows, ended, np.arange(count) if envs is None else envs)
 
     def _add_one(self, row: Array, ended: bool) -> None:
         number, previous = self.total, CLOSED
