@@ -10,7 +10,7 @@ import hotloop
 JULIA_SOURCE = """
 module RobustFit
 
-using ..HotLoop
+using HotLoop
 using PythonCall: PyArray
 
 "Quadratic near zero and linear far from it, so that outliers pull little."
@@ -46,10 +46,9 @@ end
 
 
 def main() -> None:
-    module = hotloop.julia()  # before importing juliacall, so that hotloop sets Julia up
+    hotloop.julia()  # starts Julia, and makes `using HotLoop` work
     from juliacall import Main
 
-    Main.seval("m -> Core.eval(Main, :(const HotLoop = $m))")(module)
     robust_fit = Main.seval(JULIA_SOURCE)
 
     rng, truth = np.random.default_rng(0), np.float32([2, -1, 0.5])

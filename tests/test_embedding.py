@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -175,6 +176,24 @@ def test_too_high_a_rate_leaves_finite_tables():
         model.train(*pairs(100, 32))
     assert np.isfinite(model.center).all()
     assert np.isfinite(model.context).all()
+
+
+def test_an_interrupt_leaves_whole_steps_and_counts_them():
+    model, replayed = (hotloop.Embedding(VOCAB, DIM, "adam") for _ in range(2))
+    data = pairs(50_000, 31)
+    model.train(*data)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            while True:
+                model.train(*data)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    while remaining := model.steps - replayed.steps:
+        replayed.train(*(x[:remaining] for x in data))
+    assert_same(model, replayed)
 
 
 def test_calls_from_several_threads_take_turns():

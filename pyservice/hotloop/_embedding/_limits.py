@@ -1,14 +1,15 @@
 """Sizes that are refused before anything is allocated or compiled."""
 
-import os
+import functools
 
 from hotloop._errors import InputError
+from hotloop._sac.memory import machine_bytes
 
 MAX_DIM = 2**16
 MAX_PAIRS = 2**24
 MAX_BATCH_ELEMENTS = 2**27
 
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**63
+_machine_bytes = functools.cache(machine_bytes)  # it reads files, and every conversion asks
 
 
 def require_batch(pairs: int, dim: int) -> None:
@@ -23,8 +24,8 @@ def require_batch(pairs: int, dim: int) -> None:
 
 def require_memory(what: str, size: int) -> None:
     """Refuse `size` bytes if they exceed the machine's memory."""
-    if size > _MEMORY:
+    if size > (limit := _machine_bytes()):
         raise InputError(
             f"{what} would take {size / 2**30:,.1f} GiB, but this machine has "
-            f"{_MEMORY / 2**30:.1f} GiB. Use a smaller size."
+            f"{limit / 2**30:.1f} GiB. Use a smaller size."
         )
