@@ -47,7 +47,8 @@ class Recorder:
     def act(self, obs):
         return np.tile(np.float32([0.5, -1]), (len(obs), 1))
 
-    def add(self, *columns, env_ids=None):
+    def add(self, obs, action, reward, next_obs, terminated, truncated, env_ids=None):
+        columns = (obs, action, reward, next_obs, terminated, truncated)
         for row, env in enumerate(range(len(columns[0])) if env_ids is None else env_ids):
             self.seen.setdefault(env, []).append(tuple(part[row].tolist() for part in columns))
 

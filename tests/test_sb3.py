@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import stable_baselines3
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -112,7 +112,8 @@ def weights(model):
         {"replay_buffer_kwargs": {"handle_timeout_termination": False}},
         {
             "policy": {
-                "net_arch": {"pi": [], "qf": [8]},
+                # An actor with no hidden layer saturates, and there SB3's `1 - a²` loses digits.
+                "net_arch": {"pi": [8], "qf": []},
                 "n_critics": 3,
                 "activation_fn": torch.nn.Tanh,
                 "optimizer_class": torch.optim.AdamW,
@@ -129,6 +130,34 @@ def test_twenty_updates_equal_sb3s_train(options):
         assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, rel=1e-4)
     assert_alike(ours, theirs)
     assert ours.logger.name_to_excluded == theirs.logger.name_to_excluded
+
+
+@pytest.mark.parametrize("space", [Discrete(4), MultiDiscrete([3, 2, 4])], ids=str)
+def test_categorical_observations_are_one_hot_as_in_sb3(space):
+    def task():
+        env = Drift(copy.deepcopy(space))
+        env.observation_space.seed(0)
+        env._observe = env.observation_space.sample
+        return env
+
+    ours, theirs = (build(kind, env=task()).learn(60) for kind in (SAC, stable_baselines3.SAC))
+    train_alike(ours, theirs, 2)
+    for model in (ours, theirs):
+        model.replay_buffer.observations[:9] = 1
+        model.learning_starts = 999
+    train_alike(ours, theirs, 2)
+    for model in (ours, theirs):
+        model.set_random_seed(1)
+        model.learn(20)
+    train_alike(ours, theirs, 2)
+    assert_alike(ours, theirs)
+
+    obs = theirs.replay_buffer.observations.reshape(-1, *space.shape)
+    torch.testing.assert_close(
+        *(model.predict(obs, deterministic=True)[0] for model in (ours, theirs))
+    )
+    with pytest.raises(hotloop.InputError, match="must be in"):
+        ours.predict(obs + 4)
 
 
 def replace_tensors(model):
@@ -324,11 +353,11 @@ class Buffer(ReplayBuffer):
     [
         ({"use_sde": True}, "gSDE"),
         ({"env": Drift(Box(0, 255, (3, 40, 40), np.uint8))}, "image observations"),
-        ({"env": Drift(Discrete(4))}, "Discrete observations"),
         ({"policy": {"features_extractor_class": Extractor}}, "Extractor"),
         ({"replay_buffer_class": Buffer}, "replay_buffer_class=Buffer"),
         ({"optimize_memory_usage": True}, "optimize_memory_usage"),
-        ({"device": "cuda"}, "device='cuda'"),
+        ({"device": "mps"}, "device='mps'"),
+        ({"buffer_size": 10**13}, "buffer_size"),
         ({"policy": {"activation_fn": torch.nn.Mish}}, "Mish"),
         ({"policy": {"activation_fn": functools.partial(torch.nn.ELU, 2.0)}}, "alpha=2"),
         ({"policy": {"optimizer_class": torch.optim.RMSprop}}, "RMSprop"),

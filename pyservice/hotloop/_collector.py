@@ -137,8 +137,8 @@ class Collector:
             self.agent.add(obs, action, reward, next_obs, terminated, truncated)
             self.steps += self._count
         elif live.size:
-            parts = (obs, action, reward, next_obs, terminated, truncated)
-            self.agent.add(*(part[live] for part in parts), env_ids=live)
+            ends = (terminated[live], truncated[live])
+            self.agent.add(obs[live], action[live], reward[live], next_obs[live], *ends, live)
             self.steps += live.size
         return episodes
 

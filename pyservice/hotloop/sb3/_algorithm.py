@@ -34,7 +34,7 @@ class SAC(stable_baselines3.SAC):
     accelerated, such as gSDE or image observations, raises `hotloop.InputError` at construction.
     """
 
-    @functools.wraps(stable_baselines3.SAC.__init__)
+    @functools.wraps(stable_baselines3.SAC.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = _CONSTRUCTOR.bind(self, *args, **kwargs)
         given.arguments["device"] = cpu_device(given.arguments.get("device", "auto"))
@@ -107,7 +107,7 @@ class SAC(stable_baselines3.SAC):
         return super().predict(observation, state, episode_start, deterministic)
 
     def _act(self, obs: Any, deterministic: bool) -> Array:
-        actions = self._engine.act(self, obs.reshape(len(obs), -1), deterministic)
+        actions = self._engine.act(self, obs, deterministic)
         return actions.reshape(len(obs), *(self.action_space.shape or ()))
 
     def _sample_action(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
 from hotloop._arrays import Array
@@ -19,6 +20,7 @@ from hotloop._sac.learner import Learner
 from hotloop._sac.options import SETTINGS, Options, real, whole
 from hotloop._sac.policy import Policy
 from hotloop.sb3._buffer import RingBuffer, as_ring
+from hotloop.sb3._features import features
 from hotloop.sb3._mirror import Mirror, weight_decay
 from hotloop.sb3._support import architecture, check_buffer, check_normaliser
 
@@ -64,7 +66,7 @@ class _Binding:
         if shape.normaliser is not None:
             check_normaliser(shape.normaliser)
         options = Options(
-            obs_dim=math.prod(model.observation_space.shape or ()),
+            obs_dim=get_flattened_obs_dim(model.observation_space),
             action_dim=math.prod(model.action_space.shape or ()),
             **architecture(model.policy),
             batch_size=shape.batch_size,
@@ -134,14 +136,14 @@ class Engine:
         return self._binding
 
     def act(self, model: SAC, obs: Array, deterministic: bool) -> Array:
-        """Actions in [-1, 1] for `[batch, obs_dim]` observations."""
+        """Actions in [-1, 1], a row for each of a batch of observations."""
         with self._lock:
             binding = self._binding
             if binding is None or not binding.mirror.can_act(model):
                 binding = self.bind(model, model.batch_size)
             if not deterministic:
                 binding.acting_key.random_()
-            return binding.policy.act(obs, deterministic)
+            return binding.policy.act(features(model.observation_space, obs), deterministic)
 
     def update(self, model: SAC, steps: int, batch_size: int) -> dict[str, Array]:
         """Run `steps` updates, count those that finish, and return their metrics."""

@@ -134,7 +134,7 @@ class Mirror:
 
         # Torch counts steps in a float for each parameter, and the learner in one integer.
         self._counts: list[tuple[Array, Array]] = []
-        tables: list[dict[Any, Any]] = [named]
+        tables: list[dict[Any, Any]] = [_owned_by(LOG_ALPHA, named)]
         for name, optimiser in self.optimisers.items():
             owned = _owned_by(name, named)
             counts = np.zeros(len(owned), np.float32)

@@ -7,14 +7,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ContinuousCritic
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import (
+    get_action_dim,
+    get_flattened_obs_dim,
+    is_image_space,
+)
 from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
 from hotloop._errors import InputError
+from hotloop._sac.memory import require_memory
 from hotloop.sb3._buffer import RING_CLASSES, RingBuffer
+from hotloop.sb3._features import CATEGORICAL
 
 if TYPE_CHECKING:
     from stable_baselines3 import SAC
@@ -38,7 +45,7 @@ def _name(kind: Any) -> str:
 
 def cpu_device(device: torch.device | str) -> str:
     """`"auto"` means the CPU here, where the engine runs."""
-    if str(device) != "auto" and str(device).split(":")[0] != "cpu":
+    if device != "auto" and get_device(device).type != "cpu":
         refuse(f"device={str(device)!r}", "it trains on the CPU")
     return "cpu"
 
@@ -50,14 +57,15 @@ def check_arguments(model: SAC) -> None:
         refuse("gSDE (use_sde=True)")
     if isinstance(space, spaces.Dict):
         refuse("dict observations", "gymnasium.wrappers.FlattenObservation makes them a vector")
-    if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        refuse(f"{type(space).__name__} observations", "FlattenObservation makes them a vector")
     if is_image_space(space):
         refuse("image observations")
     if model.optimize_memory_usage:
         refuse("optimize_memory_usage=True")
     if model.replay_buffer_class not in (None, *RING_CLASSES):
         refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
+    row_bytes = 4 * (2 * get_flattened_obs_dim(space) + get_action_dim(model.action_space) + 4)
+    what = f"buffer_size={model.buffer_size}"
+    require_memory(model.buffer_size * row_bytes, what, "Choose a smaller buffer_size.")
     extractor = model.policy_kwargs.get("features_extractor_class", FlattenExtractor)
     if extractor is not FlattenExtractor:
         refuse(f"a custom extractor (features_extractor_class={_name(extractor)})")
@@ -69,15 +77,19 @@ def check_arguments(model: SAC) -> None:
             refuse(f"{_name(policy)}.{method}", 'it acts as "MlpPolicy" does')
 
 
+def _shapes(owner: Any) -> tuple[Any, Any]:
+    space = owner.observation_space
+    seen = (get_flattened_obs_dim(space),) if isinstance(space, CATEGORICAL) else space.shape
+    return seen, owner.action_space.shape
+
+
 def check_buffer(model: SAC, buffer: Any) -> None:
     """Refuse a buffer that was loaded or assigned, if the engine can't sample it."""
     if type(buffer) not in RING_CLASSES and not isinstance(buffer, RingBuffer):
         refuse(f"a custom buffer ({type(buffer).__name__})")
     if buffer.optimize_memory_usage:
         refuse("a buffer with optimize_memory_usage=True")
-    found = (buffer.observation_space.shape, buffer.action_space.shape)
-    wanted = (model.observation_space.shape, model.action_space.shape)
-    if found != wanted:
+    if (found := _shapes(buffer)) != (wanted := _shapes(model)):
         raise InputError(
             f"replay_buffer holds observations and actions of shapes {found}, but the model's are "
             f"{wanted}. Use a buffer from the same task."
