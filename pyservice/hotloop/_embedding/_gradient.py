@@ -9,10 +9,11 @@ import numpy as np
 
 from hotloop._arrays import Array, as_array, as_floats, kind_of, padded_size
 from hotloop._bridge import compile_program
-from hotloop._embedding._limits import MAX_DIM, require_batch, require_memory
-from hotloop._embedding._options import check_backend, check_threads
+from hotloop._embedding._limits import MAX_DIM, require_batch
 from hotloop._embedding._pairs import NAMES, Pairs, as_pairs, changed_during_call, pad
 from hotloop._errors import InputError, InputTypeError
+from hotloop._memory import require_memory
+from hotloop._settings import check_backend, check_threads
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _PAIR_PORTS = tuple(f"hyper.pairs.{name}" for name in NAMES)
@@ -66,7 +67,7 @@ def embedding_grad(
     except IndexError:
         require_batch(count, dim)
         if not sparse:
-            require_memory("Dense gradients (sparse=False)", center.nbytes + context.nbytes)
+            require_memory(center.nbytes + context.nbytes, "Dense gradients (sparse=False)")
         worker = _Worker(*key)
     # One block for both: malloc would return two to the system, and fault them in on each call.
     split = size if sparse else centers
@@ -154,7 +155,7 @@ def _as_tables(center: object, context: object) -> tuple[Array, Array]:
 def _as_table(name: str, table: Array, dtype: np.dtype[Any]) -> Array:
     if table.dtype == dtype and table.flags.c_contiguous:
         return table
-    require_memory(f"A contiguous copy of {name}", table.size * dtype.itemsize)
+    require_memory(table.size * dtype.itemsize, f"A contiguous copy of {name}")
     return as_floats(name, table, dtype)
 
 

@@ -8,17 +8,12 @@ from typing import Any, Self
 from hotloop import _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, kind_of, require_finite
 from hotloop._embedding import _training
-from hotloop._embedding._lock import ModelLock
-from hotloop._embedding._options import (
-    check_backend,
-    check_integer,
-    check_lr,
-    check_options,
-    check_threads,
-)
+from hotloop._embedding._options import check_lr, check_options
 from hotloop._embedding._pairs import as_pairs
 from hotloop._embedding._state import initial_state, restored_state
 from hotloop._errors import CheckpointError, InputError, InputTypeError
+from hotloop._lock import ModelLock
+from hotloop._settings import check_backend, check_threads, whole
 
 _KIND = "Embedding"
 
@@ -49,7 +44,7 @@ class Embedding:
         threads: int | None = None,
     ) -> None:
         check_backend(backend)
-        seed = None if seed is None else check_integer("seed", seed, 0, 2**64 - 1)
+        seed = None if seed is None else whole("seed", seed, 0, 2**64 - 1)
         self._options = check_options(vocab, dim, optimizer, dtype)
         self._lr = check_lr(lr)
         self._threads = check_threads(threads)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array, as_array, as_ids, describe_first
-from hotloop._embedding._limits import require_memory
 from hotloop._errors import InputError
+from hotloop._memory import require_memory
 
 Pairs = tuple[Array, Array, Array]
 NAMES = ("center_ids", "context_ids", "labels")
@@ -86,7 +86,7 @@ def _largest(array: Array) -> int:
 def _as_ids(name: str, array: Array, rows: int) -> Array:
     if array.dtype == _INT64 and array.flags.c_contiguous and _largest(array.view(_UINT64)) < rows:
         return array
-    require_memory(f"{name} as int64", array.size * _INT64.itemsize)
+    require_memory(array.size * _INT64.itemsize, f"{name} as int64")
     return as_ids(name, array, rows)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop._arrays import Array, aligned_zeros
-from hotloop._embedding._limits import require_memory
 from hotloop._embedding._options import SLOTS, Options
 from hotloop._errors import InputError
+from hotloop._memory import require_memory
 
 _TABLES = ("center", "context")
 
@@ -38,7 +38,7 @@ def initial_state(options: Options, seed: int | None) -> dict[str, Array]:
     """Tables uniform within ±0.5 / dim, as word2vec's input vectors are, and a fresh optimiser."""
     layout = _layout(options)
     what = f"vocab {options.vocab} and dim {options.dim} with {options.optimizer}"
-    require_memory(what, sum(math.prod(x.shape) * x.dtype.itemsize for x in layout.values()))
+    require_memory(sum(math.prod(x.shape) * x.dtype.itemsize for x in layout.values()), what)
     try:
         state = {name: aligned_zeros(x.shape, x.dtype) for name, x in layout.items()}
     except MemoryError as error:

@@ -10,16 +10,17 @@ import numpy as np
 
 from hotloop import _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, as_ids, kind_of, require_finite
-from hotloop._embedding._lock import ModelLock
 from hotloop._errors import CheckpointError, InputError, InputTypeError
+from hotloop._lock import ModelLock
 from hotloop._sac import snapshot
 from hotloop._sac.gradients import batch_fields, gradients
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
-from hotloop._sac.options import SETTINGS, Options, check_decay, flag, real, whole, widths
+from hotloop._sac.options import SETTINGS, Options, check_decay, widths
 from hotloop._sac.policy import Policy
 from hotloop._sac.replay import Replay, to_completion
 from hotloop._sac.torch_policy import deterministic_policy
+from hotloop._settings import flag, real, whole
 
 if TYPE_CHECKING:
     import torch

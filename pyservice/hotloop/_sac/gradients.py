@@ -9,8 +9,8 @@ import numpy as np
 from hotloop._arrays import Array, aligned_zeros, padded_size
 from hotloop._bridge import compile_program
 from hotloop._errors import DivergenceError, InputError, InputTypeError
+from hotloop._memory import require_memory
 from hotloop._sac.learner import Learner, working_bytes
-from hotloop._sac.memory import require_memory
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated")
 LOSSES = ("critic_loss", "actor_loss", "alpha_loss")

@@ -9,8 +9,8 @@ import numpy as np
 from hotloop._arrays import Array, aligned_zeros
 from hotloop._bridge import Call, compile_program
 from hotloop._errors import DivergenceError
+from hotloop._memory import require_memory, reserve
 from hotloop._sac.layout import LOG_ALPHA, parameters
-from hotloop._sac.memory import require_memory, reserve
 from hotloop._sac.options import SETTINGS, Options
 
 METRICS = ("critic_loss", "actor_loss", "alpha", "alpha_loss")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from hotloop._bridge import Option
 from hotloop._errors import InputError, InputTypeError
+from hotloop._settings import check_backend, check_threads, choice, flag, float_name, real, whole
 
 ACTIVATIONS = ("relu", "tanh", "elu", "silu", "gelu")
 MAX_LAYERS = 32
@@ -44,36 +44,6 @@ SETTINGS = {
 """The numbers that a program reads at each call, with their ranges."""
 
 
-def whole(name: str, value: object, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InputTypeError(f"{name} is {value!r}, but it must be an integer.")
-    if not lowest <= int(value) <= highest:
-        raise InputError(f"{name} is {value}, but it must be from {lowest} to {highest:,}.")
-    return int(value)
-
-
-def real(name: str, value: Any, lowest: float, highest: float) -> float:
-    if isinstance(value, np.floating):
-        value = float(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise InputTypeError(f"{name} is {value!r}, but it must be a number.")
-    if value < lowest or not value <= highest:
-        raise InputError(f"{name} is {value}, but it must be from {lowest:g} to {highest:g}.")
-    return float(value)
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputTypeError(f"{name} is {value!r}, but it must be True or False.")
-    return bool(value)
-
-
-def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in allowed:
-        raise InputError(f"{name} is {value!r}, but it must be one of {list(allowed)}.")
-    return value
-
-
 def widths(name: str, value: Any) -> tuple[int, ...]:
     listed = isinstance(value, list | tuple | range)
     if not listed and not (isinstance(value, np.ndarray) and value.ndim == 1):
@@ -89,14 +59,6 @@ def check_decay(weight_decay: float, rates: Iterable[float]) -> None:
             f"weight_decay is {weight_decay} and a learning rate is {rate}, so a step would flip "
             "the weights' signs. Their product must be at most 1."
         )
-
-
-def _float_name(dtype: Any) -> str:
-    try:
-        name = np.dtype(dtype).name
-    except (TypeError, ValueError):
-        name = str(dtype).removeprefix("torch.")
-    return choice("dtype", name if dtype is not None else None, ("float32", "float64"))
 
 
 @dataclass(frozen=True)
@@ -141,9 +103,11 @@ class Options:
             fields[name] = widths(name, fields[name])
         for name in ("layer_norm", "learn_alpha"):
             fields[name] = flag(name, fields[name])
-        for name, most in (("target_critics", self.n_critics), ("threads", 64)):
-            if fields[name] is not None:
-                fields[name] = whole(name, fields[name], 1, most)
+        if self.target_critics is not None:
+            fields["target_critics"] = whole(
+                "target_critics", self.target_critics, 1, self.n_critics
+            )
+        fields["threads"] = check_threads(self.threads)
 
         if self.target_entropy is None:
             fields["target_entropy"] = -self.action_dim
@@ -160,9 +124,8 @@ class Options:
             fields["actor_q"] = "min" if self.target_critics is None else "mean"
         choice("actor_q", self.actor_q, ("min", "mean"))
         choice("activation", self.activation, ACTIVATIONS)
-        fields["dtype"] = _float_name(self.dtype)
-        if choice("backend", self.backend, ("auto", "native", "xla")) == "xla":
-            raise InputError('backend is "xla", which is not available yet. Use "native".')
+        fields["dtype"] = float_name(self.dtype)
+        check_backend(self.backend)
 
     @property
     def row_width(self) -> int:

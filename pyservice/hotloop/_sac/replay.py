@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array, as_ids
-from hotloop._sac.memory import require_memory, reserve
+from hotloop._memory import require_memory, reserve
 from hotloop._sac.options import Options
 from hotloop._sac.transitions import BOOLS, LINK, TERMINATED, Packer, flags, per_row
 

@@ -17,8 +17,9 @@ from hotloop._arrays import Array
 from hotloop._errors import InputError
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
-from hotloop._sac.options import SETTINGS, Options, real, whole
+from hotloop._sac.options import SETTINGS, Options
 from hotloop._sac.policy import Policy
+from hotloop._settings import real, whole
 from hotloop.sb3._buffer import RingBuffer, as_ring
 from hotloop.sb3._features import features
 from hotloop.sb3._mirror import Mirror, weight_decay

@@ -19,7 +19,7 @@ from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
 from hotloop._errors import InputError
-from hotloop._sac.memory import require_memory
+from hotloop._memory import require_memory
 from hotloop.sb3._buffer import RING_CLASSES, RingBuffer
 from hotloop.sb3._features import CATEGORICAL
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from hotloop._errors import InputError
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@functools.cache  # it reads files, and every conversion of ids asks
 def machine_bytes() -> int:
     """The machine's memory, or the container's limit if that is lower."""
     if os.name != "posix":  # the first program to be compiled says that this is unsupported
@@ -24,7 +26,7 @@ def machine_bytes() -> int:
     return min(limits)
 
 
-def require_memory(size: int, what: str, remedy: str) -> None:
+def require_memory(size: int, what: str, remedy: str = "Use a smaller size.") -> None:
     if size > (limit := machine_bytes()):
         raise InputError(
             f"{what} would take {size / 2**30:,.1f} GiB, but this machine has "

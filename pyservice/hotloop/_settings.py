@@ -1,0 +1,60 @@
+"""Checks of single settings. Each returns the value as a plain Python one."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from hotloop._errors import InputError, InputTypeError
+
+MAX_THREADS = 64  # the engine's limit
+
+
+def whole(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputTypeError(f"{name} is {value!r}, but it must be an integer.")
+    if not lowest <= int(value) <= highest:
+        raise InputError(f"{name} is {value}, but it must be from {lowest} to {highest:,}.")
+    return int(value)
+
+
+def real(name: str, value: Any, lowest: float, highest: float) -> float:
+    if isinstance(value, np.floating):
+        value = float(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputTypeError(f"{name} is {value!r}, but it must be a number.")
+    if value < lowest or not value <= highest:
+        raise InputError(f"{name} is {value}, but it must be from {lowest:g} to {highest:g}.")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} is {value!r}, but it must be True or False.")
+    return bool(value)
+
+
+def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
+    if isinstance(value, str) and value in allowed:
+        return str(value)
+    error = InputError if isinstance(value, str) else InputTypeError
+    raise error(f"{name} is {value!r}, but it must be one of {', '.join(map(repr, allowed))}.")
+
+
+def float_name(dtype: Any) -> str:
+    try:
+        name = np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = str(dtype).removeprefix("torch.")
+    return choice("dtype", name if dtype is not None else None, ("float32", "float64"))
+
+
+def check_threads(threads: object) -> int | None:
+    return None if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+def check_backend(backend: object) -> None:
+    if choice("backend", backend, ("auto", "native", "xla")) == "xla":
+        raise InputError("backend is 'xla', which is not available in this release. Use 'native'.")
