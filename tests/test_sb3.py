@@ -25,6 +25,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import hotloop
 from hotloop._sac.learner import Learner
 from hotloop.sb3 import SAC
+from hotloop.sb3._buffer import as_ring
 
 pytestmark = pytest.mark.host_independent
 
@@ -70,7 +71,8 @@ def train_alike(ours, theirs, steps):
     """Call each model's `train()`, with the same batches and the same noise."""
     buffer, random = theirs.replay_buffer, np.random.default_rng(steps)
     indices = random.integers(buffer.size() * buffer.n_envs, size=(steps, BATCH))
-    noise = random.standard_normal((steps, 2, BATCH, 2), dtype=np.float32)
+    # Bounded noise keeps actions from saturating, where SB3's own `1 - a²` loses its digits.
+    noise = np.float32(random.uniform(-1.5, 1.5, (steps, 2, BATCH, 2)))
     integers = (part for batch in indices for part in divmod(batch, buffer.n_envs))
     normals = iter(torch.from_numpy(noise).flatten(0, 1))
     with pytest.MonkeyPatch.context() as patch:
@@ -112,7 +114,6 @@ def weights(model):
         {"replay_buffer_kwargs": {"handle_timeout_termination": False}},
         {
             "policy": {
-                # An actor with no hidden layer saturates, and there SB3's `1 - a²` loses digits.
                 "net_arch": {"pi": [8], "qf": []},
                 "n_critics": 3,
                 "activation_fn": torch.nn.Tanh,
@@ -233,10 +234,9 @@ def test_n_step_links_kept_while_adding_equal_those_made_afresh(buffer_size):
     for _ in range(30):
         buffer.ready_count()
         model.learn(3, reset_num_timesteps=False)
-        model.replay_buffer = afresh = copy.deepcopy(buffer)
-        hotloop.sb3._buffer.as_ring(afresh).ready_count()
+        afresh = copy.deepcopy(buffer)
+        as_ring(afresh).ready_count()
         np.testing.assert_array_equal(buffer.ring, afresh.ring)
-        model.replay_buffer = buffer
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (1, 2, 2), (5, 2, 2)])
@@ -297,11 +297,11 @@ def test_the_constructor_is_sb3s():
 PLAIN_SB3 = """
 import sys
 sys.modules["hotloop"] = None  # importing it now fails
-import torch
+import gymnasium
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import NStepReplayBuffer
 
-model = SAC.load("model.zip", env=__import__("gymnasium").make("Pendulum-v1"))
+model = SAC.load("model.zip", env=gymnasium.make("Pendulum-v1"))
 model.load_replay_buffer("buffer.pkl")
 assert type(model.replay_buffer) is NStepReplayBuffer and model.replay_buffer.pos == 22
 model.learn(5, reset_num_timesteps=False)

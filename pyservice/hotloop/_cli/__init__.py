@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
-        return _COMMANDS[arguments.command].run(arguments)
+        return int(_COMMANDS[arguments.command].run(arguments))
     except HotloopError as error:
         print(f"hotloop {arguments.command}: {error}", file=sys.stderr)
         return 1
