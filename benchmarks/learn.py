@@ -15,7 +15,6 @@ import torch
 import hotloop.sb3
 
 WARM_UP_STEPS = 200  # past `learning_starts`, so that compiling is not timed
-CHUNK_STEPS = 50
 
 
 def warmed_up(algorithm: type[stable_baselines3.SAC]) -> stable_baselines3.SAC:
@@ -29,13 +28,13 @@ def warmed_up(algorithm: type[stable_baselines3.SAC]) -> stable_baselines3.SAC:
 def seconds_per_step(model: stable_baselines3.SAC, threads: int, seconds: float) -> float:
     """The mean cost of a step, in one `learn()` call that lasts about `seconds`."""
     torch.set_num_threads(threads)
+    before, start = model._n_updates, time.perf_counter()
 
-    def timed(steps: int) -> float:
-        start = time.perf_counter()
-        model.learn(steps, reset_num_timesteps=False)
-        return (time.perf_counter() - start) / steps
+    def has_time(*_: object) -> bool:
+        return time.perf_counter() - start < seconds or model._n_updates == before
 
-    return timed(max(CHUNK_STEPS, int(seconds / timed(CHUNK_STEPS))))
+    model.learn(10**9, callback=has_time, reset_num_timesteps=False)
+    return (time.perf_counter() - start) / (model._n_updates - before)
 
 
 def main() -> None:
@@ -44,12 +43,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a turn")
     arguments = parser.parse_args()
 
+    most_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     theirs, ours = warmed_up(stable_baselines3.SAC), warmed_up(hotloop.sb3.SAC)
     turns = {
         f"Stable-Baselines3, threads={threads}": functools.partial(
             seconds_per_step, theirs, threads
         )
-        for threads in sorted({1, torch.get_num_threads()})
+        for threads in sorted({1, most_threads})
     }
     turns["hotloop"] = functools.partial(seconds_per_step, ours, 1)
     times: dict[str, list[float]] = {name: [] for name in turns}
