@@ -22,7 +22,8 @@ _from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
 def address_of(array: Array) -> int:
     """Where a contiguous array starts."""
     try:
-        return _addressof(_from_buffer(array))  # a third of the cost of `array.ctypes`
+        # A third of the cost of `array.ctypes`.
+        return _addressof(_from_buffer(array))  # type: ignore[arg-type,unused-ignore]
     except (TypeError, ValueError):  # read-only, or empty
         return int(array.ctypes.data)
 
