@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     for package in ("gymnasium", "matplotlib"):
         if importlib.util.find_spec(package) is None:
-            raise SetupError(f"{package} is not installed. Run: pip install 'hotloop[train]'")
+            raise SetupError(f"{package} is not installed. Run: pip install {package}")
     folder = arguments.output or Path("runs", re.sub(r"[^\w.-]", "_", arguments.env_id))
     try:
         return _train(arguments, folder)

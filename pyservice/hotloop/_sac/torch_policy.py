@@ -20,7 +20,7 @@ def deterministic_policy(options: Options, params: Mapping[str, Array]) -> torch
     try:
         import torch
     except ImportError as error:
-        raise HotloopError("to_torch() needs torch: pip install 'hotloop[torch]'") from error
+        raise HotloopError("to_torch() needs torch: pip install torch") from error
 
     def linear(key: str) -> torch.nn.Linear:
         weight, bias = params[f"{key}.weight"], params[f"{key}.bias"]

@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("stable_baselines3") is None:
     raise ModuleNotFoundError(
-        "hotloop.sb3 needs Stable-Baselines3. Run: pip install 'hotloop[sb3]'",
+        "hotloop.sb3 needs Stable-Baselines3. Run: pip install stable-baselines3",
         name="stable_baselines3",
     )
 
