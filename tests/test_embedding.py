@@ -326,3 +326,9 @@ def test_bad_options_are_refused_by_name(options, error, message):
     with pytest.raises(hotloop.HotloopError, match=message) as caught:
         hotloop.Embedding(**{"vocab": VOCAB, "dim": DIM} | options)
     assert isinstance(caught.value, error)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "seed", "learning_rate"])
+def test_assigning_a_fixed_option_is_refused(name):
+    with pytest.raises(hotloop.InputError, match=name):
+        setattr(hotloop.Embedding(4, 2), name, 2)

@@ -191,3 +191,16 @@ def test_a_bad_state_dict_loads_no_weight(agent, key, value):
     state = new_agent(seed=1).state_dict() | {key: value}
     with pytest.raises(hotloop.InputError, match=key):
         agent.load_state_dict({key: x for key, x in state.items() if x is not None})
+
+
+@pytest.mark.parametrize("name", ["batch_size", "policy_delay", "obs_dim", "learning_rate"])
+def test_assigning_a_fixed_option_is_refused(name):
+    with pytest.raises(hotloop.InputError, match=name):
+        setattr(hotloop.SAC(3, 1, (4,), buffer_size=10), name, 2)
+
+
+def test_assigned_alpha_is_the_next_updates():
+    agent = hotloop.SAC(1, 1, (4,), batch_size=2, buffer_size=10, seed=None)
+    agent.add([0.0], [0.5], 1.0, [1.0], False)
+    agent.alpha = 0.2
+    assert agent.update(1)["alpha"][0] == pytest.approx(0.2)

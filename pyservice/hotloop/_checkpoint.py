@@ -66,7 +66,8 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
     except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{path} is cut short, damaged, or not a hotloop checkpoint ({error}). "
-            "Use a whole copy of a file that save() wrote."
+            "Use a whole copy of a file that save() wrote. A Stable-Baselines3 zip opens with "
+            "hotloop.sb3.SAC.load."
         ) from error
     if not intact or not isinstance(options, dict):
         raise CheckpointError(f"{path} is damaged: its checksum is wrong. Use another copy.")

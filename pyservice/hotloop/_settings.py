@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import numbers
 from typing import Any
 
@@ -58,3 +60,22 @@ def check_threads(threads: object) -> int | None:
 def check_backend(backend: object) -> None:
     if choice("backend", backend, ("auto", "native", "xla")) == "xla":
         raise InputError("backend is 'xla', which is not available in this release. Use 'native'.")
+
+
+@functools.cache
+def _arguments(model: type) -> frozenset[str]:
+    return frozenset(inspect.signature(model).parameters)
+
+
+def check_assignable(model: type, name: str) -> None:
+    """Refuse to assign an option that is fixed, which would otherwise change nothing, silently."""
+    descriptor = getattr(model, name, None)
+    if hasattr(descriptor, "__set__") and getattr(descriptor, "fset", True):
+        return
+    if name == "learning_rate":
+        raise InputError(f"{model.__name__} has no learning_rate. Assign lr.")
+    if name in _arguments(model):
+        raise InputError(
+            f"{name} is fixed when the {model.__name__} is made. Make a new one with it, and copy "
+            "the weights over."
+        )

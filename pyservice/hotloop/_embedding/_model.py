@@ -13,7 +13,7 @@ from hotloop._embedding._pairs import as_pairs
 from hotloop._embedding._state import initial_state, restored_state
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock
-from hotloop._settings import check_backend, check_threads, whole
+from hotloop._settings import check_assignable, check_backend, check_threads, whole
 
 _KIND = "Embedding"
 
@@ -138,6 +138,11 @@ class Embedding:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._restore(state["options"], state["arrays"], state["threads"])
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is Embedding:  # a subclass may keep its own arguments under these names
+            check_assignable(Embedding, name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._saved_options().items())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,7 +22,7 @@ from hotloop._sac.options import SETTINGS, Options, check_decay, widths
 from hotloop._sac.policy import Policy
 from hotloop._sac.replay import Replay, to_completion
 from hotloop._sac.torch_policy import deterministic_policy
-from hotloop._settings import flag, real, whole
+from hotloop._settings import check_assignable, flag, real, whole
 
 if TYPE_CHECKING:
     import torch
@@ -82,7 +84,7 @@ class SAC:
         hidden: Sequence[int] = (256, 256),
         batch_size: int = 256,
         buffer_size: int = 1_000_000,
-        seed: int = 0,
+        seed: int | None = 0,
         *,
         actor_hidden: Sequence[int] | None = None,
         critic_hidden: Sequence[int] | None = None,
@@ -120,7 +122,7 @@ class SAC:
             critic_hidden=critic,
             batch_size=batch_size,
             buffer_size=buffer_size,
-            seed=seed,
+            seed=secrets.randbits(63) if seed is None else seed,
             activation=activation,
             n_critics=n_critics,
             target_critics=target_critics,
@@ -152,6 +154,11 @@ class SAC:
         self._policy = Policy(self._learner)
         self._lock = ModelLock()
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is SAC:  # a subclass may keep its own arguments under these names
+            check_assignable(SAC, name)
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         sizes = f"obs_dim={self.obs_dim}, action_dim={self.action_dim}"
         return f"<SAC {sizes}: {self.stored} transitions stored, {self.updates} updates done>"
@@ -181,8 +188,14 @@ class SAC:
 
     @property
     def alpha(self) -> float:
-        """The entropy coefficient now."""
+        """The entropy coefficient now. If it is learned, it goes on from what is assigned."""
         return float(np.exp(self._learner.params[LOG_ALPHA][0]))
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        logarithm = math.log(real("alpha", value, 1e-30, 1e30))
+        with self._lock.held():
+            self._learner.params[LOG_ALPHA][0] = logarithm
 
     @property
     def lr(self) -> float:

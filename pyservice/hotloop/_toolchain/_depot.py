@@ -37,7 +37,7 @@ def precompile(julia: Julia) -> Path:
     with locked(depot):
         if read_record(stamp) != record:
             run_step(
-                f"compiling HotLoop for Julia {julia.version} (once)",
+                f"compiling HotLoop for Julia {julia.version} (once; a minute or two)",
                 [julia.executable, "--startup-file=no", "-e", _PRECOMPILE],
                 variables={
                     "JULIA_DEPOT_PATH": os.pathsep.join(depot_path(depot, julia)),
