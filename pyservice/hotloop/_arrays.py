@@ -37,7 +37,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def padded_size(count: int) -> int:
-    """The size that a batch is padded to, so that few sizes are compiled: 32, 64, 128, 192, 256, …"""
+    """The size that a batch is padded to, so that few are compiled: 32, 64, 128, 192, 256, …"""
     power = max(32, 1 << (count - 1).bit_length())
     return power * 3 // 4 if power > 128 and count <= power * 3 // 4 else power
 

@@ -36,7 +36,7 @@ class Port(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A check that stopped a run. Steps before `step` (from 0) stand, and that one stored nothing."""
+    """A check that stopped a run. Steps before `step` (from 0) stand; that one stored nothing."""
 
     step: int
     message: str
