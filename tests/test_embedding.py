@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -177,6 +178,24 @@ def test_too_high_a_rate_leaves_finite_tables():
     assert np.isfinite(model.context).all()
 
 
+def test_an_interrupt_leaves_whole_steps_and_counts_them():
+    model, replayed = (hotloop.Embedding(VOCAB, DIM, "adam") for _ in range(2))
+    data = pairs(50_000, 31)
+    model.train(*data)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            while True:
+                model.train(*data)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    while remaining := model.steps - replayed.steps:
+        replayed.train(*(x[:remaining] for x in data))
+    assert_same(model, replayed)
+
+
 def test_calls_from_several_threads_take_turns():
     shared, alone = (hotloop.Embedding(VOCAB, DIM, "adam") for _ in range(2))
     data = pairs(2000, 32)
@@ -307,3 +326,9 @@ def test_bad_options_are_refused_by_name(options, error, message):
     with pytest.raises(hotloop.HotloopError, match=message) as caught:
         hotloop.Embedding(**{"vocab": VOCAB, "dim": DIM} | options)
     assert isinstance(caught.value, error)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "seed", "learning_rate"])
+def test_assigning_a_fixed_option_is_refused(name):
+    with pytest.raises(hotloop.InputError, match=name):
+        setattr(hotloop.Embedding(4, 2), name, 2)

@@ -22,7 +22,8 @@ _from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
 def address_of(array: Array) -> int:
     """Where a contiguous array starts."""
     try:
-        return _addressof(_from_buffer(array))  # a third of the cost of `array.ctypes`
+        # A third of the cost of `array.ctypes`.
+        return _addressof(_from_buffer(array))  # type: ignore[arg-type,unused-ignore]
     except (TypeError, ValueError):  # read-only, or empty
         return int(array.ctypes.data)
 
@@ -36,7 +37,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def padded_size(count: int) -> int:
-    """The size that a batch is padded to, so that few sizes are compiled: 32, 64, 128, 192, 256, …"""
+    """The size that a batch is padded to, so that few are compiled: 32, 64, 128, 192, 256, …"""
     power = max(32, 1 << (count - 1).bit_length())
     return power * 3 // 4 if power > 128 and count <= power * 3 // 4 else power
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array, as_array, as_ids, describe_first
-from hotloop._embedding._limits import require_memory
 from hotloop._errors import InputError
+from hotloop._memory import require_memory
 
 Pairs = tuple[Array, Array, Array]
 NAMES = ("center_ids", "context_ids", "labels")
@@ -19,7 +19,7 @@ _LAYOUTS = {
     2: "[steps, batch]. Reshape all three; ids[None] is one step",
 }
 # A float's unsigned twin, and 1.0 read as that. Negative floats and NaN read as more.
-_BITS_OF_ONE = {
+_BITS_OF_ONE: dict[np.dtype[Any], tuple[np.dtype[Any], int]] = {
     np.dtype(np.float32): (np.dtype(np.uint32), 0x3F80_0000),
     np.dtype(np.float64): (_UINT64, 0x3FF0_0000_0000_0000),
 }
@@ -86,7 +86,7 @@ def _largest(array: Array) -> int:
 def _as_ids(name: str, array: Array, rows: int) -> Array:
     if array.dtype == _INT64 and array.flags.c_contiguous and _largest(array.view(_UINT64)) < rows:
         return array
-    require_memory(f"{name} as int64", array.size * _INT64.itemsize)
+    require_memory(array.size * _INT64.itemsize, f"{name} as int64")
     return as_ids(name, array, rows)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hotloop._sac.memory import machine_bytes
+from hotloop._memory import machine_bytes
 from hotloop._service.messages import Refusal
 
 
