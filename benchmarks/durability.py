@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
-from benchmarks._server import serving
 from safetensors.numpy import load
 
 import hotloop
+from benchmarks._server import serving
 
 AGENT = {"obs_dim": 3, "action_dim": 1, "hidden": [64], "batch_size": 8, "buffer_size": 100}
 AGENT |= {"n_steps": 3}

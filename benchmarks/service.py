@@ -11,10 +11,10 @@ import tempfile
 import time
 
 import numpy as np
-from benchmarks._server import BINARY, serving
 from safetensors.numpy import save
 
 import hotloop
+from benchmarks._server import BINARY, serving
 
 AGENT = {"obs_dim": 3, "action_dim": 1, "hidden": [64, 64], "buffer_size": 10_000}
 EMPTY_SERVER = """

@@ -12,7 +12,7 @@ from hotloop_client._sync import Client
 try:
     import torch
 except ModuleNotFoundError as error:
-    raise ImportError('torch is missing. Run: pip install "hotloop-client[torch]"') from error
+    raise ImportError("torch is missing. Run: pip install torch") from error
 
 __all__ = ["embedding_loss", "sac_losses"]
 

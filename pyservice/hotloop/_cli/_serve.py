@@ -63,7 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         from .._service.app import create_bare_app
         from .._service.local import LocalModels
     except ModuleNotFoundError as error:
-        raise HotloopError(f'{error.name} is missing. Run: pip install "hotloop[serve]"') from error
+        message = f'{error.name} is missing. In a clone of hotloop, run: pip install ".[serve]"'
+        raise HotloopError(message) from error
 
     token = os.environ.get("HOTLOOP_TOKEN", "").strip() or None
     limits = Limits(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Limits)})

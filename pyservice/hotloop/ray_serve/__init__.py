@@ -3,7 +3,7 @@
 import importlib.util
 
 if not all(map(importlib.util.find_spec, ("ray", "fastapi_offline"))):
-    raise ImportError('Ray Serve is missing. Run: pip install "hotloop[ray]"')
+    raise ImportError('Ray Serve is missing. In a clone of hotloop, run: pip install ".[ray]"')
 
 from hotloop._service.settings import Limits
 from hotloop.ray_serve._application import application, from_config

@@ -12,8 +12,8 @@ from typing import Any
 from ray import serve
 
 from hotloop._errors import InputError, InputTypeError
-from hotloop._sac.options import flag, real, whole
 from hotloop._service.settings import Limits, Settings
+from hotloop._settings import flag, real, whole
 from hotloop.ray_serve._owners import Owner, check_folder
 from hotloop.ray_serve._replica import Replica
 
