@@ -78,6 +78,8 @@ function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractAr
         throw(HotLoopError(message))
     elseif eltype(value) <: AbstractFloat && !(type <: AbstractFloat)
         throw(HotLoopError("$(port.name) was compiled for $type, but it is $(summary(value))."))
+    elseif !(type <: AbstractFloat) && !all(x -> isinteger(x) && typemin(type) <= x <= typemax(type), value)
+        throw(HotLoopError("$(port.name) was compiled for $type, but holds a number outside its range."))
     end
     return value isa Real ? fill(type(value)) : Array{type}(value)
 end

@@ -53,16 +53,29 @@ function product_layout(node::Node, uses::Uses)::Node
     return is_products(node.args[1]) ? moved(node.args[1]) : node
 end
 
+"The `scatter_add`s that make `node` out of zeros, in order. There are none if anything else does."
+function scatters_onto_zeros(node::Node, uses::Uses)::Vector{Node}
+    chain = Node[]
+    # A link that `sparse_update` made has no count yet.
+    while node.op === :scatter_add && get(uses, node, 1) == 1
+        node = pushfirst!(chain, node)[1].args[1]
+    end
+    return IR.is_constant(node, 0) ? chain : Node[]
+end
+
 "`table ± s * scatter_add(zeros, …)` touches only the columns named."
 function sparse_update(node::Node, uses::Uses)::Node
     node.op in (:add, :subtract) && IR.is_float(node) || return node
     for (table, change) in (node.op === :add ? [node.args, reverse(node.args)] : [node.args])
         parts = scaled_parts(change, uses)
         scale, sparse = parts === nothing ? Node[IR.constant(node.graph, node.type, 1), change] : parts
-        is_sole(sparse, :scatter_add, uses) && IR.is_constant(sparse.args[1], 0) || continue
-        table.dims == sparse.dims == node.dims || continue
+        chain = scatters_onto_zeros(sparse, uses)
+        !isempty(chain) && table.dims == sparse.dims == node.dims || continue
         node.op === :subtract && (scale = IR.apply(:negate, scale))
-        return IR.scatter(:scatter_add, table, sparse.args[2], IR.apply(:multiply, scale, sparse.args[3]))
+        for link in chain
+            table = IR.scatter(:scatter_add, table, link.args[2], IR.apply(:multiply, scale, link.args[3]))
+        end
+        return table
     end
     return node
 end

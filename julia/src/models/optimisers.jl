@@ -49,7 +49,7 @@ struct Adam <: Optimiser
 end
 
 function Adam(lr::Real; β1::Real = 0.9, β2::Real = 0.999, ϵ::Real = 1e-8, weight_decay::Real = 0)
-    return Adam(lr, β1, β2, ϵ, weight_decay === 0 ? 1 : 1 - lr * weight_decay)
+    return Adam(lr, float(β1), float(β2), ϵ, weight_decay === 0 ? 1 : 1 - lr * weight_decay)
 end
 
 slots(::Adam, x) = (; m = zero(x), v = zero(x))

@@ -7,6 +7,7 @@ Base.copy(x::TracedArray) = x
 Base.zero(x::TracedArray) = fill(zero(eltype(x)), size(x))
 
 function Base.fill(x::TracedNumber, dims::Dims)
+    require_single(x)
     return traced(IR.broadcast_to(x.node, collect(Int, dims)), collect(Int, dims))
 end
 Base.fill(x::TracedNumber, ::Tuple{}) = x
@@ -40,6 +41,7 @@ function Base.repeat(x::TracedArray, counts::Integer...)
 end
 
 function join_along(axis::Int, parts::Vector{Any})
+    foreach(require_single, parts)
     parts = Any[Broadcast.broadcastable(part) for part in parts]
     node = IR.concatenate(promoted(parts), axis)
     return traced(node, IR.at_rank(node.dims, max(axis, maximum(ndims, parts))))
@@ -81,6 +83,9 @@ for wrapper in (LinearAlgebra.Adjoint, LinearAlgebra.Transpose)
     @eval Base.:*(a::$wrapper{<:TracedNumber,<:TracedVector}, b::TracedMatrix) = product(a, b)
     @eval Base.:*(a::TracedVector, b::$wrapper{<:TracedNumber,<:TracedVector}) = product(a, b)
 end
+
+# LinearAlgebra would start with `x * a`, which is a matrix here, and end with a vector.
+Base.:*(x::TracedRow, a::TracedMatrix, y::TracedVector) = LinearAlgebra.dot(parent(x), a * y)
 
 """
     batched_product(a, b)

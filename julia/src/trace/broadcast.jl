@@ -6,7 +6,7 @@ Broadcast.BroadcastStyle(style::TracedStyle, ::Broadcast.AbstractArrayStyle) = s
 
 # Recorded at once: fusing is the back end's job, and lazy types would be compiled for each formula.
 function Broadcast.broadcasted(::TracedStyle, @nospecialize(f), @nospecialize(args...))
-    elements, arrays, rank = Any[], Node[], 0
+    elements, numbers, arrays, rank = Any[], Any[], Node[], 0
     for lazy in args
         arg = Broadcast.materialize(lazy)
         if arg isa AbstractArray && ndims(arg) > 0
@@ -14,12 +14,23 @@ function Broadcast.broadcasted(::TracedStyle, @nospecialize(f), @nospecialize(ar
             push!(arrays, node_of(arg))
             push!(elements, number(arrays[end]))
         else
-            push!(elements, arg isa Number ? arg : arg[])
+            push!(numbers, arg isa Number ? arg : arg[])
+            push!(elements, numbers[end])
         end
     end
     rank == 0 && return f(elements...)
-    dims = IR.at_rank(IR.joint_shape(arrays), rank)
-    return traced(IR.broadcast_to(node_of(f(elements...)), dims), dims)
+    foreach(require_single, numbers)
+    dims, open = IR.at_rank(IR.joint_shape(arrays), rank), current_trace().broadcasts
+    open[] += 1
+    result = try
+        f(elements...)
+    finally
+        open[] -= 1
+    end
+    if !(result isa Real)
+        throw(HotLoopError("A function that is broadcast must return a number, not $(summary(result))."))
+    end
+    return traced(IR.broadcast_to(node_of(result), dims), dims)
 end
 
 function Base.map(f, x::TracedArray, others::AbstractArray...)

@@ -28,6 +28,7 @@ types and sizes. Work that only `f` needs is skipped on steps where `flag` is fa
 when(@nospecialize(f), flag::Bool, @nospecialize(otherwise)) = flag ? f() : otherwise
 
 function when(@nospecialize(f), flag::TracedNumber{Bool}, @nospecialize(otherwise))
+    require_single(flag)
     conditions = current_trace().conditions
     push!(conditions, flag.node)
     taken = try
@@ -37,6 +38,7 @@ function when(@nospecialize(f), flag::TracedNumber{Bool}, @nospecialize(otherwis
     end
     return map_paths("the result of `when`", Any[otherwise, taken]) do path, no, yes
         yes === no && return no
+        foreach(require_single, Any[no, yes])
         node = node_of(no)
         return traced(IR.when(flag.node, matching_node(path, yes, node.type, shape(no)), node), shape(no))
     end

@@ -22,6 +22,7 @@ function value_and_gradient(@nospecialize(f), @nospecialize(x))
     is_tracing() || return eager_value_and_gradient(f, x)
     variables = Node[]
     marked = map_paths("the argument", Any[x]) do path, leaf
+        require_single(leaf)
         node = node_of(leaf)
         IR.is_float(node) || throw(HotLoopError("$path holds $(node.type), which has no gradient."))
         push!(variables, IR.variable(node))
@@ -32,6 +33,7 @@ function value_and_gradient(@nospecialize(f), @nospecialize(x))
     if !(loss isa Real && IR.is_float(node_of(loss)))
         throw(HotLoopError("A gradient needs a function that returns one float, not $(summary(loss))."))
     end
+    require_single(loss)
     derived = IR.gradients(node_of(loss), variables)
     return value, map_tree(leaf -> traced(popfirst!(derived), shape(leaf)), x)
 end

@@ -1,5 +1,6 @@
 "Ids from 0, with a check that stops the step if one is out of range."
 function checked_ids(@nospecialize(ids), count::Int)::Node
+    require_single(ids)
     node = node_of(ids)
     if !(node.type in IR.INTEGERS)
         reason = node.type === Bool ? "its result's size would vary. Use `ifelse.`" : "ids are integers"

@@ -94,6 +94,13 @@ function Base.mod(x::TracedNumber, y::TracedNumber)
     return ifelse((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 end
 
+Base.fld(x::TracedNumber, y::TracedNumber) = div(x, y) - (mod(x, y) != rem(x, y))
+Base.cld(x::TracedNumber, y::TracedNumber) = fld(x, y) + (rem(x, y) != 0)
+for name in (:fld, :cld)
+    @eval Base.$name(x::TracedNumber, y::Integer) = $name(promote(x, y)...)
+    @eval Base.$name(x::Integer, y::TracedNumber) = $name(promote(x, y)...)
+end
+
 Base.:(==)(x::TracedNumber, y::TracedNumber) = binary(:equal, x, y)
 Base.:<(x::TracedNumber, y::TracedNumber) = arithmetic(:less, x, y)
 Base.:<=(x::TracedNumber, y::TracedNumber) = arithmetic(:less_equal, x, y)

@@ -19,6 +19,10 @@ CounterRNG(seed::Integer) = CounterRNG(Int64[seed % Int64, 0], 0)
 "64 random bits for each element."
 function random_bits(rng::CounterRNG, dims::Dims)
     words = rng.words
+    if words isa Traced && current_trace().broadcasts[] > 0
+        message = "A function that is broadcast would draw once for all elements. Draw an array first."
+        throw(HotLoopError(message))
+    end
     key = IR.mix(IR.mix(words[1], 0), words[2] + rng.pending)
     words isa Traced ? (rng.pending += 1) : (words[2] += 1)
     bits = IR.mix.(key, positions(key, prod(dims)) .- 1)
@@ -41,8 +45,14 @@ for T in (Float32, Float64), type in (T, TracedNumber{T})
         Random.randn(rng::CounterRNG, ::Type{$type}, dims::Dims) = normal.($T, random_bits(rng, dims))
         Random.rand(rng::CounterRNG, ::Type{$type}) = rand(rng, $T, ())
         Random.randn(rng::CounterRNG, ::Type{$type}) = randn(rng, $T, ())
+        Random.randn(rng::CounterRNG, ::Type{$type}, n::Integer, dims::Integer...) =
+            randn(rng, $T, Dims((n, dims...)))
     end
 end
+Random.rand(rng::CounterRNG) = rand(rng, Float64)
+Random.randn(rng::CounterRNG) = randn(rng, Float64)
+Random.randn(rng::CounterRNG, dims::Dims) = randn(rng, Float64, dims)
+Random.randn(rng::CounterRNG, n::Integer, dims::Integer...) = randn(rng, Float64, n, dims...)
 
 """
     rand_index(rng, count, dims...)

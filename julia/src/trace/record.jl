@@ -41,12 +41,26 @@ function call_traced(@nospecialize(step), args::Vector{Any})
     try
         return step(args...)
     catch error
-        error isa TypeError && error.got isa TracedNumber || rethrow()
-        message =
-            "The function needs the value of a traced number, as `if`, `&&` and `?:` do, but it " *
-            "is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
-        throw(HotLoopError(message))
+        message = explanation(error)
+        message === nothing ? rethrow() : throw(HotLoopError(message))
     end
+end
+
+"What Julia's own error means, if a traced number caused it."
+function explanation(@nospecialize(error))::Union{String,Nothing}
+    if error isa TypeError && error.got isa TracedNumber
+        error.expected === Bool &&
+            return "The function needs the value of a traced number, as `if`, `&&` and `?:` do, " *
+                   "but it is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
+        return "A traced number can't be stored as a $(error.expected), in an ordinary array or a " *
+               "typed field: it is not known until the function runs. Make a new array, as in " *
+               "`x = x .+ y`, and don't fill one in place."
+    elseif error isa MethodError && any(arg -> arg isa TracedNumber, error.args)
+        types = join((arg isa Traced ? repr(arg) : typeof(arg) for arg in error.args), ", ")
+        return "`$(error.f)($types)` can't be traced. If the function is your own, let it take " *
+               "any `Real`. Otherwise write it with operations that docs/julia.md lists."
+    end
+    return nothing
 end
 
 """
@@ -57,7 +71,7 @@ three arguments and then of the outputs, in order. The second result is the outp
 port in place of each leaf.
 """
 function record(@nospecialize(step), @nospecialize(state), @nospecialize(batch), @nospecialize(hyper))
-    trace = Trace(IR.Graph(), IR.Check[], Node[])
+    trace = Trace(IR.Graph(), IR.Check[], Node[], Ref(0))
     trees = Any[state, batch, hyper]
     return task_local_storage(() -> record_step(step, trees), Trace, trace)
 end

@@ -4,6 +4,8 @@ struct Trace
     checks::Vector{IR.Check}
     "The flags of the `when` blocks that are open."
     conditions::Vector{Node}
+    "How many functions are being broadcast."
+    broadcasts::Base.RefValue{Int}
 end
 
 is_tracing()::Bool = haskey(task_local_storage(), Trace)
@@ -45,6 +47,15 @@ function traced(node::Node, dims::Shape)
     return TracedArray{node.type,length(dims)}(IR.reshape_to(node, dims), Tuple(dims))
 end
 
+"Refuse a number that stands for every element of a broadcast, where just one is needed."
+function require_single(@nospecialize(x))::Nothing
+    x isa TracedNumber && length(x.node) > 1 || return nothing
+    message =
+        "A function that is broadcast or mapped over a traced array can only compute numbers from " *
+        "its elements. Use whole arrays for the rest, as in `table[ids]` or `sum(x .* y'; dims = 1)`."
+    throw(HotLoopError(message))
+end
+
 "The type that a program holds values of type `type` in."
 function element_type(@nospecialize(type::Type))::DataType
     type in IR.ELEMENT_TYPES && return type
@@ -56,12 +67,16 @@ end
 
 "The node of a traced value. An ordinary number or array becomes a constant."
 function node_of(@nospecialize(x))::Node
-    x isa Traced && return x.node
     graph = current_trace().graph
+    if x isa Traced
+        x.node.graph === graph && return x.node
+        throw(HotLoopError("A traced value was kept from another compilation and used in this one."))
+    end
     x isa Real && return IR.constant(graph, element_type(typeof(x)), x)
     x isa AbstractArray || throw(HotLoopError("A $(typeof(x)) is neither a number nor an array."))
     isempty(x) && throw(HotLoopError("Empty arrays can't be traced."))
     if any(element -> element isa TracedNumber, x)
+        foreach(require_single, x)
         return IR.reshape_to(IR.concatenate(promoted(vec(collect(Any, x))), 1), shape(x))
     end
     return IR.constant(graph, Array{element_type(eltype(x))}(x))
