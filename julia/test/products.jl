@@ -1,0 +1,95 @@
+const PRODUCT_SIZES = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    7,
+    8,
+    9,
+    12,
+    13,
+    16,
+    17,
+    24,
+    25,
+    31,
+    32,
+    33,
+    48,
+    63,
+    64,
+    65,
+    97,
+]
+
+"An array, and the function that makes a `(rows, columns)` matrix of it."
+function stored_matrix(rng, T, rows, columns)
+    layout = rand(rng, 1:6)
+    layout <= 2 && return whole(rng, T, rows, columns), identity
+    layout <= 4 && return whole(rng, T, columns, rows), permutedims
+    layout == 5 && return whole(rng, T, rows + 3, columns + 1), x -> x[3:1:(end - 1), 2:1:end]
+    return whole(rng, T, 2rows, columns), x -> x[end:-2:1, end:-1:1]
+end
+
+const EPILOGUES = Any[
+    (c, extra) -> c,
+    (c, extra) -> permutedims(c),
+    (c, extra) -> c .+ extra,
+    (c, extra) -> relu.(c .+ extra[:, 1:1]),
+    (c, extra) -> relu.(c),
+    (c, extra) -> gated.(extra, c),
+    (c, extra) -> gated.(extra[:, 1:1], c .+ extra),
+    (c, extra) -> c[end:-2:1, 1:2:end],
+]
+
+function product_is_exact(rng, T, m, k, n; options...)
+    stored = Any[stored_matrix(rng, T, dims...) for dims in ((m, k), (k, n), (m, n))]
+    arrays, finish = Any[array for (array, _) in stored], rand(rng, EPILOGUES)
+    f(xs) = finish(stored[1][2](xs[1]) * stored[2][2](xs[2]), stored[3][2](xs[3]))
+    return same_values(compiled(f, arrays; options...), f(arrays))
+end
+
+@testset "$T at width $width" for T in FLOATS, width in Engine.WIDTHS
+    rng = Xoshiro(width)
+    @testset "$m × $k × $n" for (m, k, n) in eachcol(rand(rng, PRODUCT_SIZES, 3, 150EFFORT))
+        @test product_is_exact(rng, T, m, k, n; width, threads = 1)
+    end
+    @testset "$m × $k × $n" for m in (1, 5, 70), k in (511, 512, 513, 1100), n in (1, 3, 50)
+        @test product_is_exact(rng, T, m, k, n; width, threads = 3)
+    end
+    @testset "batches of $batch" for batch in (1, 2, 7), (m, k, n) in eachcol(rand(
+            rng,
+            PRODUCT_SIZES,
+            3,
+            5,
+        ))
+        f(a, b, c) = relu.(batched_product(permutedims(a, (2, 1, 3)), b) .+ c)
+        args = whole(rng, T, k, m, batch), whole(rng, T, k, n, batch), whole(rng, T, m, 1, batch)
+        @test same_values(compiled(f, args...; width, threads = 3), f(args...))
+    end
+    @testset "NaN stays in its row and column" for (m, k, n) in (
+            (3, 37, 2),
+            (19, 5, 13),
+            (1, 9, 21),
+        )
+        a, b = whole(rng, T, m, k), whole(rng, T, k, n)
+        a[end, 1], b[1, end] = NaN, NaN
+        @test isnan.(compiled((a, b) -> relu.(a * b), a, b; width)) == isnan.(a * b)
+    end
+end
+
+test_like_julia(
+    [
+        "matrix times vector" => (a, x) -> a * x,
+        "row times matrix" => (a, x) -> x' * a,
+        "row times vector" => (a, x) -> x' * x,
+        "outer product" => (a, x) -> x * x',
+        "three factors" => (a, x) -> (a * a' * x, x' * a * x, 2 * a * a),
+        "dot" => (a, x) -> (dot(x, x), dot(a, a), dot([1.0, 2, 3], x)),
+        "constant factors" => (a, x) -> ([1.0 2 3] * a, a * [1.0, 2, 3], [1.0, 2, 3]' * a),
+        "mixed types" => (a, x) -> (Float32.(a) * x, a * (x .> 0)),
+    ],
+    whole(Xoshiro(1), Float64, 3, 3),
+    [1.0, -2, 3],
+)
