@@ -332,3 +332,12 @@ def test_bad_options_are_refused_by_name(options, error, message):
 def test_assigning_a_fixed_option_is_refused(name):
     with pytest.raises(hotloop.InputError, match=name):
         setattr(hotloop.Embedding(4, 2), name, 2)
+
+
+def test_finite_loss_with_an_overflowing_step_stores_nothing():
+    model = hotloop.Embedding(40, 8, lr=100)
+    model.center[0], model.context[0] = 1e37, 1e-3
+    before = model.context.copy()
+    with pytest.raises(hotloop.DivergenceError, match="norm"):
+        model.train([[0]], [[0]], [[0]])
+    np.testing.assert_array_equal(model.context, before)

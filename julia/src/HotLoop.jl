@@ -74,7 +74,14 @@ include("precompile.jl")
 
 export compile, compile_loop, run!, stablehlo, CheckError, HotLoopError
 export gradient, value_and_gradient, stop_gradient, check, when, last_step
-export CounterRNG, rand_index, scatter, scatter_add, first_position, batched_product, map_tree, leaves
+export CounterRNG,
+    rand_index,
+    scatter,
+    scatter_add,
+    first_position,
+    batched_product,
+    map_tree,
+    leaves
 export SGD, Adagrad, Adam, optimiser_state, optimise, optimise_columns, polyak, clip_norm
 export relu, elu, silu, gelu, sigmoid, softplus, erf, dense, layer_norm, dropout
 export embedding_loss, embedding_update

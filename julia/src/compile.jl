@@ -14,7 +14,14 @@ struct CompiledFunction <: Function
 end
 
 function Base.show(io::IO, loop::CompiledLoop)
-    return print(io, "CompiledLoop(", length(loop.program.ports), " arrays, ", length(loop.plan.lanes), " threads)")
+    return print(
+        io,
+        "CompiledLoop(",
+        length(loop.program.ports),
+        " arrays, ",
+        length(loop.plan.lanes),
+        " threads)",
+    )
 end
 
 function build_loop(@nospecialize(step), @nospecialize(args::NamedTuple); options...)::CompiledLoop
@@ -29,7 +36,7 @@ function one_step(path::String, @nospecialize(array))
     if !(array isa AbstractArray && ndims(array) > 0)
         throw(HotLoopError("$path must be an array whose last axis counts steps."))
     end
-    return Tracer.ArraySpec(Tracer.element_type(eltype(array)), Tracer.shape(array)[1:(end-1)])
+    return Tracer.ArraySpec(Tracer.element_type(eltype(array)), Tracer.shape(array)[1:(end - 1)])
 end
 
 """
@@ -43,8 +50,18 @@ steps, and `batch` is one step's slice. Anything else that `step` uses is fixed 
 
 `threads` is the most to use, and `width` the Float32s in a vector. Both default to the machine's.
 """
-function compile_loop(@nospecialize(step), @nospecialize(state); data = (;), hyper = (;), options...)
-    return build_loop(step, (; state, data = Tracer.map_paths(one_step, "data", Any[data]), hyper); options...)
+function compile_loop(
+    @nospecialize(step),
+    @nospecialize(state);
+    data = (;),
+    hyper = (;),
+    options...,
+)
+    return build_loop(
+        step,
+        (; state, data = Tracer.map_paths(one_step, "data", Any[data]), hyper);
+        options...,
+    )
 end
 
 """
@@ -60,36 +77,47 @@ end
 
 (f::CompiledFunction)(@nospecialize(args...)) = run!(f.loop, (;); hyper = args, steps = 1)
 
-Tracer.eager_value_and_gradient(@nospecialize(f), @nospecialize(x)) = compile(y -> value_and_gradient(f, y), x)(x)
+Tracer.eager_value_and_gradient(@nospecialize(f), @nospecialize(x)) = compile(
+    y -> value_and_gradient(f, y),
+    x,
+)(x)
 
 "The dense array that a port reads or writes. States are used as they are, and the rest converted."
 function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractArray
     value, type = leaf isa CounterRNG ? leaf.words : leaf, port.node.type
     dims = Tuple(port.role === :data ? Int[port.dims; steps] : port.dims)
-    if !(value isa Union{Real,AbstractArray{<:Real}}) || size(value) != dims
+    if !(value isa Union{Real, AbstractArray{<:Real}}) || size(value) != dims
         throw(HotLoopError("$(port.name) should have size $dims, but it is $(summary(value))."))
     end
     is_dense = value isa StridedArray{type} && strides(value) == Base.size_to_strides(1, dims...)
     is_dense && return value
     if port.role === :state
-        message =
-            "$(port.name) is updated in place, so it must be a dense array of $type, not " *
+        message = "$(port.name) is updated in place, so it must be a dense array of $type, not " *
             "$(summary(value)). Keep a single number in `fill(x)`."
         throw(HotLoopError(message))
     elseif eltype(value) <: AbstractFloat && !(type <: AbstractFloat)
         throw(HotLoopError("$(port.name) was compiled for $type, but it is $(summary(value))."))
-    elseif !(type <: AbstractFloat) && !all(x -> isinteger(x) && typemin(type) <= x <= typemax(type), value)
-        throw(HotLoopError("$(port.name) was compiled for $type, but holds a number outside its range."))
+    elseif !(type <: AbstractFloat) &&
+            !all(x -> isinteger(x) && typemin(type) <= x <= typemax(type), value)
+        throw(HotLoopError(
+            "$(port.name) was compiled for $type, but holds a number outside its range.",
+        ))
     end
     return value isa Real ? fill(type(value)) : Array{type}(value)
 end
 
 "Refuse states that share memory with another argument, since a step writes them while it reads."
 function check_separate(ports::Vector{IR.Port}, addresses::Vector{Ptr{UInt8}}, steps::Int)::Nothing
-    bytes(port::IR.Port) = length(port.node) * sizeof(port.node.type) * (IR.is_per_step(port) ? steps : 1)
+    bytes(port::IR.Port) = length(port.node) *
+        sizeof(port.node.type) *
+        (IR.is_per_step(port) ? steps : 1)
     for i in findall(port -> port.role === :state, ports), j in eachindex(ports)
-        if i != j && addresses[i] < addresses[j] + bytes(ports[j]) && addresses[j] < addresses[i] + bytes(ports[i])
-            throw(HotLoopError("$(ports[i].name) shares memory with $(ports[j].name). Pass a copy."))
+        if i != j &&
+                addresses[i] < addresses[j] + bytes(ports[j]) &&
+                addresses[j] < addresses[i] + bytes(ports[i])
+            throw(HotLoopError(
+                "$(ports[i].name) shares memory with $(ports[j].name). Pass a copy.",
+            ))
         end
     end
     return nothing
@@ -100,13 +128,16 @@ function input_leaves(loop::CompiledLoop, @nospecialize(args::NamedTuple))::Vect
     for role in keys(args)
         Tracer.map_paths(String(role), Any[loop.skeleton[role], args[role]]) do path, fixed, leaf
             fixed === nothing && return push!(found, leaf)
-            isequal(fixed.value, leaf) || throw(HotLoopError("$path was $(repr(fixed.value)) when compiled, and can't change."))
+            isequal(fixed.value, leaf) ||
+                throw(HotLoopError(
+                    "$path was $(repr(fixed.value)) when compiled, and can't change.",
+                ))
         end
     end
     return found
 end
 
-function step_count(@nospecialize(data), steps::Union{Integer,Nothing})::Int
+function step_count(@nospecialize(data), steps::Union{Integer, Nothing})::Int
     arrays = filter!(leaf -> leaf isa AbstractArray && ndims(leaf) > 0, leaves(data))
     count = steps !== nothing ? steps : isempty(arrays) ? 1 : size(arrays[1])[end]
     return count >= 1 ? count : throw(HotLoopError("A run needs at least one step, not $count."))
@@ -119,21 +150,41 @@ Run a [`compile_loop`](@ref) for `steps` steps, by default as many as `data` has
 arrays of `state` are updated in place. Each output gains a last axis that counts steps, unless it
 is marked by [`last_step`](@ref). An interrupt takes effect between steps.
 """
-function run!(loop::CompiledLoop, @nospecialize(state); data = (;), hyper = (;), steps::Union{Integer,Nothing} = nothing)
-    total, ports, inputs = step_count(data, steps), loop.program.ports, input_leaves(loop, (; state, data, hyper))
+function run!(
+    loop::CompiledLoop,
+    @nospecialize(state);
+    data = (;),
+    hyper = (;),
+    steps::Union{Integer, Nothing} = nothing,
+)
+    total, ports, inputs = step_count(data, steps),
+        loop.program.ports,
+        input_leaves(loop, (; state, data, hyper))
     arrays = Any[bound_array(port, leaf, total) for (port, leaf) in zip(ports, inputs)]
-    for port in ports[(length(inputs)+1):end]
-        push!(arrays, Array{port.node.type}(undef, Tuple(port.role === :output ? Int[port.dims; total] : port.dims)))
+    for port in ports[(length(inputs) + 1):end]
+        push!(
+            arrays,
+            Array{port.node.type}(
+                undef,
+                Tuple(port.role === :output ? Int[port.dims; total] : port.dims),
+            ),
+        )
     end
     GC.@preserve arrays begin
         addresses, progress = Ptr{UInt8}[pointer(array) for array in arrays], Engine.Progress(0, 0)
         check_separate(ports, addresses, total)
         while progress.done < total && progress.failed == 0
-            progress = GC.@preserve addresses Engine.run_steps(loop.plan, pointer(addresses), progress.done, total)
+            progress = GC.@preserve addresses Engine.run_steps(
+                loop.plan,
+                pointer(addresses),
+                progress.done,
+                total,
+            )
         end
     end
-    progress.failed == 0 || throw(CheckError(loop.program.checks[progress.failed].message, progress.done + 1))
-    results = arrays[(length(inputs)+1):end]
+    progress.failed == 0 ||
+        throw(CheckError(loop.program.checks[progress.failed].message, progress.done + 1))
+    results = arrays[(length(inputs) + 1):end]
     unwrapped(array) = ndims(array) == 0 ? array[] : array
     return map_tree(leaf -> leaf isa IR.Port ? unwrapped(popfirst!(results)) : leaf, loop.outputs)
 end

@@ -1,6 +1,6 @@
 # Requests and replies are TOML. No exception may cross into C.
 
-const RECIPES = Dict{String,Function}(
+const RECIPES = Dict{String, Function}(
     "embedding_grad" => embedding_grad_program,
     "embedding_train" => embedding_train_program,
     "sac_update" => sac_update_program,
@@ -15,11 +15,16 @@ mutable struct Loaded
 end
 
 "Keeps what the caller holds from being collected."
-const LOADED = Dict{Int,Loaded}()
+const LOADED = Dict{Int, Loaded}()
 const LOADED_LOCK = Threads.SpinLock()
 
 function describe(port::IR.Port)::Options
-    return Options("name" => port.name, "role" => String(port.role), "dtype" => lowercase(string(port.node.type)), "shape" => reverse(port.dims))
+    return Options(
+        "name" => port.name,
+        "role" => String(port.role),
+        "dtype" => lowercase(string(port.node.type)),
+        "shape" => reverse(port.dims),
+    )
 end
 
 function load(program::Program, threads::Int)::Options
@@ -27,7 +32,11 @@ function load(program::Program, threads::Int)::Options
     handle = Int(pointer_from_objref(loaded))
     @lock LOADED_LOCK LOADED[handle] = loaded
     checks = String[check.message for check in program.checks]
-    return Options("handle" => handle, "ports" => Options[describe(port) for port in program.ports], "checks" => checks)
+    return Options(
+        "handle" => handle,
+        "ports" => Options[describe(port) for port in program.ports],
+        "checks" => checks,
+    )
 end
 
 function answer(request::Options)::Options
@@ -42,7 +51,11 @@ function answer(request::Options)::Options
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return Options("text" => IR.stablehlo(loaded.program))
     elseif action == "info"
-        return Options("julia" => string(VERSION), "vector_width" => Engine.native_width(), "threads" => Engine.threads_allowed() ? threads : 1)
+        return Options(
+            "julia" => string(VERSION),
+            "vector_width" => Engine.native_width(),
+            "threads" => Engine.threads_allowed() ? threads : 1,
+        )
     end
     throw(HotLoopError("There is no action $(repr(action))."))
 end
@@ -51,7 +64,12 @@ function reply_to(text::String)::String
     reply = try
         answer(TOML.parse(text))
     catch error
-        Options("error" => error isa HotLoopError ? error.message : sprint(showerror, error, catch_backtrace()))
+        Options(
+            "error" =>
+                error isa HotLoopError ?
+                    error.message :
+                    sprint(showerror, error, catch_backtrace()),
+        )
     end
     return sprint(TOML.print, reply)
 end
@@ -76,7 +94,12 @@ function run(call::Ptr{Int})::Cint
     try
         loaded = unsafe_pointer_to_objref(Ptr{Cvoid}(unsafe_load(call, 1)))::Loaded
         addresses = Ptr{Ptr{UInt8}}(call + 4sizeof(Int))
-        progress = Engine.run_steps(loaded.plan, addresses, unsafe_load(call, 3), unsafe_load(call, 2))
+        progress = Engine.run_steps(
+            loaded.plan,
+            addresses,
+            unsafe_load(call, 3),
+            unsafe_load(call, 2),
+        )
         unsafe_store!(call, progress.done, 3)
         unsafe_store!(call, progress.failed, 4)
         return 0

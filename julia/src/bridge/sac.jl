@@ -1,6 +1,6 @@
 # The SAC programs.
 
-const ACTIVATIONS = Dict{String,Function}(
+const ACTIVATIONS = Dict{String, Function}(
     "relu" => Models.relu,
     "tanh" => tanh,
     "elu" => Models.elu,
@@ -20,11 +20,17 @@ function sac_config(options::Options)::Models.SACConfig
     )
 end
 
-layer_spec(T::DataType, inputs::Int, outputs::Int) = (; weight = spec(T, inputs, outputs), bias = spec(T, outputs))
+layer_spec(T::DataType, inputs::Int, outputs::Int) = (; weight = spec(
+    T,
+    inputs,
+    outputs,
+), bias = spec(T, outputs))
 
 function hidden_specs(T::DataType, widths::Vector{Int}, normalised::Bool)::Vector{Any}
-    layers = Any[layer_spec(T, widths[i-1], widths[i]) for i in 2:length(widths)]
-    return normalised ? Any[(; layer..., scale = layer.bias, shift = layer.bias) for layer in layers] : layers
+    layers = Any[layer_spec(T, widths[i - 1], widths[i]) for i in 2:length(widths)]
+    return normalised ?
+        Any[(; layer..., scale = layer.bias, shift = layer.bias) for layer in layers] :
+        layers
 end
 
 function actor_spec(options::Options)
@@ -34,8 +40,13 @@ function actor_spec(options::Options)
 end
 
 function param_specs(options::Options)
-    T, widths = float_type(options), Int[options["obs_dim"] + options["action_dim"]; options["critic_hidden"]]
-    critic = (; layers = hidden_specs(T, widths, options["layer_norm"]), value = layer_spec(T, widths[end], 1))
+    T, widths = float_type(options),
+        Int[options["obs_dim"] + options["action_dim"]; options["critic_hidden"]]
+    critic = (; layers = hidden_specs(T, widths, options["layer_norm"]), value = layer_spec(
+        T,
+        widths[end],
+        1,
+    ))
     critics = Any[critic for _ in 1:options["n_critics"]]
     return (; actor = actor_spec(options), critics, targets = critics, log_alpha = spec(T, 1))
 end
@@ -51,7 +62,9 @@ end
 function scaling_specs(options::Options)
     T, n = float_type(options), options["obs_dim"]::Int
     options["normalises"] || return nothing
-    return (; obs_mean = spec(T, n), obs_scale = spec(T, n), obs_limit = spec(T), reward_scale = spec(T), reward_limit = spec(T))
+    return (; obs_mean = spec(T, n), obs_scale = spec(T, n), obs_limit = spec(
+        T,
+    ), reward_scale = spec(T), reward_limit = spec(T))
 end
 
 scalers(::Nothing) = (;)
@@ -64,7 +77,9 @@ end
 "Of the buffer's columns, `count` are filled, from `oldest` (counting from 0) on."
 function sac_update_program(options::Options)::Program
     T, config, n = float_type(options), sac_config(options), options["batch_size"]::Int
-    obs_dim, action_dim, capacity = options["obs_dim"]::Int, options["action_dim"]::Int, options["capacity"]::Int
+    obs_dim, action_dim, capacity = options["obs_dim"]::Int,
+        options["action_dim"]::Int,
+        options["capacity"]::Int
     state = (; agent = Models.sac_state(param_specs(options)), rng = CounterRNG(0))
     data = (;
         indices = options["given_indices"] ? spec(Int64, n) : nothing,
@@ -77,12 +92,36 @@ function sac_update_program(options::Options)::Program
         oldest = spec(Int64),
         count = spec(Int64),
     )
-    program, _ = Tracer.record(state, data, hyper) do (agent, rng), given, (settings, scaling, buffer, oldest, count)
+    program, _ = Tracer.record(state, data, hyper) do (agent, rng), given, (
+        settings,
+        scaling,
+        buffer,
+        oldest,
+        count,
+    )
         # Both are always drawn, so that giving one leaves every other draw as it was.
         indices, noise = rand_index(rng, count, n), randn(rng, T, (action_dim, n, 2))
-        columns = Models.around.(given.indices === nothing ? indices : given.indices .+ 1, oldest, capacity)
-        batch = Models.replay_batch(buffer, columns, obs_dim, settings.gamma; n_steps = options["n_steps"], scalers(scaling)...)
-        agent, metrics = Models.sac_update(config, rng, agent, batch, something(given.noise, noise), settings)
+        columns = Models.around.(
+            given.indices === nothing ? indices : given.indices .+ 1,
+            oldest,
+            capacity,
+        )
+        batch = Models.replay_batch(
+            buffer,
+            columns,
+            obs_dim,
+            settings.gamma;
+            n_steps = options["n_steps"],
+            scalers(scaling)...,
+        )
+        agent, metrics = Models.sac_update(
+            config,
+            rng,
+            agent,
+            batch,
+            something(given.noise, noise),
+            settings,
+        )
         return (; agent, rng), metrics
     end
     return program
@@ -90,16 +129,23 @@ end
 
 function sac_act_program(options::Options)::Program
     T, n = float_type(options), options["size"]::Int
-    args = (; actor = actor_spec(options), obs = spec(T, options["obs_dim"], n), rng = CounterRNG(0))
+    args = (; actor = actor_spec(options), obs = spec(T, options["obs_dim"], n), rng = CounterRNG(
+        0,
+    ))
     return record_function(args) do (actor, obs, rng)
-        noise = options["deterministic"] ? fill(Models.like(obs, 0), options["action_dim"], n) : randn(rng, T, (options["action_dim"], n))
+        noise = options["deterministic"] ?
+            fill(Models.like(obs, 0), options["action_dim"], n) :
+            randn(rng, T, (options["action_dim"], n))
         return (; action = first(Models.sample_action(sac_config(options), actor, obs, noise)))
     end
 end
 
 "Of `size` transitions the first `count` are used. They come as columns of a replay buffer."
 function sac_grad_program(options::Options)::Program
-    T, n, obs_dim, action_dim = float_type(options), options["size"]::Int, options["obs_dim"]::Int, options["action_dim"]::Int
+    T, n, obs_dim, action_dim = float_type(options),
+        options["size"]::Int,
+        options["obs_dim"]::Int,
+        options["action_dim"]::Int
     args = (;
         params = param_specs(options),
         settings = setting_specs(options),
@@ -111,6 +157,13 @@ function sac_grad_program(options::Options)::Program
     return record_function(args) do (params, settings, transitions, noise, count, rng)
         batch = Models.replay_batch(transitions, 1:n, obs_dim, settings.gamma)
         weight = reshape(first_of(n, count), 1, n) .* Models.like(noise, 1 / count)
-        return Models.sac_gradients(sac_config(options), rng, params, merge(batch, (; weight)), noise, settings)
+        return Models.sac_gradients(
+            sac_config(options),
+            rng,
+            params,
+            merge(batch, (; weight)),
+            noise,
+            settings,
+        )
     end
 end

@@ -13,16 +13,20 @@ Give every temporary an offset, and return the arena's size. `parts` are in orde
 A buffer takes over the most recently freed block of its size that the same lanes used, which is
 likely to be in their caches still. `pinned` is read after the step, so its block is never freed.
 """
-function lay_out_arena!(parts::Vector{Part}, pinned::Union{Buffer,Nothing})::Int
-    lifetimes, by_buffer = Lifetime[], Dict{Buffer,Lifetime}()
+function lay_out_arena!(parts::Vector{Part}, pinned::Union{Buffer, Nothing})::Int
+    lifetimes, by_buffer = Lifetime[], Dict{Buffer, Lifetime}()
     for part in parts, access in part.instruction.accesses
         buffer = buffer_of(access.view)
         buffer.slot == ARENA_SLOT || continue
-        life = get!(() -> last(push!(lifetimes, Lifetime(buffer, part.start, part.lane, 0, 0))), by_buffer, buffer)
+        life = get!(
+            () -> last(push!(lifetimes, Lifetime(buffer, part.start, part.lane, 0, 0))),
+            by_buffer,
+            buffer,
+        )
         life.finish = buffer === pinned ? Inf : max(life.finish, part.finish)
         life.lanes |= UInt64(1) << (part.lane - 1)
     end
-    size, tenants = 0, Dict{Tuple{Int,Int,UInt64},Vector{Lifetime}}()
+    size, tenants = 0, Dict{Tuple{Int, Int, UInt64}, Vector{Lifetime}}()
     for life in lifetimes
         bytes = round_up(life.buffer.bytes, CACHE_LINE)
         blocks = get!(() -> Lifetime[], tenants, (bytes, life.first_lane, life.lanes))

@@ -2,8 +2,11 @@
 For each node that is needed only when some flag holds, that flag. Under nested `when`s it is the
 outermost one. `wanted` gives the same for each root, or `nothing`.
 """
-function demand(roots::Vector{Node}, wanted::Vector{Union{Node,Nothing}})::Dict{Node,Union{Node,Nothing}}
-    needs = Dict{Node,Union{Node,Nothing}}()
+function demand(roots::Vector{Node}, wanted::Vector{Union{Node, Nothing}})::Dict{
+    Node,
+    Union{Node, Nothing},
+}
+    needs = Dict{Node, Union{Node, Nothing}}()
     need!(node, flag) = needs[node] = get(needs, node, flag) === flag ? flag : nothing
     foreach(need!, roots, wanted)
     for node in reverse!(IR.reachable(roots)), (i, arg) in enumerate(node.args)
@@ -37,18 +40,24 @@ Divide the nodes that compute something into groups, in an order in which they c
 A node's depth is the most instruction boundaries on any path from it to a root. Elementwise
 neighbours of one depth are fused. Every other edge leads to a smaller depth, so groups form no cycle.
 """
-function fusion_groups(roots::Vector{Node}, needs::Dict{Node,Union{Node,Nothing}})::Vector{Group}
+function fusion_groups(roots::Vector{Node}, needs::Dict{Node, Union{Node, Nothing}})::Vector{Group}
     nodes = filter!(node -> !is_view(node) && !isempty(node.args), IR.reachable(roots))
     function fusable(node::Node, arg::Node)::Bool
         source = unreshaped(arg)
-        return is_elementwise(node) && is_elementwise(source) && length(source) == length(node) && needs[source] === needs[node]
+        return is_elementwise(node) &&
+            is_elementwise(source) &&
+            length(source) == length(node) &&
+            needs[source] === needs[node]
     end
-    depth = Dict{Node,Int}()
+    depth = Dict{Node, Int}()
     for node in Iterators.reverse(nodes), arg in node.args
-        depth[origin(arg)] = max(get(depth, origin(arg), 0), get!(depth, node, 0) + !fusable(node, arg))
+        depth[origin(arg)] = max(
+            get(depth, origin(arg), 0),
+            get!(depth, node, 0) + !fusable(node, arg),
+        )
     end
 
-    leader, kept = Dict{Node,Node}(node => node for node in nodes), Set{Node}(map(origin, roots))
+    leader, kept = Dict{Node, Node}(node => node for node in nodes), Set{Node}(map(origin, roots))
     function find(node::Node)::Node
         while leader[node] !== node
             leader[node] = leader[leader[node]]
@@ -64,7 +73,7 @@ function fusion_groups(roots::Vector{Node}, needs::Dict{Node,Union{Node,Nothing}
         end
     end
 
-    groups, by_leader = Group[], Dict{Node,Group}()
+    groups, by_leader = Group[], Dict{Node, Group}()
     for node in sort!(nodes; by = node -> -depth[node], alg = MergeSort)
         group = get!(() -> last(push!(groups, Group(Node[], Set{Node}()))), by_leader, find(node))
         push!(group.nodes, node)

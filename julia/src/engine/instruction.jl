@@ -29,7 +29,8 @@ function footprint(access::Access, from::Int, to::Int)::UnitRange{Int}
         a, b = minmax(first * stride(view, axis), last * stride(view, axis))
         low, high = low + a, high + b
     end
-    return view.address.offset .+ ((low*element_bytes(view)):((high+1)*element_bytes(view)-1))
+    return view.address.offset .+
+        ((low * element_bytes(view)):((high + 1) * element_bytes(view) - 1))
 end
 
 "A `Bool` in memory, and the value that it must have for an instruction to run."
@@ -43,19 +44,34 @@ mutable struct Instruction
     const kernel::Kernel
     const accesses::Vector{Access}
     const units::Int
-    "Estimated nanoseconds for all units together. Estimates only steer the schedule."
+    # Estimated nanoseconds for all units together. Estimates only steer the schedule.
     const cost::Float64
-    "Estimated nanoseconds that each separate range of units costs besides."
+    # Estimated nanoseconds that each separate range of units costs besides.
     const setup::Float64
-    "The flags that it runs under, each with the value that it needs."
-    const guards::Vector{Pair{Node,Bool}}
+    # The flags that it runs under, each with the value that it needs.
+    const guards::Vector{Pair{Node, Bool}}
     const conditions::Vector{Condition}
-    "The instructions that must wait for it."
+    # The instructions that must wait for it.
     const followers::Vector{Instruction}
 end
 
-function Instruction(kernel::Kernel, accesses::Vector{Access}, units::Int, cost::Real, setup::Real = 0)
-    return Instruction(kernel, accesses, units, cost, setup + 30, Pair{Node,Bool}[], Condition[], Instruction[])
+function Instruction(
+    kernel::Kernel,
+    accesses::Vector{Access},
+    units::Int,
+    cost::Real,
+    setup::Real = 0,
+)
+    return Instruction(
+        kernel,
+        accesses,
+        units,
+        cost,
+        setup + 30,
+        Pair{Node, Bool}[],
+        Condition[],
+        Instruction[],
+    )
 end
 
 "Kernels that work on flat ranges take this many elements as a unit, so threads share no cache line."
@@ -63,7 +79,9 @@ const FLAT_UNIT = 64
 
 "The access of a flat kernel. Only a dense view is divided as the work is."
 function flat_access(view::View, writes::Bool)::Access
-    return is_dense(view) ? Access(reshaped(view, [length(view)]), writes, 1, FLAT_UNIT) : Access(view, writes, 0, 1)
+    return is_dense(view) ?
+        Access(reshaped(view, [length(view)]), writes, 1, FLAT_UNIT) :
+        Access(view, writes, 0, 1)
 end
 
 "The lanes of `type` in a register that holds `width` Float32s."

@@ -1,25 +1,31 @@
 "Turns groups of nodes into instructions. Every result gets a buffer of its own, to be placed later."
 struct Lowering
     width::Int
-    needs::Dict{Node,Union{Node,Nothing}}
+    needs::Dict{Node, Union{Node, Nothing}}
     uses::Uses
     instructions::Vector{Instruction}
-    views::Dict{Node,View}
+    views::Dict{Node, View}
     "Dense copies of views that aren't."
-    copies::Dict{Node,View}
-    writers::Dict{Buffer,Vector{Instruction}}
+    copies::Dict{Node, View}
+    writers::Dict{Buffer, Vector{Instruction}}
     constants::Vector{UInt8}
 end
 
-function Lowering(width::Int, needs::Dict{Node,Union{Node,Nothing}}, uses::Uses)
+function Lowering(width::Int, needs::Dict{Node, Union{Node, Nothing}}, uses::Uses)
     return Lowering(width, needs, uses, Instruction[], Dict(), Dict(), Dict(), UInt8[])
 end
 
-writers_of(l::Lowering, buffer::Buffer)::Vector{Instruction} = get(() -> Instruction[], l.writers, buffer)
+writers_of(l::Lowering, buffer::Buffer)::Vector{Instruction} = get(
+    () -> Instruction[],
+    l.writers,
+    buffer,
+)
 
 function temporary(l::Lowering, type::DataType, dims::Shape)::View
     if prod(float, dims; init = 1.0) > 2.0^44
-        throw(HotLoopError("An array of size $(Tuple(dims)) is too large for any machine's memory."))
+        throw(HotLoopError(
+            "An array of size $(Tuple(dims)) is too large for any machine's memory.",
+        ))
     end
     # Until the arena is laid out, the offset only tells buffers apart.
     buffer = Buffer(prod(dims) * sizeof(type), ARENA_SLOT, length(l.writers), 0)
@@ -30,11 +36,15 @@ end
 temporary(l::Lowering, node::Node)::View = temporary(l, node.type, node.dims)
 
 "Add an instruction that runs whenever `node` is needed."
-function emit!(l::Lowering, instruction::Instruction, node::Union{Node,Nothing})::Instruction
+function emit!(l::Lowering, instruction::Instruction, node::Union{Node, Nothing})::Instruction
     flag = node === nothing ? nothing : l.needs[node]
     flag === nothing || push!(instruction.guards, flag => true)
     for access in instruction.accesses
-        access.writes || foreach(writer -> push!(writer.followers, instruction), writers_of(l, buffer_of(access.view)))
+        access.writes ||
+            foreach(
+                writer -> push!(writer.followers, instruction),
+                writers_of(l, buffer_of(access.view)),
+            )
     end
     for access in instruction.accesses
         access.writes && push!(writers_of(l, buffer_of(access.view)), instruction)
@@ -43,8 +53,12 @@ function emit!(l::Lowering, instruction::Instruction, node::Union{Node,Nothing})
     return instruction
 end
 
-emit_copy!(l::Lowering, target::View, source::View, node::Union{Node,Nothing})::Instruction =
-    emit!(l, copy_instruction(target, source, l.width), node)
+emit_copy!(
+    l::Lowering,
+    target::View,
+    source::View,
+    node::Union{Node, Nothing},
+)::Instruction = emit!(l, copy_instruction(target, source, l.width), node)
 
 "A new dense buffer that holds `source`."
 function copied!(l::Lowering, source::View, node::Node)::View
@@ -55,7 +69,8 @@ end
 
 function constant_view(l::Lowering, type::DataType, dims::Shape, @nospecialize(values))::View
     append!(l.constants, zeros(UInt8, mod(-length(l.constants), 8)))
-    buffer, bytes = Buffer(prod(dims) * sizeof(type), CONSTANT_SLOT, length(l.constants), 0), IOBuffer()
+    buffer, bytes = Buffer(prod(dims) * sizeof(type), CONSTANT_SLOT, length(l.constants), 0),
+        IOBuffer()
     write(bytes, values)
     append!(l.constants, take!(bytes))
     return dense_view(Address(buffer, 0), type, dims)
@@ -90,7 +105,8 @@ end
 function regrouped(l::Lowering, node::Node)::View
     source = view_of(l, node.args[1])
     kept = findall(>(1), source.dims)
-    source.dims[kept] == filter(>(1), node.dims) || return reshaped(dense_view_of(l, node.args[1]), node.dims)
+    source.dims[kept] == filter(>(1), node.dims) ||
+        return reshaped(dense_view_of(l, node.args[1]), node.dims)
     strides = zero(node.dims)
     strides[findall(>(1), node.dims)] = source.strides[kept]
     return View(source.address, node.type, node.dims, strides)
@@ -103,7 +119,7 @@ end
 
 function lower_map!(l::Lowering, group::Group)::Nothing
     builder = MapBuilder(length(group.nodes[1]), l.width)
-    members, operands, last_use = Set(group.nodes), Dict{Node,Operand}(), Dict{Node,Node}()
+    members, operands, last_use = Set(group.nodes), Dict{Node, Operand}(), Dict{Node, Node}()
     key(arg::Node) = unreshaped(arg) in members ? unreshaped(arg) : arg
     for node in group.nodes, arg in node.args
         last_use[key(arg)] = node
@@ -113,8 +129,8 @@ function lower_map!(l::Lowering, group::Group)::Nothing
         for arg in node.args
             if length(arg) < length(node) || !haskey(operands, key(arg))
                 counts = arg.op === :iota && length(arg) == length(node)
-                operand =
-                    counts ? count_up!(builder, register!(builder)) :
+                operand = counts ?
+                    count_up!(builder, register!(builder)) :
                     memory_operand!(builder, expanded(view_of(l, arg), node.dims), false)
                 # What is broadcast depends on its user's shape, so it is not kept for the next.
                 length(arg) < length(node) ? push!(spent, operand) : (operands[arg] = operand)
@@ -124,11 +140,15 @@ function lower_map!(l::Lowering, group::Group)::Nothing
             end
         end
         node in group.kept && (l.views[node] = temporary(l, node))
-        result = node in group.kept ? memory_operand!(builder, l.views[node], true) : register!(builder)
+        result = node in group.kept ?
+            memory_operand!(builder, l.views[node], true) :
+            register!(builder)
         operands[node] = compute!(builder, routine_code(node), result, args)
         for arg in node.args
             source = key(arg)
-            last_use[source] === node && haskey(operands, source) && push!(spent, pop!(operands, source))
+            last_use[source] === node &&
+                haskey(operands, source) &&
+                push!(spent, pop!(operands, source))
         end
         foreach(operand -> release!(builder, operand), spent)
     end
@@ -142,20 +162,37 @@ function lower_product!(l::Lowering, node::Node)::View
     flipped_a, flipped_b = permuted(b, [2, 1]), permuted(a, [2, 1])
     # A product with few rows fills its vectors better when transposed, at the price of a copy.
     saving = product_cost(a, b, l.width) - product_cost(flipped_a, flipped_b, l.width)
-    if isempty(node.attrs) && saving > (size(node, 1) == 1 ? 0.0 : 0.5 * size(node, 1) * size(node, 2))
+    if isempty(node.attrs) &&
+            saving > (size(node, 1) == 1 ? 0.0 : 0.5 * size(node, 1) * size(node, 2))
         flipped = temporary(l, node.type, [size(node, 2), size(node, 1), size(node, 3)])
-        emit!(l, product_instruction(flipped, flipped_a, flipped_b, nothing, nothing, false, l.width), node)
+        emit!(
+            l,
+            product_instruction(flipped, flipped_a, flipped_b, nothing, nothing, false, l.width),
+            node,
+        )
         result = permuted(flipped, [2, 1])
         return is_dense(result) ? reshaped(result, node.dims) : copied!(l, result, node)
     end
-    function extra(kind::Int)::Union{View,Nothing}
+    function extra(kind::Int)::Union{View, Nothing}
         i = findfirst(==(kind), node.attrs)
         i === nothing && return nothing
-        view = view_of(l, node.args[2+i])
-        return is_contiguous(view, 1) ? view : dense_view_of(l, node.args[2+i])
+        view = view_of(l, node.args[2 + i])
+        return is_contiguous(view, 1) ? view : dense_view_of(l, node.args[2 + i])
     end
     result = temporary(l, node)
-    emit!(l, product_instruction(result, a, b, extra(ADDS), extra(GATES), RECTIFIES in node.attrs, l.width), node)
+    emit!(
+        l,
+        product_instruction(
+            result,
+            a,
+            b,
+            extra(ADDS),
+            extra(GATES),
+            RECTIFIES in node.attrs,
+            l.width,
+        ),
+        node,
+    )
     return result
 end
 
@@ -164,7 +201,17 @@ function lower_scatter!(l::Lowering, node::Node)::View
     chained = table.op in (:scatter, :scatter_add) && l.uses[table] == 1
     result = chained ? view_of(l, table) : copied!(l, view_of(l, table), node)
     scales = node.op === :scatter ? nothing : view_of(l, node.args[4])
-    emit!(l, scatter_instruction(result, dense_view_of(l, ids), dense_view_of(l, values), scales, l.width), node)
+    emit!(
+        l,
+        scatter_instruction(
+            result,
+            dense_view_of(l, ids),
+            dense_view_of(l, values),
+            scales,
+            l.width,
+        ),
+        node,
+    )
     return result
 end
 
@@ -173,7 +220,9 @@ function lower_when!(l::Lowering, node::Node)::View
     flag, yes, no = node.args
     result, other = view_of(l, yes), view_of(l, no)
     writers = writers_of(l, buffer_of(result))
-    if isempty(writers) || !is_whole(result) || any(writer -> !((flag => true) in writer.guards), writers)
+    if isempty(writers) ||
+            !is_whole(result) ||
+            any(writer -> !((flag => true) in writer.guards), writers)
         source, result = result, temporary(l, node)
         push!(emit_copy!(l, result, source, node).guards, flag => true)
     end
@@ -188,9 +237,27 @@ function lower_node!(l::Lowering, node::Node)::View
     op === :when && return lower_when!(l, node)
     result = temporary(l, node)
     if haskey(REDUCERS, op)
-        emit!(l, reduce_instruction(op, result, View[dense_view_of(l, arg) for arg in node.args], l.width), node)
+        emit!(
+            l,
+            reduce_instruction(
+                op,
+                result,
+                View[dense_view_of(l, arg) for arg in node.args],
+                l.width,
+            ),
+            node,
+        )
     elseif op === :gather
-        emit!(l, gather_instruction(result, view_of(l, node.args[1]), dense_view_of(l, node.args[2]), l.width), node)
+        emit!(
+            l,
+            gather_instruction(
+                result,
+                view_of(l, node.args[1]),
+                dense_view_of(l, node.args[2]),
+                l.width,
+            ),
+            node,
+        )
     elseif op === :first_position
         emit!(l, first_position_instruction(result, dense_view_of(l, node.args[1])), node)
     elseif op === :pad
@@ -201,7 +268,7 @@ function lower_node!(l::Lowering, node::Node)::View
         axis, attrs = node.attrs[1], repeat([0, 1], node.attrs[1])
         for part in node.args
             emit_copy!(l, window(result, attrs, part.dims), view_of(l, part), node)
-            attrs[2axis-1] += size(part, axis)
+            attrs[2axis - 1] += size(part, axis)
         end
     else
         throw(HotLoopError("The native engine has no kernel for `$op`."))

@@ -32,7 +32,9 @@ function default_threads()::Int
     end
     count = something(tryparse(Int, setting), 0)
     1 <= count <= MAX_THREADS && return count
-    throw(HotLoopError("HOTLOOP_THREADS is $(repr(setting)), but it must be from 1 to $MAX_THREADS."))
+    throw(HotLoopError(
+        "HOTLOOP_THREADS is $(repr(setting)), but it must be from 1 to $MAX_THREADS.",
+    ))
 end
 
 "Julia's collector stops other threads by a signal, so without its handlers there can be only one."

@@ -1,27 +1,32 @@
 # Float32 functions on whole vectors, within a few units in the last place. Polynomials are Taylor
 # series on a reduced range, but for `erf`'s tail. Float64 uses the scalar functions, lane by lane.
 
-const Singles{W} = Vec{W,Float32}
+const Singles{W} = Vec{W, Float32}
 
-@inline horner(x::V, last::Real) where {V<:Vec} = V(last)
-@inline horner(x::V, first::Real, rest::Vararg{Real,N}) where {V<:Vec,N} = muladd(horner(x, rest...), x, V(first))
+@inline horner(x::V, last::Real) where {V <: Vec} = V(last)
+@inline horner(x::V, first::Real, rest::Vararg{Real, N}) where {V <: Vec, N} = muladd(
+    horner(x, rest...),
+    x,
+    V(first),
+)
 
 # NaN passes through both.
-@inline at_most(x::V, limit::Real) where {V<:Vec} = select(limit < x, V(limit), x)
-@inline at_least(x::V, limit::Real) where {V<:Vec} = select(x < limit, V(limit), x)
+@inline at_most(x::V, limit::Real) where {V <: Vec} = select(limit < x, V(limit), x)
+@inline at_least(x::V, limit::Real) where {V <: Vec} = select(x < limit, V(limit), x)
 
 # log(2) in two parts, the first so short that its multiples are exact.
 const LN2_HIGH = 45426 / 2^16
 const LN2_LOW = log(2) - LN2_HIGH
 
 "`k` and `p` with `exp(x) = 2^k (1 + p)`."
-@inline function split_exp(x::V) where {V<:Singles}
+@inline function split_exp(x::V) where {V <: Singles}
     k = round(x * (1 / log(2)))
     r = muladd(k, V(-LN2_LOW), muladd(k, V(-LN2_HIGH), x))
-    return cast(Int32, k), muladd(r * r, horner(r, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040), r)
+    return cast(Int32, k),
+        muladd(r * r, horner(r, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040), r)
 end
 
-@inline power_of_two(k::Vec{W,Int32}) where {W} = bits_as(Float32, (k + 127) << 23)
+@inline power_of_two(k::Vec{W, Int32}) where {W} = bits_as(Float32, (k + 127) << 23)
 
 "`x * 2^k`, in two steps so that it can reach infinity and zero."
 @inline scaled(x::Singles, k::Vec) = x * power_of_two(k >> 1) * power_of_two(k - (k >> 1))
@@ -37,7 +42,7 @@ end
     return select(x < 20, muladd(unit, p, unit - 1), scaled(p + 1, k))
 end
 
-@inline function vlog(x::V) where {V<:Singles}
+@inline function vlog(x::V) where {V <: Singles}
     # x = 2^k m with m in [√½, √2), and log(m) = 2 atanh(s).
     k = (bits_as(Int32, x) - reinterpret(Int32, sqrt(0.5f0))) >> 23
     f = bits_as(Float32, bits_as(Int32, x) - (k << 23)) - 1
@@ -47,13 +52,13 @@ end
     return select(0 < x, select(x < Inf32, result, x), select(x == V(0), V(-Inf32), V(NaN32)))
 end
 
-@inline function vlog1p(x::V) where {V<:Singles}
+@inline function vlog1p(x::V) where {V <: Singles}
     # The second term restores what rounding 1 + x lost.
     u = x + 1
     return vlog(u) + select((0 < u) & (u < 1.0f7), (x - (u - 1)) / u, V(0))
 end
 
-@inline function vtanh(x::V) where {V<:Singles}
+@inline function vtanh(x::V) where {V <: Singles}
     k, p = split_exp(at_most(abs(x), 10) * 2)
     unit = power_of_two(k)
     e, small = muladd(unit, p, unit - 1), abs(x) < 0.6f0
@@ -61,14 +66,22 @@ end
     return copysign(select(small, ratio, 1 - ratio), x)
 end
 
-@inline function vsigmoid(x::V) where {V<:Singles}
+@inline function vsigmoid(x::V) where {V <: Singles}
     small = vexp(-abs(x))
     return select(x < 0, small, V(1)) / (small + 1)
 end
 
 const ERF_SERIES = ntuple(i -> 2 / sqrt(π) * (-1)^(i - 1) / (factorial(i - 1) * (2i - 1)), 11)
 # A weighted least-squares fit of log(erfc(1 + t)) for t in [0, 3].
-const ERF_TAIL = (-1.8496056, -2.6389644, -0.84314585, -0.041395828, 0.009723219, -0.0017103663, 0.00015727688)
+const ERF_TAIL = (
+    -1.8496056,
+    -2.6389644,
+    -0.84314585,
+    -0.041395828,
+    0.009723219,
+    -0.0017103663,
+    0.00015727688,
+)
 
 @inline function verf(x::Singles)
     far = 1 - vexp(horner(at_most(abs(x), 4) - 1, ERF_TAIL...))
@@ -76,7 +89,7 @@ const ERF_TAIL = (-1.8496056, -2.6389644, -0.84314585, -0.041395828, 0.009723219
 end
 
 "`sin(x + quarters * π/2)`. The range is reduced in Float64, which is exact enough below 10^6."
-@inline function shifted_sine(x::V, quarters::Int, exact::F) where {V<:Singles,F}
+@inline function shifted_sine(x::V, quarters::Int, exact::F) where {V <: Singles, F}
     wide = cast(Float64, x)
     turns = round(wide * (2 / π))
     r, quadrant = cast(Float32, wide - turns * (π / 2)), cast(Int32, turns) + quarters

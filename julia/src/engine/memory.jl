@@ -51,8 +51,13 @@ struct View
     strides::Vector{Int}
 end
 
-dense_strides(dims::Shape)::Vector{Int} = Int[prod(dims[1:(axis-1)]) for axis in eachindex(dims)]
-dense_view(address::Address, type::DataType, dims::Shape) = View(address, type, dims, dense_strides(dims))
+dense_strides(dims::Shape)::Vector{Int} = Int[prod(dims[1:(axis - 1)]) for axis in eachindex(dims)]
+dense_view(address::Address, type::DataType, dims::Shape) = View(
+    address,
+    type,
+    dims,
+    dense_strides(dims),
+)
 
 Base.length(view::View) = prod(view.dims)
 Base.size(view::View, axis::Int) = IR.extent(view.dims, axis)
@@ -66,27 +71,40 @@ is_uniform(view::View)::Bool = all(axis -> stride(view, axis) == 0, eachindex(vi
 
 function is_dense(view::View)::Bool
     expected = dense_strides(view.dims)
-    return all(axis -> view.dims[axis] == 1 || view.strides[axis] == expected[axis], eachindex(view.dims))
+    return all(
+        axis -> view.dims[axis] == 1 || view.strides[axis] == expected[axis],
+        eachindex(view.dims),
+    )
 end
 
 "Whether the view is all of its buffer, in order."
-is_whole(view::View)::Bool = is_dense(view) && length(view) * element_bytes(view) == buffer_of(view).bytes
+is_whole(view::View)::Bool = is_dense(view) &&
+    length(view) * element_bytes(view) == buffer_of(view).bytes
 
 "A dense view with other dimensions."
 reshaped(view::View, dims::Shape)::View = dense_view(view.address, view.type, dims)
 
 "The view broadcast to `dims`."
-expanded(view::View, dims::Shape)::View =
-    View(view.address, view.type, dims, Int[stride(view, axis) for axis in eachindex(dims)])
+expanded(view::View, dims::Shape)::View = View(
+    view.address,
+    view.type,
+    dims,
+    Int[stride(view, axis) for axis in eachindex(dims)]
+)
 
 function permuted(view::View, order::Vector{Int})::View
-    axes = Int[order; (length(order)+1):length(view.dims)]
-    return View(view.address, view.type, Int[size(view, i) for i in axes], Int[stride(view, i) for i in axes])
+    axes = Int[order; (length(order) + 1):length(view.dims)]
+    return View(
+        view.address,
+        view.type,
+        Int[size(view, i) for i in axes],
+        Int[stride(view, i) for i in axes]
+    )
 end
 
 "The window of size `dims` that `attrs` describe, as a start and a step for each axis."
 function window(view::View, attrs::Vector{Int}, dims::Shape)::View
-    skipped = sum(axis -> attrs[2axis-1] * stride(view, axis), 1:(length(attrs)÷2); init = 0)
+    skipped = sum(axis -> attrs[2axis - 1] * stride(view, axis), 1:(length(attrs) ÷ 2); init = 0)
     address = Address(buffer_of(view), view.address.offset + skipped * element_bytes(view))
     strides = Int[stride(view, axis) * get(attrs, 2axis, 1) for axis in eachindex(dims)]
     return View(address, view.type, dims, strides)

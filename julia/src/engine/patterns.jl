@@ -1,7 +1,7 @@
 # Rewrites of common patterns into operations that only the engine has. A rule gets a node and the
 # number of users of each node below it, and returns the node or an equal value.
 
-const Uses = Dict{Node,Int}
+const Uses = Dict{Node, Int}
 
 "Whether `node` is an `op` that nothing else uses, so that absorbing it saves its work."
 is_sole(node::Node, op::Symbol, uses::Uses)::Bool = node.op === op && get(uses, node, 0) == 1
@@ -11,23 +11,28 @@ function fused(op::Symbol, like::Node, args::Vector{Node}, attrs::Vector{Int} = 
 end
 
 "`(s, x)` if `node` is a number `s` times an array `x`, and has one user."
-function scaled_parts(node::Node, uses::Uses)::Union{Vector{Node},Nothing}
+function scaled_parts(node::Node, uses::Uses)::Union{Vector{Node}, Nothing}
     is_sole(node, :multiply, uses) && length(node) > 1 || return nothing
-    return length(node.args[1]) == 1 ? node.args : length(node.args[2]) == 1 ? reverse(node.args) : nothing
+    return length(node.args[1]) == 1 ?
+        node.args :
+        length(node.args[2]) == 1 ? reverse(node.args) : nothing
 end
 
 "ReLU, and the gate that its gradient is."
 function rectifiers(node::Node, ::Uses)::Node
     node.op === :select && IR.is_float(node) && IR.is_constant(node.args[2], 0) || return node
     test, x = node.args[1], node.args[3]
-    test.op === :less_equal && IR.is_constant(test.args[2], 0) && test.args[1].type === node.type || return node
-    return test.args[1] === x ? fused(:relu, node, Node[x]) : fused(:gate, node, Node[test.args[1], x])
+    test.op === :less_equal && IR.is_constant(test.args[2], 0) && test.args[1].type === node.type ||
+        return node
+    return test.args[1] === x ?
+        fused(:relu, node, Node[x]) :
+        fused(:gate, node, Node[test.args[1], x])
 end
 
 "A gate reads ReLU's result where there is one, so that its argument need not be kept."
 function share_rectifiers(roots::Vector{Node})::Vector{Node}
     rectified = Set{Node}(node.args[1] for node in IR.reachable(roots) if node.op === :relu)
-    replaced = Dict{Node,Node}()
+    replaced = Dict{Node, Node}()
     for node in IR.reachable(roots)
         args = Node[replaced[arg] for arg in node.args]
         if node.op === :gate && node.args[1] in rectified
@@ -42,8 +47,15 @@ end
 function product_layout(node::Node, uses::Uses)::Node
     node.op === :slice || (node.op === :permute && node.attrs == [2, 1]) || return node
     whole = node.args[1].dims
-    is_products(x::Node) = x.dims == whole && (is_sole(x, :matmul, uses) || (is_sole(x, :add, uses) && all(is_products, x.args)))
-    along(x::Node, axis::Int) = IR.slice(x, axis, IR.window_start(node, axis), size(node, axis), IR.window_step(node, axis))
+    is_products(x::Node) = x.dims == whole &&
+        (is_sole(x, :matmul, uses) || (is_sole(x, :add, uses) && all(is_products, x.args)))
+    along(x::Node, axis::Int) = IR.slice(
+        x,
+        axis,
+        IR.window_start(node, axis),
+        size(node, axis),
+        IR.window_step(node, axis),
+    )
     function moved(x::Node)::Node
         a, b = x.args
         x.op === :add && return IR.apply(:add, moved(a), moved(b))
@@ -68,12 +80,19 @@ function sparse_update(node::Node, uses::Uses)::Node
     node.op in (:add, :subtract) && IR.is_float(node) || return node
     for (table, change) in (node.op === :add ? [node.args, reverse(node.args)] : [node.args])
         parts = scaled_parts(change, uses)
-        scale, sparse = parts === nothing ? Node[IR.constant(node.graph, node.type, 1), change] : parts
+        scale, sparse = parts === nothing ?
+            Node[IR.constant(node.graph, node.type, 1), change] :
+            parts
         chain = scatters_onto_zeros(sparse, uses)
         !isempty(chain) && table.dims == sparse.dims == node.dims || continue
         node.op === :subtract && (scale = IR.apply(:negate, scale))
         for link in chain
-            table = IR.scatter(:scatter_add, table, link.args[2], IR.apply(:multiply, scale, link.args[3]))
+            table = IR.scatter(
+                :scatter_add,
+                table,
+                link.args[2],
+                IR.apply(:multiply, scale, link.args[3]),
+            )
         end
         return table
     end
@@ -115,7 +134,8 @@ function optimiser_steps(node::Node, uses::Uses)::Node
         parts = scaled_parts(above, uses)
         parts !== nothing && is_sole(below, :add, uses) || return node
         for (root, ϵ) in (below.args, reverse(below.args))
-            is_sole(root, :sqrt, uses) && return fused(:descend, node, Node[node.args[1]; parts; root.args[1]; ϵ])
+            is_sole(root, :sqrt, uses) &&
+                return fused(:descend, node, Node[node.args[1]; parts; root.args[1]; ϵ])
         end
     end
     return node
@@ -125,7 +145,9 @@ end
 function dot_products(node::Node, ::Uses)::Node
     node.op === :sum || return node
     x = node.args[1]
-    return x.op === :multiply && all(arg -> arg.dims == x.dims, x.args) ? fused(:dot, node, x.args) : node
+    return x.op === :multiply && all(arg -> arg.dims == x.dims, x.args) ?
+        fused(:dot, node, x.args) :
+        node
 end
 
 # What a product does besides. Its attributes list these in the order of its further arguments.
@@ -135,7 +157,12 @@ const ADDS, GATES, RECTIFIES = 1, 2, 3
 function product_epilogue(node::Node, uses::Uses)::Node
     open(x::Node) = is_sole(x, :matmul, uses) && x.dims == node.dims && all(==(ADDS), x.attrs)
     tall(x::Node) = size(x, 1) == size(node, 1)
-    extended(x::Node, more::Vector{Node}, kind::Int) = fused(:matmul, node, Node[x.args; more], Int[x.attrs; kind])
+    extended(x::Node, more::Vector{Node}, kind::Int) = fused(
+        :matmul,
+        node,
+        Node[x.args; more],
+        Int[x.attrs; kind],
+    )
     if node.op === :add
         for (x, start) in (node.args, reverse(node.args))
             open(x) && isempty(x.attrs) && tall(start) && return extended(x, Node[start], ADDS)
@@ -150,7 +177,15 @@ end
 
 function match_patterns(roots::Vector{Node})::Vector{Node}
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
-    for rule in (product_layout, sparse_update, scaled_sign, scatter_scales, dot_products, optimiser_steps, product_epilogue)
+    for rule in (
+            product_layout,
+            sparse_update,
+            scaled_sign,
+            scatter_scales,
+            dot_products,
+            optimiser_steps,
+            product_epilogue,
+        )
         roots = IR.rewrite(rule, roots)
     end
     return roots

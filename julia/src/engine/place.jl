@@ -32,23 +32,37 @@ end
 function is_carry_over(instruction::Instruction, new::Buffer, old::Buffer)::Bool
     instruction.kernel isa Copy || return false
     source, target = instruction.accesses[1].view, instruction.accesses[2].view
-    return buffer_of(source) === old && buffer_of(target) === new && is_whole(source) && is_whole(target)
+    return buffer_of(source) === old &&
+        buffer_of(target) === new &&
+        is_whole(source) &&
+        is_whole(target)
 end
 
 """
 Make `new` the next value of the state `old`. Whatever writes the state runs after all that read the
 old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
 """
-function store_state!(l::Lowering, new::View, old::View, passed::Union{View,Nothing}, dropped::Set{Instruction})::Nothing
+function store_state!(
+    l::Lowering,
+    new::View,
+    old::View,
+    passed::Union{View, Nothing},
+    dropped::Set{Instruction},
+)::Nothing
     buffer, home = buffer_of(new), buffer_of(old)
-    readers = filter(i -> any(access -> buffer_of(access.view) === home, i.accesses), l.instructions)
+    readers = filter(
+        i -> any(access -> buffer_of(access.view) === home, i.accesses),
+        l.instructions,
+    )
     carried = filter(writer -> is_carry_over(writer, buffer, home), writers_of(l, buffer))
     writers = setdiff(writers_of(l, buffer), carried)
     earlier = setdiff(readers, writers_of(l, buffer))
     blockers = passed === nothing ? earlier : Instruction[earlier; writers_of(l, buffer_of(passed))]
-    in_place =
-        buffer.slot == ARENA_SLOT &&
-        all(writer -> !(writer in readers) || can_overwrite(writer.kernel, buffer, home), writers) &&
+    in_place = buffer.slot == ARENA_SLOT &&
+        all(
+            writer -> !(writer in readers) || can_overwrite(writer.kernel, buffer, home),
+            writers,
+        ) &&
         !leads_to(writers, blockers)
     if in_place
         move_to!(buffer, home)
@@ -65,7 +79,7 @@ end
 
 "The instructions, each after all that it waits for, and otherwise in their given order."
 function in_order(instructions::Vector{Instruction})::Vector{Instruction}
-    waiting = Dict{Instruction,Int}(instruction => 0 for instruction in instructions)
+    waiting = Dict{Instruction, Int}(instruction => 0 for instruction in instructions)
     for instruction in instructions, next in unique!(instruction.followers)
         waiting[next] += 1
     end
@@ -88,7 +102,7 @@ end
 struct Code
     instructions::Vector{Instruction}
     constants::Vector{UInt8}
-    verdict::Union{Address,Nothing}
+    verdict::Union{Address, Nothing}
 end
 
 function compile_step(program::Program, width::Int)::Code
@@ -96,7 +110,10 @@ function compile_step(program::Program, width::Int)::Code
     roots = IR.roots(program)
     isempty(roots) && return Code(Instruction[], UInt8[], nothing)
     is_last = IR.input(roots[1].graph, Bool, Int[])
-    wanted = Union{Node,Nothing}[port.role === :final ? is_last : nothing for port in program.ports]
+    wanted = Union{Node, Nothing}[
+        port.role === :final ? is_last : nothing
+        for port in program.ports
+    ]
     append!(wanted, fill(nothing, length(program.checks)))
     l = Lowering(width, demand(roots, wanted), IR.use_counts(roots))
 
@@ -110,12 +127,19 @@ function compile_step(program::Program, width::Int)::Code
     verdict = passed = nothing
     if !isempty(program.checks)
         result = temporary(l, Bool, [VERDICT_BYTES])
-        emit!(l, verdict_instruction(result, View[view_of(l, check.flag) for check in program.checks]), nothing)
+        emit!(
+            l,
+            verdict_instruction(result, View[view_of(l, check.flag) for check in program.checks]),
+            nothing,
+        )
         verdict, passed = result.address, dense_view(passed_flag(result.address), Bool, Int[])
     end
     states = findall(port -> port.role === :state && port.update !== port.node, program.ports)
     outputs = findall(IR.is_output, program.ports)
-    results = Dict{Int,View}(i => own_buffer!(l, program.ports[i].update) for i in Int[states; outputs])
+    results = Dict{Int, View}(
+        i => own_buffer!(l, program.ports[i].update)
+        for i in Int[states; outputs]
+    )
     resolve_guards!(l)
 
     dropped = Set{Instruction}()

@@ -15,21 +15,31 @@ end
 "Cut each lane where it waits for another, or another waits for it."
 function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
     count = maximum(part -> part.lane, parts; init = 1)
-    position = Dict{Part,Int}(part => i for (i, part) in enumerate(parts))
-    seen, waits, awaited = zeros(Int, count, count), Dict{Part,Vector{Part}}(), Set{Part}()
+    position = Dict{Part, Int}(part => i for (i, part) in enumerate(parts))
+    seen, waits, awaited = zeros(Int, count, count), Dict{Part, Vector{Part}}(), Set{Part}()
     for part in parts
         latest = zeros(Int, count)
-        foreach(input -> latest[input.lane] = max(latest[input.lane], position[input]), keys(part.inputs))
-        news = Int[lane for lane in 1:count if lane != part.lane && latest[lane] > seen[lane, part.lane]]
+        foreach(
+            input -> latest[input.lane] = max(latest[input.lane], position[input]),
+            keys(part.inputs),
+        )
+        news = Int[
+            lane
+            for lane in 1:count
+            if lane != part.lane && latest[lane] > seen[lane, part.lane]
+        ]
         seen[news, part.lane] = latest[news]
         waits[part] = parts[latest[news]]
         union!(awaited, waits[part])
     end
-    lanes, job_of, closed = Vector{Job}[Job[] for _ in 1:count], Dict{Part,Int}(), trues(count)
+    lanes, job_of, closed = Vector{Job}[Job[] for _ in 1:count], Dict{Part, Int}(), trues(count)
     for part in parts
         lane, instruction = lanes[part.lane], part.instruction
         if closed[part.lane] || !isempty(waits[part])
-            push!(lane, Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], Call[]))
+            push!(
+                lane,
+                Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], Call[]),
+            )
         end
         push!(lane[end].calls, Call(instruction.kernel, part.from, part.to, instruction.conditions))
         job_of[part], closed[part.lane] = length(lane), part in awaited
@@ -46,9 +56,9 @@ mutable struct Lane
     const jobs::Vector{Job}
     const frame::Frame
     # The padding keeps `progress` on a cache line of its own.
-    const before::NTuple{8,Int}
+    const before::NTuple{8, Int}
     @atomic progress::Int
-    const after::NTuple{8,Int}
+    const after::NTuple{8, Int}
 end
 
 const STEP_SHIFT = 24
@@ -58,7 +68,7 @@ mutable struct Workspace
     const memory::Vector{UInt8}
     const bases::Vector{Ptr{UInt8}}
     const lanes::Vector{Lane}
-    "Lanes whose own thread has not been keeping up."
+    # Lanes whose own thread has not been keeping up.
     const neglected::Vector{Bool}
     "What a lane's count of steps must be less by, to give the step within the run."
     origin::Int
@@ -73,7 +83,7 @@ struct Plan
     arena_bytes::Int
     scratch_bytes::Int
     constants::Vector{UInt8}
-    verdict::Union{Address,Nothing}
+    verdict::Union{Address, Nothing}
     idle::Vector{Workspace}
     lock::Threads.SpinLock
 end
@@ -86,21 +96,36 @@ Plan a program that has no underived gradients, for at most `threads` threads an
 """
 function Plan(program::Program; threads::Int = default_threads(), width::Int = native_width())
     width in WIDTHS || throw(HotLoopError("width is $width, but it must be one of $WIDTHS."))
-    1 <= threads <= MAX_THREADS || throw(HotLoopError("threads is $threads, but it must be from 1 to $MAX_THREADS."))
+    1 <= threads <= MAX_THREADS ||
+        throw(HotLoopError("threads is $threads, but it must be from 1 to $MAX_THREADS."))
     code = compile_step(program, width)
     parts = best_schedule(code.instructions, threads_allowed() ? threads : 1)
     arena_bytes = lay_out_arena!(parts, code.verdict === nothing ? nothing : code.verdict.buffer)
     if arena_bytes > memory_limit()
-        throw(HotLoopError("The program needs $(Base.format_bytes(arena_bytes)) to work in, which is more than this machine has."))
+        throw(HotLoopError(
+            "The program needs $(Base.format_bytes(arena_bytes)) to work in, which is more than this machine has.",
+        ))
     end
     # Kernels are compiled now, and not in the middle of a step on some other thread.
     for type in unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
         precompile(perform, (type, Call, Frame))
     end
-    scratch = round_up(maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0), CACHE_LINE)
+    scratch = round_up(
+        maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0),
+        CACHE_LINE,
+    )
     # Buffers that now share a block must take turns.
     lanes = jobs_of(find_inputs!(parts))
-    return Plan(lanes, length(program.ports), arena_bytes, scratch, code.constants, code.verdict, Workspace[], Threads.SpinLock())
+    return Plan(
+        lanes,
+        length(program.ports),
+        arena_bytes,
+        scratch,
+        code.constants,
+        code.verdict,
+        Workspace[],
+        Threads.SpinLock(),
+    )
 end
 
 function Workspace(plan::Plan)
@@ -108,10 +133,18 @@ function Workspace(plan::Plan)
     memory = zeros(UInt8, 2CACHE_LINE + plan.arena_bytes + count * plan.scratch_bytes)
     start = pointer(memory) + mod(-Int(pointer(memory)), CACHE_LINE)
     bases = fill(Ptr{UInt8}(C_NULL), port_slot(plan.ports))
-    bases[LAST_STEP_SLOT], bases[ARENA_SLOT], bases[CONSTANT_SLOT] = start, start + CACHE_LINE, pointer(plan.constants)
+    bases[LAST_STEP_SLOT], bases[ARENA_SLOT], bases[CONSTANT_SLOT] = start,
+        start + CACHE_LINE,
+        pointer(plan.constants)
     scratch = bases[ARENA_SLOT] + plan.arena_bytes
     lanes = Lane[
-        Lane(jobs, Frame(pointer(bases), scratch + (i - 1) * plan.scratch_bytes, 0), padding, 0, padding)
+        Lane(
+            jobs,
+            Frame(pointer(bases), scratch + (i - 1) * plan.scratch_bytes, 0),
+            padding,
+            0,
+            padding,
+        )
         for (i, jobs) in enumerate(plan.lanes)
     ]
     return Workspace(memory, bases, lanes, fill(false, count), 0, 0)

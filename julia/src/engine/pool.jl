@@ -13,7 +13,7 @@ end
 "One run at a time has the workers. Another, meanwhile, does all its lanes on its own thread."
 mutable struct Pool
     const workers::Vector{Worker}
-    @atomic work::Union{Workspace,Nothing}
+    @atomic work::Union{Workspace, Nothing}
 end
 
 const POOL = Pool(Worker[], nothing)
@@ -25,7 +25,7 @@ const POOL = Pool(Worker[], nothing)
     return nothing
 end
 
-function has_lane(worker::Worker, work::Union{Workspace,Nothing})::Bool
+function has_lane(worker::Worker, work::Union{Workspace, Nothing})::Bool
     return work !== nothing && worker.lane <= length(work.lanes)
 end
 
@@ -63,8 +63,7 @@ function start_worker()::Bool
     worker, thread = Worker(length(POOL.workers) + 2, Libc.malloc(256), false), Ref{UInt}(0)
     push!(POOL.workers, worker)
     entry = @cfunction(work_forever, Cvoid, (Ptr{Cvoid},))
-    started =
-        ccall(:uv_sem_init, Cint, (Ptr{Cvoid}, Cuint), worker.semaphore, 0) == 0 &&
+    started = ccall(:uv_sem_init, Cint, (Ptr{Cvoid}, Cuint), worker.semaphore, 0) == 0 &&
         ccall(:uv_thread_create, Cint, (Ptr{UInt}, Ptr{Cvoid}, Any), thread, entry, worker) == 0
     started || Libc.free(pop!(POOL.workers).semaphore)
     return started
@@ -75,7 +74,7 @@ function enlist_workers(work::Workspace)::Bool
     length(work.lanes) > 1 && (@atomicreplace POOL.work nothing => work).success || return false
     for lane in 2:length(work.lanes)
         lane - 1 <= length(POOL.workers) || start_worker() || break
-        worker = POOL.workers[lane-1]
+        worker = POOL.workers[lane - 1]
         if (@atomic worker.asleep) && (@atomicswap worker.asleep = false)
             ccall(:uv_sem_post, Cvoid, (Ptr{Cvoid},), worker.semaphore)
         end

@@ -1,10 +1,16 @@
 # The one dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
-@noinline perform(kernel::Kernel, call::Call, frame::Frame)::Nothing = execute(kernel, frame, call.from, call.to)
+@noinline perform(kernel::Kernel, call::Call, frame::Frame)::Nothing = execute(
+    kernel,
+    frame,
+    call.from,
+    call.to,
+)
 
 function holds(conditions::Vector{Condition}, frame::Frame)::Bool
     for condition in conditions
         # A flag that was itself skipped holds any byte.
-        (unsafe_load(locate(UInt8, frame, condition.address)) != 0) == condition.expected || return false
+        (unsafe_load(locate(UInt8, frame, condition.address)) != 0) == condition.expected ||
+            return false
     end
     return true
 end
@@ -27,7 +33,9 @@ function advance!(work::Workspace, index::Int)::Bool
     for call in job.calls
         holds(call.conditions, frame) && perform(call.kernel, call, frame)
     end
-    @atomic :release lane.progress = number == length(lane.jobs) ? (step + 1) << STEP_SHIFT : progress + 2
+    @atomic :release lane.progress = number == length(lane.jobs) ?
+        (step + 1) << STEP_SHIFT :
+        progress + 2
     return true
 end
 
@@ -49,7 +57,8 @@ function finish_step!(work::Workspace, alone::Bool)::Nothing
         waited = time_ns() - since
         for index in 2:length(work.lanes)
             isodd(@atomic :monotonic work.lanes[index].progress) && (work.neglected[index] = false)
-            if (alone || work.neglected[index] || waited > PATIENCE_NANOSECONDS) && advance!(work, index)
+            if (alone || work.neglected[index] || waited > PATIENCE_NANOSECONDS) &&
+                    advance!(work, index)
                 work.neglected[index], since = true, UInt64(0)
             end
         end

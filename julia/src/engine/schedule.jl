@@ -11,8 +11,8 @@ mutable struct Part
     const from::Int
     const to::Int
     const cost::Float64
-    "The parts that it must wait for, with the bytes that it gets from each."
-    const inputs::Dict{Part,Int}
+    # The parts that it must wait for, with the bytes that it gets from each.
+    const inputs::Dict{Part, Int}
     lane::Int
     start::Float64
     finish::Float64
@@ -22,7 +22,10 @@ function parts_of(instruction::Instruction, count::Int)::Vector{Part}
     units = instruction.units
     count = min(count, units)
     cost = instruction.setup + instruction.cost / count
-    return Part[Part(instruction, (i - 1) * units ÷ count, i * units ÷ count, cost, Dict(), 1, 0, 0) for i in 1:count]
+    return Part[
+        Part(instruction, (i - 1) * units ÷ count, i * units ÷ count, cost, Dict(), 1, 0, 0)
+        for i in 1:count
+    ]
 end
 
 struct Touch
@@ -33,14 +36,15 @@ end
 
 "Make each part wait for the earlier ones that touch the same memory, unless both only read it."
 function find_inputs!(parts::Vector{Part})::Vector{Part}
-    history = Dict{Tuple{Int,Int},Vector{Touch}}()
+    history = Dict{Tuple{Int, Int}, Vector{Touch}}()
     for part in parts
         empty!(part.inputs)
         for access in part.instruction.accesses
             buffer, bytes = buffer_of(access.view), footprint(access, part.from, part.to)
             touches = get!(() -> Touch[], history, (buffer.slot, buffer.offset))
             for old in touches
-                (old.writes || access.writes) && old.part.instruction !== part.instruction || continue
+                (old.writes || access.writes) && old.part.instruction !== part.instruction ||
+                    continue
                 shared = length(intersect(old.bytes, bytes))
                 shared > 0 || continue
                 # No kernel moves more than its time allows, whatever range its accesses span.
@@ -54,12 +58,13 @@ function find_inputs!(parts::Vector{Part})::Vector{Part}
 end
 
 "For each lane: when a part's inputs would be there, and what fetching them would cost."
-function arrivals(part::Part, lanes::Int)::Vector{Tuple{Float64,Float64}}
+function arrivals(part::Part, lanes::Int)::Vector{Tuple{Float64, Float64}}
     return map(1:lanes) do lane
         ready, fetch = 0.0, 0.0
         for (input, bytes) in part.inputs
             foreign = input.lane != lane
-            ready, fetch = max(ready, input.finish + foreign * SIGNAL_COST), fetch + foreign * bytes * BYTE_COST
+            ready, fetch = max(ready, input.finish + foreign * SIGNAL_COST),
+                fetch + foreign * bytes * BYTE_COST
         end
         return ready, fetch
     end
@@ -70,14 +75,17 @@ Give each part a lane and a time, and return them by time. Next is always the pa
 longest way still to go, less the time at which it could start (Sih and Lee 1993).
 """
 function deal!(parts::Vector{Part}, lanes::Int)::Vector{Part}
-    index = Dict{Part,Int}(part => i for (i, part) in enumerate(parts))
+    index = Dict{Part, Int}(part => i for (i, part) in enumerate(parts))
     followers, remaining = Vector{Int}[Int[] for _ in parts], Float64[part.cost for part in parts]
     for i in length(parts):-1:1, input in keys(parts[i].inputs)
         push!(followers[index[input]], i)
         remaining[index[input]] = max(remaining[index[input]], input.cost + remaining[i])
     end
     waiting, free_at, dealt = Int[length(part.inputs) for part in parts], zeros(lanes), Part[]
-    ready = Pair{Int,Vector{Tuple{Float64,Float64}}}[i => arrivals(parts[i], lanes) for i in findall(==(0), waiting)]
+    ready = Pair{Int, Vector{Tuple{Float64, Float64}}}[
+        i => arrivals(parts[i], lanes)
+        for i in findall(==(0), waiting)
+    ]
     while !isempty(ready)
         best, choice, lane = -Inf, 0, 0
         for (r, (i, options)) in enumerate(ready), (l, (at, fetch)) in enumerate(options)
@@ -99,20 +107,34 @@ end
 
 duration(parts::Vector{Part})::Float64 = maximum(part -> part.finish, parts; init = 0.0)
 
-function schedule_with(instructions::Vector{Instruction}, divided::Set{Instruction}, lanes::Int)::Vector{Part}
+function schedule_with(
+    instructions::Vector{Instruction},
+    divided::Set{Instruction},
+    lanes::Int,
+)::Vector{Part}
     parts = Part[]
-    foreach(instruction -> append!(parts, parts_of(instruction, instruction in divided ? lanes : 1)), instructions)
+    foreach(
+        instruction -> append!(parts, parts_of(instruction, instruction in divided ? lanes : 1)),
+        instructions,
+    )
     return deal!(find_inputs!(parts), lanes)
 end
 
 "The instructions during which the other lanes are mostly idle."
 function lonely(parts::Vector{Part}, lanes::Int)::Vector{Instruction}
-    overlap(a::Part, b::Part) = a === b ? 0.0 : max(0.0, min(a.finish, b.finish) - max(a.start, b.start))
+    overlap(a::Part, b::Part) = a === b ?
+        0.0 :
+        max(0.0, min(a.finish, b.finish) - max(a.start, b.start))
     company(a::Part) = sum(b -> overlap(a, b), parts) / ((lanes - 1) * (a.finish - a.start))
-    return Instruction[part.instruction for part in parts if is_divisible(part.instruction) && company(part) < 0.6]
+    return Instruction[
+        part.instruction
+        for part in parts
+        if is_divisible(part.instruction) && company(part) < 0.6
+    ]
 end
 
-is_divisible(instruction::Instruction)::Bool = instruction.units > 1 && instruction.cost > 10SIGNAL_COST
+is_divisible(instruction::Instruction)::Bool = instruction.units > 1 &&
+    instruction.cost > 10SIGNAL_COST
 
 "The best schedule found for a number of lanes: dividing nothing, what runs alone, or all that is large."
 function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Vector{Part}

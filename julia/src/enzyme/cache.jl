@@ -9,13 +9,13 @@ function cache_path(request::String)::String
 end
 
 "The checksum covers the file's name too, so an entry under another's name counts as damaged."
-entry_header(path::String, text::String)::String =
-    CACHE_HEADER * bytes2hex(sha256(basename(path) * text))
+entry_header(path::String, text::String)::String = CACHE_HEADER *
+    bytes2hex(sha256(basename(path) * text))
 
 is_file_error(error)::Bool = error isa SystemError || error isa Base.IOError
 
 "The cached derivative, or `nothing` if it is missing or damaged."
-function read_entry(path::String)::Union{String,Nothing}
+function read_entry(path::String)::Union{String, Nothing}
     try
         isfile(path) || return nothing
         header, text = open(io -> (readline(io), read(io, String)), path)
@@ -44,7 +44,7 @@ end
 "What Enzyme makes of each module. One child process serves all that are not cached."
 function derived_modules(requests::Vector{String})::Vector{String}
     paths = String[cache_path(request) for request in requests]
-    texts = Union{String,Nothing}[read_entry(path) for path in paths]
+    texts = Union{String, Nothing}[read_entry(path) for path in paths]
     absent = findall(isnothing, texts)
     if !isempty(absent)
         for (i, text) in zip(absent, run_enzyme(requests[absent]))

@@ -1,6 +1,5 @@
 # Enzyme's own algebraic optimiser is left out: it brings in operations that no back end here needs.
-const ENZYME_PIPELINE =
-    "inline,enzyme{postpasses=\"arith-raise{stablehlo=true},canonicalize,cse," *
+const ENZYME_PIPELINE = "inline,enzyme{postpasses=\"arith-raise{stablehlo=true},canonicalize,cse," *
     "remove-unnecessary-enzyme-ops,enzyme-simplify-math,canonicalize,cse\"}," *
     "inline,canonicalize,cse,symbol-dce,strip-debuginfo"
 
@@ -17,7 +16,7 @@ end
 Run `child` on `request`, and return the process, its output and its errors. `run` with buffers would
 throw if the child ended before reading, and on Julia 1.10 may return before they are filled.
 """
-function converse(child::Cmd, request::String)::Tuple{Base.Process,String,String}
+function converse(child::Cmd, request::String)::Tuple{Base.Process, String, String}
     input, output, errors = Pipe(), Pipe(), Pipe()
     process = run(pipeline(child; stdin = input, stdout = output, stderr = errors); wait = false)
     foreach(close, (input.out, output.in, errors.in))
@@ -48,11 +47,11 @@ function run_enzyme(modules::Vector{String}, command::Cmd = enzyme_command())::V
         error isa Base.IOError || rethrow()
         throw(HotLoopError("Enzyme could not be run: $(error.msg)"))
     end
-    derived = String.(split(reply, '\0')[1:(end-1)])
+    derived = String.(split(reply, '\0')[1:(end - 1)])
     # A pass that fails may say nothing, and return the module as it was.
     if !success(process) || length(derived) != length(modules) || any(contains("enzyme."), derived)
-        ending =
-            process.termsignal != 0 ? "crashed with signal $(process.termsignal)" :
+        ending = process.termsignal != 0 ?
+            "crashed with signal $(process.termsignal)" :
             "could not differentiate the function"
         throw(HotLoopError(rstrip("Enzyme $ending.\n$(last(log, 2000))")))
     end

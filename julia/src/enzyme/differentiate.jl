@@ -13,8 +13,8 @@ it needs, and that merges with the one already in the graph.
 function differentiate(roots::Vector{Node})::Vector{Node}
     objectives = IR.Objective[node.value for node in IR.reachable(roots) if node.op === :gradient]
     texts = derived_modules(String[enzyme_request(objective) for objective in objectives])
-    derivatives = IdDict{IR.Objective,IR.Body}(zip(objectives, map(IR.parse_stablehlo, texts)))
-    inlined = Dict{Node,Vector{Node}}()
+    derivatives = IdDict{IR.Objective, IR.Body}(zip(objectives, map(IR.parse_stablehlo, texts)))
+    inlined = Dict{Node, Vector{Node}}()
     return IR.rewrite(roots) do node, _
         if node.op === :gradient
             inlined[node] = IR.inline(derivatives[node.value], node.args)

@@ -23,8 +23,11 @@ function reduce_along(op::Symbol, x::Node, axes::Vector{Int})::Node
     return reduce_along(op, intern(x.graph, op, Node[x], x.type, dims), axes)
 end
 
-reduced_axes(node::Node)::Vector{Int} =
-    Int[axis for (axis, n) in enumerate(node.args[1].dims) if n != size(node, axis)]
+reduced_axes(node::Node)::Vector{Int} = Int[
+    axis
+    for (axis, n) in enumerate(node.args[1].dims)
+    if n != size(node, axis)
+]
 
 "Columns `ids` of a matrix. An id out of range reads the nearest column."
 function gather(table::Node, ids::Node)::Node

@@ -33,11 +33,12 @@ apply(op::Symbol, x::Node)::Node = apply(op, Node[x])
 apply(op::Symbol, x::Node, y::Node)::Node = apply(op, Node[x, y])
 apply(op::Symbol, x::Node, y::Real)::Node = apply(op, x, constant(x.graph, x.type, y))
 
-simplified(op::Symbol, x::Node)::Union{Node,Nothing} =
-    op === :negate && x.op === :negate ? x.args[1] : nothing
+simplified(op::Symbol, x::Node)::Union{Node, Nothing} = op === :negate && x.op === :negate ?
+    x.args[1] :
+    nothing
 
 # Every rule keeps NaN and infinity, so `x * 0` and `x - x` stay. Only a zero's sign may change.
-function simplified(op::Symbol, x::Node, y::Node)::Union{Node,Nothing}
+function simplified(op::Symbol, x::Node, y::Node)::Union{Node, Nothing}
     for (a, b) in (op in COMMUTATIVE ? [(x, y), (y, x)] : [(x, y)])
         op in (:add, :subtract, :or, :xor) && is_constant(b, 0) && return a
         op in (:multiply, :divide, :power) && is_constant(b, 1) && return a

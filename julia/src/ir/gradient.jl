@@ -14,7 +14,7 @@ end
 
 "The results of `body` on `args`, built in the arguments' graph."
 function inline(body::Body, args::Vector{Node})::Vector{Node}
-    return substitute(args[1].graph, body.results, Dict{Node,Node}(zip(body.parameters, args)))
+    return substitute(args[1].graph, body.results, Dict{Node, Node}(zip(body.parameters, args)))
 end
 
 "`x`, marked as something to differentiate by."
@@ -46,11 +46,11 @@ parameters, so Enzyme sees few kinds of operation, and one cached derivative ser
 function gradients(loss::Node, variables::Vector{Node})::Vector{Node}
     graph, inner, path = loss.graph, Graph(), active_path(loss, variables)
     reached = filter(in(Set(path)), variables)
-    result = Dict{Node,Node}(x => constant(graph, x.type, 0, x.dims) for x in variables)
+    result = Dict{Node, Node}(x => constant(graph, x.type, 0, x.dims) for x in variables)
     isempty(reached) && return Node[result[x] for x in variables]
 
     args = copy(reached)
-    copies = Dict{Node,Node}(x => input(inner, x.type, x.dims) for x in reached)
+    copies = Dict{Node, Node}(x => input(inner, x.type, x.dims) for x in reached)
     for node in path
         haskey(copies, node) && continue
         if node.op === :scatter
@@ -65,8 +65,11 @@ function gradients(loss::Node, variables::Vector{Node})::Vector{Node}
         inside = Node[copies[arg] for arg in node.args]
         copies[node] = node.op === :variable ? inside[1] : rebuild(inner, node, inside)
     end
-    objective = Objective(Body(Node[copies[arg] for arg in args], Node[copies[loss]]), length(reached))
-    merge!(result, Dict{Node,Node}(zip(reached, gradient_call(objective, args))))
+    objective = Objective(
+        Body(Node[copies[arg] for arg in args], Node[copies[loss]]),
+        length(reached),
+    )
+    merge!(result, Dict{Node, Node}(zip(reached, gradient_call(objective, args))))
     return Node[result[x] for x in variables]
 end
 
@@ -74,6 +77,7 @@ function gradient_call(objective::Objective, args::Vector{Node})::Vector{Node}
     graph = args[1].graph
     call = intern(graph, :gradient, args, args[1].type, Int[], serial(graph), objective)
     return Node[
-        intern(graph, :result, Node[call], args[i].type, args[i].dims, [i]) for i in 1:objective.active
+        intern(graph, :result, Node[call], args[i].type, args[i].dims, [i])
+        for i in 1:objective.active
     ]
 end

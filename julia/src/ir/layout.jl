@@ -23,16 +23,23 @@ end
 
 "Axis `i` of the result is axis `order[i]` of `x`."
 function permute(x::Node, order::Vector{Int})::Node
-    order = Int[order; (length(order)+1):length(x.dims)]
+    order = Int[order; (length(order) + 1):length(x.dims)]
     dims = Int[size(x, axis) for axis in order]
     if is_uniform(x) || issorted(Int[axis for axis in order if size(x, axis) > 1])
         return reshape_to(x, dims)
     end
     if x.op === :permute
-        inner = Int[x.attrs; (length(x.attrs)+1):length(order)]
-        return permute(x.args[1], inner[Int[order; (length(order)+1):length(inner)]])
+        inner = Int[x.attrs; (length(x.attrs) + 1):length(order)]
+        return permute(x.args[1], inner[Int[order; (length(order) + 1):length(inner)]])
     end
-    return intern(x.graph, :permute, Node[x], x.type, dims, order[1:findlast(order .!= eachindex(order))])
+    return intern(
+        x.graph,
+        :permute,
+        Node[x],
+        x.type,
+        dims,
+        order[1:findlast(order .!= eachindex(order))],
+    )
 end
 
 transposed(x::Node)::Node = permute(x, [2, 1])

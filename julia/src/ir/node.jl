@@ -3,7 +3,7 @@ const ELEMENT_TYPES = (Bool, Int32, Int64, Float32, Float64)
 const Shape = Vector{Int}
 
 struct NodeTable{N}
-    nodes::Dict{Tuple{Symbol,DataType,Vector{Int}},N}
+    nodes::Dict{Tuple{Symbol, DataType, Vector{Int}}, N}
 end
 
 "One value of a graph. Nodes never change, and a node's `id` is greater than its arguments'."
@@ -21,7 +21,7 @@ end
 "The nodes made so far. Equal operations on equal arguments are one node."
 const Graph = NodeTable{Node}
 
-Graph() = Graph(Dict{Tuple{Symbol,DataType,Vector{Int}},Node}())
+Graph() = Graph(Dict{Tuple{Symbol, DataType, Vector{Int}}, Node}())
 
 Base.hash(node::Node, seed::UInt) = hash(node.id, seed)
 Base.length(node::Node) = prod(node.dims)
@@ -47,7 +47,9 @@ function intern(
     @nospecialize(value = nothing),
 )::Node
     if any(arg -> arg.graph !== graph, args)
-        throw(HotLoopError("A traced value was kept from another compilation and used in this one."))
+        throw(HotLoopError(
+            "A traced value was kept from another compilation and used in this one.",
+        ))
     end
     dims = trimmed(dims)
     key = Int[length(args); length(dims); Int[arg.id for arg in args]; dims; attrs]
@@ -65,9 +67,16 @@ function input(graph::Graph, type::DataType, dims::Shape)::Node
 end
 
 "A constant with every element equal to `value`."
-function constant(graph::Graph, type::DataType, @nospecialize(value::Real), dims::Shape = Int[])::Node
+function constant(
+    graph::Graph,
+    type::DataType,
+    @nospecialize(value::Real),
+    dims::Shape = Int[],
+)::Node
     number = convert(type, value)
-    bits = number isa AbstractFloat ? reinterpret(Int64, Float64(number)::Float64) : Int64(number)::Int64
+    bits = number isa AbstractFloat ?
+        reinterpret(Int64, Float64(number)::Float64) :
+        Int64(number)::Int64
     return broadcast_to(intern(graph, :constant, Node[], type, Int[], [bits], number), dims)
 end
 
@@ -78,8 +87,9 @@ function constant(graph::Graph, @nospecialize(values::Array))::Node
 end
 
 "`0, 1, 2, …` in memory order."
-iota(graph::Graph, dims::Shape)::Node =
-    prod(dims) == 1 ? constant(graph, Int64, 0) : intern(graph, :iota, Node[], Int64, dims)
+iota(graph::Graph, dims::Shape)::Node = prod(dims) == 1 ?
+    constant(graph, Int64, 0) :
+    intern(graph, :iota, Node[], Int64, dims)
 
 unbroadcast(node::Node)::Node = node.op === :broadcast ? node.args[1] : node
 

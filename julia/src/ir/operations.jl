@@ -37,22 +37,22 @@ const MIX_SECOND = 0x94d049bb133111eb % Int64
     return xor(z, z >>> 31)
 end
 
-nan_if(outside::Bool, f::F, x::T) where {F,T} = outside ? T(NaN) : f(x)
+nan_if(outside::Bool, f::F, x::T) where {F, T} = outside ? T(NaN) : f(x)
 real_log(x::AbstractFloat) = nan_if(x < 0, log, x)
 real_log1p(x::AbstractFloat) = nan_if(x < -1, log1p, x)
 real_sqrt(x::AbstractFloat) = nan_if(x < 0, sqrt, x)
 real_sin(x::AbstractFloat) = nan_if(isinf(x), sin, x)
 real_cos(x::AbstractFloat) = nan_if(isinf(x), cos, x)
-function real_pow(x::T, y::T) where {T<:AbstractFloat}
+function real_pow(x::T, y::T) where {T <: AbstractFloat}
     return T(ccall((:pow, Base.Math.libm), Float64, (Float64, Float64), x, y))
 end
 
 # Division by zero and overflow give XLA's results.
-quotient(x::T, y::T) where {T<:Integer} = y == 0 ? -one(T) : y == -1 ? -x : div(x, y)
-remainder(x::T, y::T) where {T<:Integer} = y == 0 ? x : y == -1 ? zero(T) : rem(x, y)
-shift_right(x::T, by::T) where {T<:Integer} = x >>> unsigned(by)
+quotient(x::T, y::T) where {T <: Integer} = y == 0 ? -one(T) : y == -1 ? -x : div(x, y)
+remainder(x::T, y::T) where {T <: Integer} = y == 0 ? x : y == -1 ? zero(T) : rem(x, y)
+shift_right(x::T, by::T) where {T <: Integer} = x >>> unsigned(by)
 
-const OPERATIONS = Dict{Symbol,Operation}(
+const OPERATIONS = Dict{Symbol, Operation}(
     :add => Operation("stablehlo.add", 2, NUMBERS, +),
     :subtract => Operation("stablehlo.subtract", 2, NUMBERS, -),
     :multiply => Operation("stablehlo.multiply", 2, NUMBERS, *),

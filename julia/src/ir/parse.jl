@@ -11,7 +11,9 @@ struct Statement
     dims::Shape
 end
 
-unreadable(text::AbstractString) = HotLoopError("Cannot read this StableHLO: $(first(strip(text), 400))")
+unreadable(text::AbstractString) = HotLoopError(
+    "Cannot read this StableHLO: $(first(strip(text), 400))",
+)
 
 function captured(pattern::Regex, text::String)::Vector{String}
     found = match(pattern, text)
@@ -19,9 +21,12 @@ function captured(pattern::Regex, text::String)::Vector{String}
     return String[something(group, "") for group in found.captures]
 end
 
-integers(text::AbstractString)::Vector{Int} = Int[parse(Int, m.match) for m in eachmatch(r"-?\d+", text)]
+integers(text::AbstractString)::Vector{Int} = Int[
+    parse(Int, m.match)
+    for m in eachmatch(r"-?\d+", text)
+]
 
-function parse_type(text::String)::Tuple{DataType,Shape}
+function parse_type(text::String)::Tuple{DataType, Shape}
     dims, element = captured(r"tensor<((?:\d+x)*)(\w+)>[^<]*$", text)
     type = findfirst(==(element), TYPE_NAMES)
     type === nothing && throw(unreadable(text))
@@ -29,7 +34,10 @@ function parse_type(text::String)::Tuple{DataType,Shape}
 end
 
 "A list with one entry per axis, in column-major order."
-per_axis(pattern::Regex, s::Statement)::Vector{Int} = reverse!(integers(captured(pattern, s.text)[1]))
+per_axis(pattern::Regex, s::Statement)::Vector{Int} = reverse!(integers(captured(
+    pattern,
+    s.text,
+)[1]))
 
 "A list of axes of a value of rank `rank`, as column-major axes."
 axes_of(pattern::Regex, s::Statement, rank::Int)::Vector{Int} = rank .- per_axis(pattern, s)
@@ -45,10 +53,11 @@ function parse_constant(graph::Graph, s::Statement)::Node
 end
 
 function parse_dot(s::Statement)::Node
-    function paired(pattern::Regex)::Tuple{Vector{Int},Vector{Int}}
+    function paired(pattern::Regex)::Tuple{Vector{Int}, Vector{Int}}
         occursin(pattern, s.text) || return Int[], Int[]
         left, right = captured(pattern, s.text)
-        return length(s.shapes[2]) .- reverse!(integers(right)), length(s.shapes[1]) .- reverse!(integers(left))
+        return length(s.shapes[2]) .- reverse!(integers(right)),
+            length(s.shapes[1]) .- reverse!(integers(left))
     end
     a_batch, b_batch = paired(r"batching_dims = \[(.*?)\] x \[(.*?)\]")
     a_summed, b_summed = paired(r"contracting_dims = \[(.*?)\] x \[(.*?)\]")
@@ -58,7 +67,8 @@ function parse_dot(s::Statement)::Node
         dims = Int[prod(Int[size(x, axis) for axis in group]) for group in groups]
         return reshape_to(permute(x, reduce(vcat, groups)), dims)
     end
-    a, b = grouped(s.args[2], [a_free, a_summed, a_batch]), grouped(s.args[1], [b_summed, b_free, b_batch])
+    a, b = grouped(s.args[2], [a_free, a_summed, a_batch]),
+        grouped(s.args[1], [b_summed, b_free, b_batch])
     return reshape_to(matmul(a, b), s.dims)
 end
 
@@ -89,7 +99,8 @@ function parse_indexed(s::Statement)::Node
         return gather(table, ids)
     elseif s.name == "stablehlo.scatter" && occursin("<$SCATTER_AXES>", s.text)
         old, new, region = captured(r"\^bb0\((%\w+): \S+, (%\w+): \S+\):\s*(.*)"s, s.text)
-        startswith(region, "stablehlo.return $new ") && return scatter(:scatter, table, ids, s.args[3])
+        startswith(region, "stablehlo.return $new ") &&
+            return scatter(:scatter, table, ids, s.args[3])
         sum = match(r"^(%\w+) = stablehlo.add (%\w+), (%\w+) : \S+\s+stablehlo.return \1 ", region)
         if sum !== nothing && issetequal(sum.captures[2:3], [old, new])
             return scatter(:scatter_add, table, ids, s.args[3])
@@ -103,10 +114,19 @@ function parse_layout(s::Statement)::Node
     name == "stablehlo.reshape" && return reshape_to(x, s.dims)
     name == "stablehlo.broadcast_in_dim" && return parse_broadcast(s)
     name == "stablehlo.transpose" && return permute(x, axes_of(r"dims = \[(.*?)\]", s, rank))
-    name == "stablehlo.concatenate" && return concatenate(s.args, only(axes_of(r"dim = (\d+)", s, rank)))
+    name == "stablehlo.concatenate" &&
+        return concatenate(s.args, only(axes_of(r"dim = (\d+)", s, rank)))
     if name == "stablehlo.slice"
-        ranges = reverse!(map(integers, split(captured(r"\[(.*?)\]", s.text)[1], ","; keepempty = false)))
-        return slice(x, Int[range[1] for range in ranges], Int[get(range, 3, 1) for range in ranges], s.dims)
+        ranges = reverse!(map(
+            integers,
+            split(captured(r"\[(.*?)\]", s.text)[1], ","; keepempty = false),
+        ))
+        return slice(
+            x,
+            Int[range[1] for range in ranges],
+            Int[get(range, 3, 1) for range in ranges],
+            s.dims,
+        )
     elseif name == "stablehlo.reverse"
         for axis in axes_of(r"dims = \[(.*?)\]", s, rank)
             x = slice(x, axis, s.dims[axis] - 1, s.dims[axis], -1)
@@ -141,7 +161,7 @@ end
 function parse_stablehlo(text::String)::Body
     text = replace(text, r" loc\([^()]*\)" => "")
     signature, code = captured(r"func\.func (?:private )?@main\((.*?)\)[^\n]*\{\n(.*)"s, text)
-    graph, values, parameters = Graph(), Dict{String,Tuple{Node,Shape}}(), Node[]
+    graph, values, parameters = Graph(), Dict{String, Tuple{Node, Shape}}(), Node[]
     for found in eachmatch(r"(%\w+): (tensor<\w+>)", signature)
         type, dims = parse_type(String(found[2]))
         push!(parameters, input(graph, type, dims))

@@ -1,7 +1,12 @@
 # Graphs as StableHLO text. StableHLO is row-major, so every list of axes is written in reverse.
 
-const TYPE_NAMES =
-    Dict{DataType,String}(Bool => "i1", Int32 => "i32", Int64 => "i64", Float32 => "f32", Float64 => "f64")
+const TYPE_NAMES = Dict{DataType, String}(
+    Bool => "i1",
+    Int32 => "i32",
+    Int64 => "i64",
+    Float32 => "f32",
+    Float64 => "f64",
+)
 
 "A value in the text, at a definite rank."
 struct Tensor
@@ -14,12 +19,16 @@ struct Printer
     io::IOBuffer
     "Objectives met so far in the module, each to be printed as a function."
     objectives::Vector{Objective}
-    values::Dict{Node,Tensor}
+    values::Dict{Node, Tensor}
     count::Base.RefValue{Int}
 end
 
-tensor_type(type::DataType, dims::Shape)::String =
-    string("tensor<", join(String["$(n)x" for n in reverse(dims)]), TYPE_NAMES[type], ">")
+tensor_type(type::DataType, dims::Shape)::String = string(
+    "tensor<",
+    join(String["$(n)x" for n in reverse(dims)]),
+    TYPE_NAMES[type],
+    ">",
+)
 tensor_type(x::Tensor)::String = tensor_type(x.type, x.dims)
 names_of(xs::Vector{Tensor})::String = join(String[x.name for x in xs], ", ")
 types_of(xs::Vector{Tensor})::String = join(String[tensor_type(x) for x in xs], ", ")
@@ -31,7 +40,17 @@ fresh(p::Printer, type::DataType, dims::Shape)::Tensor = Tensor("%v$(p.count[] +
 "Write `text` with the signature `(args) -> result`."
 function emit(p::Printer, text::String, args::Vector{Tensor}, type::DataType, dims::Shape)::Tensor
     result = fresh(p, type, dims)
-    println(p.io, "  ", result.name, " = ", text, " : (", types_of(args), ") -> ", tensor_type(result))
+    println(
+        p.io,
+        "  ",
+        result.name,
+        " = ",
+        text,
+        " : (",
+        types_of(args),
+        ") -> ",
+        tensor_type(result),
+    )
     return result
 end
 
@@ -65,11 +84,11 @@ end
 
 function print_elementwise(p::Printer, node::Node)::Tensor
     args = Tensor[expanded(p, arg, node.dims) for arg in node.args]
-    name =
-        node.op === :convert ? "stablehlo.convert" :
+    name = node.op === :convert ?
+        "stablehlo.convert" :
         node.op in (:select, :when) ? "stablehlo.select" : OPERATIONS[node.op].spelling
-    text =
-        node.op in COMPARISONS ? "stablehlo.compare $name, $(names_of(args))" :
+    text = node.op in COMPARISONS ?
+        "stablehlo.compare $name, $(names_of(args))" :
         "\"$name\"($(names_of(args)))"
     return emit(p, text, args, node.type, node.dims)
 end
@@ -86,15 +105,19 @@ function print_slice(p::Printer, node::Node)::Tensor
     x = emit(p, "stablehlo.slice $(x.name) [$(join(ranges, ", "))]", [x], node.type, dims)
     flipped = Int[axis for axis in 1:rank if window_step(node, axis) < 0]
     isempty(flipped) && return x
-    return emit(p, "stablehlo.reverse $(x.name), dims = [$(row_major(flipped, rank))]", node.type, dims)
+    return emit(
+        p,
+        "stablehlo.reverse $(x.name), dims = [$(row_major(flipped, rank))]",
+        node.type,
+        dims,
+    )
 end
 
 function print_pad(p::Printer, node::Node)::Tensor
     x, filler = ranked(p, node.args[1], length(node.dims)), scalar(p, zero(node.type))
     low, steps = node.attrs[1:2:end], node.attrs[2:2:end]
     high = node.dims .- low .- steps .* (x.dims .- 1) .- 1
-    text =
-        "stablehlo.pad $(x.name), $(filler.name), low = [$(backwards(low))], " *
+    text = "stablehlo.pad $(x.name), $(filler.name), low = [$(backwards(low))], " *
         "high = [$(backwards(high))], interior = [$(backwards(steps .- 1))]"
     return emit(p, text, [x, filler], node.type, node.dims)
 end
@@ -102,25 +125,28 @@ end
 function print_matmul(p::Printer, node::Node)::Tensor
     rank = size(node, 3) == 1 ? 2 : 3
     args = Tensor[ranked(p, node.args[2], rank), ranked(p, node.args[1], rank)]
-    axes =
-        rank == 2 ? "contracting_dims = [1] x [0]" :
+    axes = rank == 2 ?
+        "contracting_dims = [1] x [0]" :
         "batching_dims = [0] x [0], contracting_dims = [2] x [1]"
-    return emit(p, "stablehlo.dot_general $(names_of(args)), $axes", args, node.type, at_rank(node.dims, rank))
+    return emit(
+        p,
+        "stablehlo.dot_general $(names_of(args)), $axes",
+        args,
+        node.type,
+        at_rank(node.dims, rank),
+    )
 end
 
 function print_reduction(p::Printer, node::Node)::Tensor
     rank, axes = length(node.args[1].dims), reduced_axes(node)
     x, start = ranked(p, node.args[1], rank), scalar(p, neutral(node.op, node.type))
-    text =
-        "stablehlo.reduce($(x.name) init: $(start.name)) applies $(REDUCTIONS[node.op]) " *
+    text = "stablehlo.reduce($(x.name) init: $(start.name)) applies $(REDUCTIONS[node.op]) " *
         "across dimensions = [$(row_major(axes, rank))]"
     return emit(p, text, [x, start], node.type, deleteat!(copy(x.dims), axes))
 end
 
-const GATHER_AXES =
-    "offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1"
-const SCATTER_AXES =
-    "update_window_dims = [1], inserted_window_dims = [0], " *
+const GATHER_AXES = "offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1"
+const SCATTER_AXES = "update_window_dims = [1], inserted_window_dims = [0], " *
     "scatter_dims_to_operand_dims = [0], index_vector_dim = 1"
 
 function print_indexed(p::Printer, node::Node)::Tensor
@@ -128,16 +154,16 @@ function print_indexed(p::Printer, node::Node)::Tensor
     args = Tensor[ranked(p, node.args[1], 2), reshaped(p, p.values[ids], [1, length(ids)])]
     text = if node.op === :gather
         "\"stablehlo.gather\"($(names_of(args))) <{dimension_numbers = " *
-        "#stablehlo.gather<$GATHER_AXES>, slice_sizes = array<i64: 1, $(size(node, 1))>}>"
+            "#stablehlo.gather<$GATHER_AXES>, slice_sizes = array<i64: 1, $(size(node, 1))>}>"
     else
         push!(args, ranked(p, node.args[3], 2))
         type = tensor_type(node.type, Int[])
-        combine =
-            node.op === :scatter ? "stablehlo.return %new" :
+        combine = node.op === :scatter ?
+            "stablehlo.return %new" :
             "%sum = stablehlo.add %old, %new : $type\n    stablehlo.return %sum"
         "\"stablehlo.scatter\"($(names_of(args))) <{scatter_dimension_numbers = " *
-        "#stablehlo.scatter<$SCATTER_AXES>}> ({\n  ^bb0(%old: $type, %new: $type):\n" *
-        "    $combine : $type\n  })"
+            "#stablehlo.scatter<$SCATTER_AXES>}> ({\n  ^bb0(%old: $type, %new: $type):\n" *
+            "    $combine : $type\n  })"
     end
     return emit(p, text, args, node.type, at_rank(node.dims, 2))
 end
@@ -147,7 +173,8 @@ function print_gradient(p::Printer, node::Node)::Tensor
     push!(p.objectives, objective)
     args = Tensor[ranked(p, arg, length(arg.dims)) for arg in node.args]
     activity = String[
-        "#enzyme.activity<enzyme_$(i <= objective.active ? "active" : "const")>" for i in eachindex(args)
+        "#enzyme.activity<enzyme_$(i <= objective.active ? "active" : "const")>"
+        for i in eachindex(args)
     ]
     push!(args, scalar(p, one(objective.body.results[1].type)))
     call = fresh(p, node.type, Int[])
@@ -163,7 +190,8 @@ end
 
 function print_node(p::Printer, node::Node)::Tensor
     op, type, dims = node.op, node.type, node.dims
-    (haskey(OPERATIONS, op) || op in (:select, :when, :convert)) && return print_elementwise(p, node)
+    (haskey(OPERATIONS, op) || op in (:select, :when, :convert)) &&
+        return print_elementwise(p, node)
     haskey(REDUCTIONS, op) && return print_reduction(p, node)
     op in (:gather, :scatter, :scatter_add) && return print_indexed(p, node)
     op in (:reshape, :variable, :stop) && return p.values[node.args[1]]
@@ -174,13 +202,14 @@ function print_node(p::Printer, node::Node)::Tensor
     op === :pad && return print_pad(p, node)
     op === :matmul && return print_matmul(p, node)
     op === :gradient && return print_gradient(p, node)
-    op === :result && return Tensor("$(p.values[node.args[1]].name)#$(node.attrs[1] - 1)", type, dims)
+    op === :result &&
+        return Tensor("$(p.values[node.args[1]].name)#$(node.attrs[1] - 1)", type, dims)
     if op === :array
         elements = join((literal(x) for x in node.value), ", ")
         return emit(p, "stablehlo.constant dense<[$elements]>", type, [length(node)])
     elseif op === :permute
         rank = max(length(node.attrs), length(dims))
-        x, order = ranked(p, node.args[1], rank), Int[node.attrs; (length(node.attrs)+1):rank]
+        x, order = ranked(p, node.args[1], rank), Int[node.attrs; (length(node.attrs) + 1):rank]
         text = "stablehlo.transpose $(x.name), dims = [$(row_major(order, rank))]"
         return emit(p, text, [x], type, at_rank(dims, rank))
     elseif op === :concatenate
@@ -192,7 +221,7 @@ function print_node(p::Printer, node::Node)::Tensor
 end
 
 "Spell out the operations that StableHLO lacks."
-function portable(node::Node, ::Dict{Node,Int})::Node
+function portable(node::Node, ::Dict{Node, Int})::Node
     if node.op === :mix
         z = apply(:add, node.args[1], apply(:multiply, apply(:add, node.args[2], 1), GOLDEN))
         for (shift, factor) in ((30, MIX_FIRST), (27, MIX_SECOND), (31, 1))
@@ -210,12 +239,12 @@ end
 
 function print_function(p::Printer, head::String, body::Body, shapes::Vector{Shape})::String
     parameters = Tensor[fresh(p, x.type, dims) for (x, dims) in zip(body.parameters, shapes)]
-    merge!(empty!(p.values), Dict{Node,Tensor}(zip(body.parameters, parameters)))
+    merge!(empty!(p.values), Dict{Node, Tensor}(zip(body.parameters, parameters)))
     values = rewrite(portable, body.results)
     for node in reachable(values)
         node.op === :input || (p.values[node] = print_node(p, node))
     end
-    result_shapes = shapes[(length(parameters)+1):end]
+    result_shapes = shapes[(length(parameters) + 1):end]
     results = Tensor[reshaped(p, p.values[x], dims) for (x, dims) in zip(values, result_shapes)]
     signature = join(String["$(x.name): $(tensor_type(x))" for x in parameters], ", ")
     ending = isempty(results) ? "" : " $(names_of(results)) : $(types_of(results))"
@@ -226,11 +255,14 @@ own_shapes(body::Body)::Vector{Shape} = Shape[x.dims for x in Node[body.paramete
 
 "A module whose `@main` is `body`. `shapes` gives the rank of each parameter, then of each result."
 function stablehlo(body::Body, shapes::Vector{Shape} = own_shapes(body))::String
-    p = Printer(IOBuffer(), Objective[], Dict{Node,Tensor}(), Ref(0))
+    p = Printer(IOBuffer(), Objective[], Dict{Node, Tensor}(), Ref(0))
     functions = [print_function(p, "@main", body, shapes)]
     while length(functions) <= length(p.objectives)
         inner = p.objectives[length(functions)].body
-        push!(functions, print_function(p, "private @objective$(length(functions))", inner, own_shapes(inner)))
+        push!(
+            functions,
+            print_function(p, "private @objective$(length(functions))", inner, own_shapes(inner)),
+        )
     end
     return join(functions)
 end
@@ -242,7 +274,10 @@ and the outputs, in the order of their ports, and then each check's flag.
 function stablehlo(program::Program)::String
     inputs = filter(!is_output, program.ports)
     written = filter(port -> is_output(port) || port.role === :state, program.ports)
-    results = Node[Node[port.update for port in written]; Node[check.flag for check in program.checks]]
+    results = Node[
+        Node[port.update for port in written]
+        Node[check.flag for check in program.checks]
+    ]
     shapes = Shape[port.dims for port in Port[inputs; written]]
     append!(shapes, Shape[Int[] for _ in program.checks])
     return stablehlo(Body(Node[port.node for port in inputs], results), shapes)

@@ -35,15 +35,20 @@ struct Program
 end
 
 "What a step must compute: each port's `update`, then each check's flag."
-roots(program::Program)::Vector{Node} =
-    Node[Node[port.update for port in program.ports]; Node[check.flag for check in program.checks]]
+roots(program::Program)::Vector{Node} = Node[
+    Node[port.update for port in program.ports]
+    Node[check.flag for check in program.checks]
+]
 
 "The same program, computing `values` in place of its `roots`."
 function with_roots(program::Program, values::Vector{Node})::Program
     ports = Port[
-        Port(port.name, port.role, port.dims, is_output(port) ? value : port.node, value) for
-        (port, value) in zip(program.ports, values)
+        Port(port.name, port.role, port.dims, is_output(port) ? value : port.node, value)
+        for (port, value) in zip(program.ports, values)
     ]
-    flags = values[(length(ports)+1):end]
-    return Program(ports, Check[Check(flag, old.message) for (old, flag) in zip(program.checks, flags)])
+    flags = values[(length(ports) + 1):end]
+    return Program(
+        ports,
+        Check[Check(flag, old.message) for (old, flag) in zip(program.checks, flags)]
+    )
 end

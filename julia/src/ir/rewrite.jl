@@ -11,8 +11,8 @@ function reachable(roots::Vector{Node})::Vector{Node}
 end
 
 "How often each node is an argument or a root."
-function use_counts(roots::Vector{Node})::Dict{Node,Int}
-    counts = Dict{Node,Int}()
+function use_counts(roots::Vector{Node})::Dict{Node, Int}
+    counts = Dict{Node, Int}()
     for node in reachable(roots)
         counts[node] = 0
         foreach(arg -> counts[arg] += 1, node.args)
@@ -38,7 +38,7 @@ function rebuild(graph::Graph, node::Node, args::Vector{Node})::Node
 end
 
 "Rebuild `roots` in `graph`, with `replaced` standing in for some of the nodes below them."
-function substitute(graph::Graph, roots::Vector{Node}, replaced::Dict{Node,Node})::Vector{Node}
+function substitute(graph::Graph, roots::Vector{Node}, replaced::Dict{Node, Node})::Vector{Node}
     for node in reachable(roots)
         haskey(replaced, node) && continue
         replaced[node] = rebuild(graph, node, Node[replaced[arg] for arg in node.args])
@@ -51,7 +51,7 @@ Pass every node, from the inputs up, through `rule(node, uses)`, which returns t
 value. `uses` has the number of users of each node passed so far.
 """
 function rewrite(@nospecialize(rule), roots::Vector{Node})::Vector{Node}
-    before, uses, replaced = use_counts(roots), Dict{Node,Int}(), Dict{Node,Node}()
+    before, uses, replaced = use_counts(roots), Dict{Node, Int}(), Dict{Node, Node}()
     for node in reachable(roots)
         new = rule(rebuild(node.graph, node, Node[replaced[arg] for arg in node.args]), uses)::Node
         uses[new] = get(uses, new, 0) + before[node]

@@ -5,7 +5,10 @@ function logistic_loss(z, label)
 end
 
 "The loss of each pair of columns."
-pair_losses(centers, contexts, labels) = logistic_loss.(vec(sum(centers .* contexts; dims = 1)), labels)
+pair_losses(centers, contexts, labels) = logistic_loss.(
+    vec(sum(centers .* contexts; dims = 1)),
+    labels,
+)
 
 """
     embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
@@ -13,15 +16,29 @@ pair_losses(centers, contexts, labels) = logistic_loss.(vec(sum(centers .* conte
 The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the pairs that are `used`.
 Tables are `(dim, vocab)`.
 """
-function embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
+function embedding_loss(
+    center,
+    context,
+    center_ids,
+    context_ids,
+    labels,
+    used = trues(length(labels)),
+)
     losses = pair_losses(center[:, center_ids], context[:, context_ids], labels)
     return sum(used .* losses) / count(used)
 end
 
+"Each pair's two columns."
+function pair_columns(tables, pairs)
+    return (; center = tables.center[:, pairs.center_ids], context = tables.context[
+        :,
+        pairs.context_ids,
+    ])
+end
+
 "The total loss of the pairs that are `used`, and its gradient in each pair's two columns."
 function column_gradients(tables, pairs, used)
-    columns = (; center = tables.center[:, pairs.center_ids], context = tables.context[:, pairs.context_ids])
-    return value_and_gradient(columns) do (center, context)
+    return value_and_gradient(pair_columns(tables, pairs)) do (center, context)
         sum(used .* pair_losses(center, context, pairs.labels))
     end
 end
@@ -36,6 +53,11 @@ the learning rate is per pair, as in word2vec. The loss returned is the mean.
 function embedding_update(optimiser::Optimiser, state, pairs, used = trues(length(pairs.labels)))
     total, grads = column_gradients(state.tables, pairs, used)
     check(isfinite(total), "the loss is not finite")
+    # A gradient is no larger than the pair's other column, so this keeps the step from overflowing.
+    check(
+        isfinite(global_norm(pair_columns(state.tables, pairs))),
+        "the norm of the batch's vectors is not finite",
+    )
     ids = (; center = pairs.center_ids, context = pairs.context_ids)
     stepped = map(state.tables, ids, grads, state.optimisers) do args...
         optimise_columns(optimiser, args...)

@@ -23,7 +23,7 @@ dense(layer, x) = layer.weight' * x .+ layer.bias
 function layer_norm(x, scale, shift)
     centred = x .- sum(x; dims = 1) ./ size(x, 1)
     variance = sum(abs2, centred; dims = 1) ./ size(x, 1)
-    return centred .* inv.(sqrt.(variance .+ like(x, 1e-5))) .* scale .+ shift
+    return centred .* inv.(sqrt.(variance .+ like(x, 1.0e-5))) .* scale .+ shift
 end
 
 "Zero each element with probability `rate`, and scale the rest to keep the mean."

@@ -25,12 +25,12 @@ struct Adagrad <: Optimiser
     ϵ::Real
 end
 
-Adagrad(lr::Real; ϵ::Real = 1e-10) = Adagrad(lr, ϵ)
+Adagrad(lr::Real; ϵ::Real = 1.0e-10) = Adagrad(lr, ϵ)
 
 slots(::Adagrad, x) = (; squares = zero(x))
 
 function rule(o::Adagrad, x, g, slots, t)
-    squares = slots.squares .+ g .^ 2
+    squares = slots.squares .+ g.^2
     return x .- like(x, o.lr) .* g ./ (sqrt.(squares) .+ like(x, o.ϵ)), (; squares)
 end
 
@@ -48,7 +48,7 @@ struct Adam <: Optimiser
     shrink::Real
 end
 
-function Adam(lr::Real; β1::Real = 0.9, β2::Real = 0.999, ϵ::Real = 1e-8, weight_decay::Real = 0)
+function Adam(lr::Real; β1::Real = 0.9, β2::Real = 0.999, ϵ::Real = 1.0e-8, weight_decay::Real = 0)
     return Adam(lr, float(β1), float(β2), ϵ, weight_decay === 0 ? 1 : 1 - lr * weight_decay)
 end
 
@@ -56,7 +56,7 @@ slots(::Adam, x) = (; m = zero(x), v = zero(x))
 
 function rule(o::Adam, x, g, slots, t)
     m = like(x, o.β1) .* slots.m .+ like(x, 1 - o.β1) .* g
-    v = like(x, o.β2) .* slots.v .+ like(x, 1 - o.β2) .* g .^ 2
+    v = like(x, o.β2) .* slots.v .+ like(x, 1 - o.β2) .* g.^2
     # Both bias corrections are moved onto the scalars.
     correction = sqrt(1 - o.β2^t)
     size, ϵ = like(x, o.lr * correction / (1 - o.β1^t)), like(x, o.ϵ * correction)
@@ -68,7 +68,10 @@ end
 
 The state that [`optimise`](@ref) starts from: a step count, and the memory for each array.
 """
-optimiser_state(o::Optimiser, params) = (; steps = fill(0), slots = map_tree(x -> slots(o, x), params))
+optimiser_state(o::Optimiser, params) = (; steps = fill(0), slots = map_tree(
+    x -> slots(o, x),
+    params,
+))
 
 """
     optimise(optimiser, params, grads, state) -> (params, state)
@@ -114,7 +117,11 @@ end
 
 Move each array of `target` the fraction `τ` of the way to `source`.
 """
-polyak(target, source, τ) = map_tree((t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s, target, source)
+polyak(target, source, τ) = map_tree(
+    (t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s,
+    target,
+    source,
+)
 
 "The Euclidean norm of all the arrays of a tree together."
 global_norm(tree) = sqrt(sum(x -> sum(abs2, x), leaves(tree)))
@@ -126,6 +133,6 @@ Scale a tree of gradients down to a joint norm of at most `limit`, as torch's `c
 """
 function clip_norm(grads, limit)
     norm = global_norm(grads)
-    factor = min(limit / (norm + 1e-6), 1.0)
+    factor = min(limit / (norm + 1.0e-6), 1.0)
     return map_tree(g -> like(g, factor) .* g, grads)
 end

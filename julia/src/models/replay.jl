@@ -13,9 +13,17 @@ end
 The batch for [`sac_update`](@ref) that starts at the given `columns`. Each return follows its episode
 for up to `n_steps` transitions.
 """
-function replay_batch(buffer, columns, obs_dim::Int, γ; n_steps::Int = 1, scale_obs = identity, scale_reward = identity)
+function replay_batch(
+    buffer,
+    columns,
+    obs_dim::Int,
+    γ;
+    n_steps::Int = 1,
+    scale_obs = identity,
+    scale_reward = identity,
+)
     width, capacity = size(buffer)
-    reward_of(rows) = scale_reward(rows[(width-1):(width-1), :])
+    reward_of(rows) = scale_reward(rows[(width - 1):(width - 1), :])
     link_of(rows) = rows[width:width, :]
 
     first = last = buffer[:, columns]
@@ -29,9 +37,9 @@ function replay_batch(buffer, columns, obs_dim::Int, γ; n_steps::Int = 1, scale
     end
     return (;
         obs = scale_obs(first[1:obs_dim, :]),
-        action = first[(obs_dim+1):(width-2-obs_dim), :],
+        action = first[(obs_dim + 1):(width - 2 - obs_dim), :],
         reward,
-        next_obs = scale_obs(last[(width-1-obs_dim):(width-2), :]),
+        next_obs = scale_obs(last[(width - 1 - obs_dim):(width - 2), :]),
         discount = (link_of(last) .>= 0) .* discount,
         weight = like(buffer, 1 / length(columns)),
     )

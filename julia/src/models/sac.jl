@@ -23,7 +23,7 @@ The choices that shape a SAC program. Numbers that may change between calls are 
 Base.@kwdef struct SACConfig
     activation::Function = relu
     dropout::Float64 = 0.0
-    target_critics::Union{Int,Nothing} = nothing
+    target_critics::Union{Int, Nothing} = nothing
     mean_q::Bool = false
     policy_delay::Int = 1
     target_interval::Int = 1
@@ -39,9 +39,9 @@ function sac_settings(
     action_dim::Int;
     gamma = 0.99,
     tau = 0.005,
-    actor_lr = 3e-4,
-    critic_lr = 3e-4,
-    alpha_lr = 3e-4,
+    actor_lr = 3.0e-4,
+    critic_lr = 3.0e-4,
+    alpha_lr = 3.0e-4,
     target_entropy = -float(action_dim),
     weight_decay = nothing,
     max_grad_norm = nothing,
@@ -58,12 +58,15 @@ end
 "An action in [-1, 1] from standard normal `noise`, and its log-probability."
 function sample_action(config::SACConfig, actor, obs, noise)
     hidden = foldl((x, layer) -> config.activation.(dense(layer, x)), actor.layers; init = obs)
-    both = (; weight = hcat(actor.mean.weight, actor.log_std.weight), bias = vcat(actor.mean.bias, actor.log_std.bias))
+    both = (; weight = hcat(actor.mean.weight, actor.log_std.weight), bias = vcat(
+        actor.mean.bias,
+        actor.log_std.bias,
+    ))
     heads, n = dense(both, hidden), size(noise, 1)
-    mean, log_std = heads[1:n, :], clamp.(heads[(n+1):end, :], -20, 2)
+    mean, log_std = heads[1:n, :], clamp.(heads[(n + 1):end, :], -20, 2)
     u = mean .+ exp.(log_std) .* noise
-    gaussian = noise .^ 2 .* like(noise, -0.5) .- like(noise, log(2π) / 2) .- log_std
-    return tanh.(u), sum(gaussian .- log.(tanh_slope.(u) .+ like(u, 1e-6)); dims = 1)
+    gaussian = noise.^2 .* like(noise, -0.5) .- like(noise, log(2π) / 2) .- log_std
+    return tanh.(u), sum(gaussian .- log.(tanh_slope.(u) .+ like(u, 1.0e-6)); dims = 1)
 end
 
 "One critic's value of each column of `obs` and `action`."
@@ -87,7 +90,10 @@ function target_q(config::SACConfig, rng, targets, obs, action)
     lots = rand(rng, Float64, length(targets))
     chosen = sum(lots' .< lots; dims = 2) .< config.target_critics
     left_out = fill(like(obs, Inf), 1, size(obs, 2))
-    return lowest([when(() -> value(critic), chosen[i], left_out) for (i, critic) in enumerate(targets)])
+    return lowest([
+        when(() -> value(critic), chosen[i], left_out)
+        for (i, critic) in enumerate(targets)
+    ])
 end
 
 "The soft Bellman target."
@@ -100,7 +106,7 @@ end
 "Half the sum of the critics' mean squared errors."
 function critic_loss(config::SACConfig, rng, critics, batch, target)
     errors = map(critic -> q_value(config, rng, critic, batch.obs, batch.action) .- target, critics)
-    return sum(error -> sum(batch.weight .* error .^ 2), errors) / 2
+    return sum(error -> sum(batch.weight .* error.^2), errors) / 2
 end
 
 "The mean of `α log π - Q` over actions drawn with `noise`."
@@ -127,8 +133,14 @@ function sac_gradients(config::SACConfig, rng, params, batch, noise, settings)
     _, logp = sample_action(config, params.actor, batch.obs, own)
     target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
     critics = value_and_gradient(q -> critic_loss(config, rng, q, batch, target), params.critics)
-    actor = value_and_gradient(p -> actor_loss(config, rng, p, params.critics, batch, own, α), params.actor)
-    log_alpha = value_and_gradient(a -> temperature_loss(a, logp, batch, settings.target_entropy), params.log_alpha)
+    actor = value_and_gradient(
+        p -> actor_loss(config, rng, p, params.critics, batch, own, α),
+        params.actor,
+    )
+    log_alpha = value_and_gradient(
+        a -> temperature_loss(a, logp, batch, settings.target_entropy),
+        params.log_alpha,
+    )
     return (;
         losses = (; critic_loss = critics[1], actor_loss = actor[1], alpha_loss = log_alpha[1]),
         grads = (; critics = critics[2], actor = actor[2], log_alpha = log_alpha[2]),
@@ -136,12 +148,25 @@ function sac_gradients(config::SACConfig, rng, params, batch, noise, settings)
 end
 
 "One Adam step down `loss`. The run stops before anything that is not finite gets stored."
-function descend(loss, name::String, params, state, lr; weight_decay = nothing, max_grad_norm = nothing)
+function descend(
+    loss,
+    name::String,
+    params,
+    state,
+    lr;
+    weight_decay = nothing,
+    max_grad_norm = nothing,
+)
     value, grads = value_and_gradient(loss, params)
     check(isfinite(value), "the $name loss is not finite")
     check(isfinite(global_norm(grads)), "the $name gradient is not finite")
     max_grad_norm === nothing || (grads = clip_norm(grads, max_grad_norm))
-    params, state = optimise(Adam(lr; weight_decay = something(weight_decay, 0)), params, grads, state)
+    params, state = optimise(
+        Adam(lr; weight_decay = something(weight_decay, 0)),
+        params,
+        grads,
+        state,
+    )
     return (; params, state, loss = value)
 end
 
@@ -173,10 +198,19 @@ function sac_update(config::SACConfig, rng, state, batch, noise, settings)
     actor_is_due = is_due(state.updates, config.policy_delay)
 
     target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
-    critics = descend("critic", params.critics, optimisers.critics, settings.critic_lr; regularisers...) do q
+    critics = descend(
+        "critic",
+        params.critics,
+        optimisers.critics,
+        settings.critic_lr;
+        regularisers...,
+    ) do q
         critic_loss(config, rng, q, batch, target)
     end
-    actor = when(actor_is_due, (; params = params.actor, state = optimisers.actor, loss = losses.actor)) do
+    actor = when(
+        actor_is_due,
+        (; params = params.actor, state = optimisers.actor, loss = losses.actor),
+    ) do
         descend("actor", params.actor, optimisers.actor, settings.actor_lr; regularisers...) do p
             actor_loss(config, rng, p, critics.params, batch, own, α)
         end
@@ -184,10 +218,16 @@ function sac_update(config::SACConfig, rng, state, batch, noise, settings)
     resting = (; params = params.log_alpha, state = optimisers.log_alpha, loss = losses.alpha)
     alpha = when(config.learn_alpha && actor_is_due, resting) do
         _, logp = sample_action(config, params.actor, batch.obs, own)
-        descend("temperature", params.log_alpha, optimisers.log_alpha, settings.alpha_lr) do log_alpha
+        descend(
+            "temperature",
+            params.log_alpha,
+            optimisers.log_alpha,
+            settings.alpha_lr,
+        ) do log_alpha
             temperature_loss(log_alpha, logp, batch, settings.target_entropy)
         end
     end
+    check(isfinite.(exp.(alpha.params)), "the temperature is not finite")
     targets = when(is_due(state.target_clock, config.target_interval), params.targets) do
         polyak(params.targets, critics.params, settings.tau)
     end
@@ -199,5 +239,8 @@ function sac_update(config::SACConfig, rng, state, batch, noise, settings)
         updates = state.updates .+ 1,
         target_clock = state.target_clock .+ 1,
     )
-    return new, (; critic_loss = critics.loss, actor_loss = actor.loss, alpha = α[1], alpha_loss = alpha.loss)
+    return new,
+        (; critic_loss = critics.loss, actor_loss = actor.loss, alpha = α[
+            1,
+        ], alpha_loss = alpha.loss)
 end

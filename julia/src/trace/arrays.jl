@@ -1,7 +1,7 @@
 # Shapes, joins and products of traced arrays.
 
-const TracedVector = TracedArray{<:Any,1}
-const TracedMatrix = TracedArray{<:Any,2}
+const TracedVector = TracedArray{<:Any, 1}
+const TracedMatrix = TracedArray{<:Any, 2}
 
 Base.copy(x::TracedArray) = x
 Base.zero(x::TracedArray) = fill(zero(eltype(x)), size(x))
@@ -12,11 +12,15 @@ function Base.fill(x::TracedNumber, dims::Dims)
 end
 Base.fill(x::TracedNumber, ::Tuple{}) = x
 
-Base.reshape(x::TracedArray, dims::Dims) = traced(IR.reshape_to(x.node, collect(Int, dims)), collect(Int, dims))
+Base.reshape(x::TracedArray, dims::Dims) = traced(
+    IR.reshape_to(x.node, collect(Int, dims)),
+    collect(Int, dims),
+)
 
 function Base.permutedims(x::TracedArray, order)
     axes = collect(Int, order)
-    length(axes) == ndims(x) && isperm(axes) || throw(ArgumentError("$order is no order of the axes"))
+    length(axes) == ndims(x) && isperm(axes) ||
+        throw(ArgumentError("$order is no order of the axes"))
     return traced(IR.permute(x.node, axes), shape(x)[axes])
 end
 
@@ -25,7 +29,7 @@ Base.adjoint(x::TracedMatrix) = permutedims(x)
 Base.transpose(x::TracedMatrix) = permutedims(x)
 
 "A transposed vector. Unlike a one-row matrix, it gives a number when multiplied by a vector."
-const TracedRow = LinearAlgebra.AdjOrTrans{<:TracedNumber,<:TracedVector}
+const TracedRow = LinearAlgebra.AdjOrTrans{<:TracedNumber, <:TracedVector}
 
 Broadcast.broadcastable(x::TracedRow) = reshape(parent(x), 1, :)
 
@@ -48,14 +52,22 @@ function join_along(axis::Int, parts::Vector{Any})
 end
 
 # The first or the second part must be traced, for dispatch to get here.
-const Part = Union{Real,Array{<:Real},TracedArray}
-const TracedOrRow = Union{TracedArray,TracedRow}
-for (first_part, second_part) in ((TracedArray, Part), (Array{<:Real}, TracedArray), (TracedRow, TracedOrRow))
+const Part = Union{Real, Array{<:Real}, TracedArray}
+const TracedOrRow = Union{TracedArray, TracedRow}
+for (first_part, second_part) in (
+        (TracedArray, Part),
+        (Array{<:Real}, TracedArray),
+        (TracedRow, TracedOrRow),
+    )
     @eval begin
-        Base.vcat(x::$first_part, y::$second_part, rest::Union{Part,TracedRow}...) =
-            join_along(1, Any[x, y, rest...])
-        Base.hcat(x::$first_part, y::$second_part, rest::Union{Part,TracedRow}...) =
-            join_along(2, Any[x, y, rest...])
+        Base.vcat(x::$first_part, y::$second_part, rest::Union{Part, TracedRow}...) = join_along(
+            1,
+            Any[x, y, rest...],
+        )
+        Base.hcat(x::$first_part, y::$second_part, rest::Union{Part, TracedRow}...) = join_along(
+            2,
+            Any[x, y, rest...],
+        )
     end
 end
 Base.cat(x::TracedArray, rest::Part...; dims::Int) = join_along(dims, Any[x, rest...])
@@ -67,21 +79,21 @@ function product(@nospecialize(a), @nospecialize(b))
 end
 
 const PlainVector = Vector{<:Real}
-const PlainMatrix = Union{Matrix{<:Real},LinearAlgebra.AdjOrTrans{<:Real,<:Matrix}}
+const PlainMatrix = Union{Matrix{<:Real}, LinearAlgebra.AdjOrTrans{<:Real, <:Matrix}}
 for (left, right) in (
-    (TracedMatrix, TracedMatrix),
-    (TracedMatrix, TracedVector),
-    (TracedMatrix, PlainMatrix),
-    (TracedMatrix, PlainVector),
-    (PlainMatrix, TracedMatrix),
-    (PlainMatrix, TracedVector),
-    (TracedVector, TracedMatrix),
-)
+        (TracedMatrix, TracedMatrix),
+        (TracedMatrix, TracedVector),
+        (TracedMatrix, PlainMatrix),
+        (TracedMatrix, PlainVector),
+        (PlainMatrix, TracedMatrix),
+        (PlainMatrix, TracedVector),
+        (TracedVector, TracedMatrix),
+    )
     @eval Base.:*(a::$left, b::$right) = product(a, b)
 end
 for wrapper in (LinearAlgebra.Adjoint, LinearAlgebra.Transpose)
-    @eval Base.:*(a::$wrapper{<:TracedNumber,<:TracedVector}, b::TracedMatrix) = product(a, b)
-    @eval Base.:*(a::TracedVector, b::$wrapper{<:TracedNumber,<:TracedVector}) = product(a, b)
+    @eval Base.:*(a::$wrapper{<:TracedNumber, <:TracedVector}, b::TracedMatrix) = product(a, b)
+    @eval Base.:*(a::TracedVector, b::$wrapper{<:TracedNumber, <:TracedVector}) = product(a, b)
 end
 
 # LinearAlgebra would start with `x * a`, which is a matrix here, and end with a vector.
@@ -92,7 +104,7 @@ Base.:*(x::TracedRow, a::TracedMatrix, y::TracedVector) = LinearAlgebra.dot(pare
 
 The matrix product of each pair of slices: `(m, k, batch) × (k, n, batch) → (m, n, batch)`.
 """
-function batched_product(a::AbstractArray{<:Real,3}, b::AbstractArray{<:Real,3})
+function batched_product(a::AbstractArray{<:Real, 3}, b::AbstractArray{<:Real, 3})
     (a isa Traced || b isa Traced) && return product(a, b)
     return stack(a[:, :, i] * b[:, :, i] for i in eachindex(axes(a, 3), axes(b, 3)))
 end
@@ -105,5 +117,7 @@ for (left, right) in ((TracedArray, TracedArray), (TracedArray, Array), (Array, 
 end
 
 function LinearAlgebra.norm(x::TracedArray, p::Real = 2)
-    return p == 2 ? sqrt(sum(abs2, x)) : p == Inf ? maximum(abs, x) : sum(abs.(x) .^ p)^inv(oftype(float(first(x)), p))
+    return p == 2 ?
+        sqrt(sum(abs2, x)) :
+        p == Inf ? maximum(abs, x) : sum(abs.(x).^p)^inv(oftype(float(first(x)), p))
 end

@@ -28,7 +28,9 @@ function Broadcast.broadcasted(::TracedStyle, @nospecialize(f), @nospecialize(ar
         open[] -= 1
     end
     if !(result isa Real)
-        throw(HotLoopError("A function that is broadcast must return a number, not $(summary(result))."))
+        throw(HotLoopError(
+            "A function that is broadcast must return a number, not $(summary(result)).",
+        ))
     end
     return traced(IR.broadcast_to(node_of(result), dims), dims)
 end
@@ -41,8 +43,7 @@ function Base.map(f, x::TracedArray, others::AbstractArray...)
 end
 
 function refuse_mutation()
-    message =
-        "A traced array can't be changed in place. Make a new one: write `x = x .+ y` for " *
+    message = "A traced array can't be changed in place. Make a new one: write `x = x .+ y` for " *
         "`x .+= y`, and use `scatter` or `scatter_add` to set columns."
     throw(HotLoopError(message))
 end

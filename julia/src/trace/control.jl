@@ -40,7 +40,10 @@ function when(@nospecialize(f), flag::TracedNumber{Bool}, @nospecialize(otherwis
         yes === no && return no
         foreach(require_single, Any[no, yes])
         node = node_of(no)
-        return traced(IR.when(flag.node, matching_node(path, yes, node.type, shape(no)), node), shape(no))
+        return traced(
+            IR.when(flag.node, matching_node(path, yes, node.type, shape(no)), node),
+            shape(no),
+        )
     end
 end
 
@@ -48,9 +51,10 @@ end
 function matching_node(path::String, @nospecialize(value), type::DataType, dims::Shape)::Node
     node = node_of(value)
     node.type === type && shape(value) == dims && return node
-    hint = node.type === Float64 && type === Float32 ? " A literal such as 0.1 is a Float64: write 0.1f0." : ""
-    message =
-        "$path should be $type of size $(Tuple(dims)), but it is $(node.type) of size " *
+    hint = node.type === Float64 && type === Float32 ?
+        " A literal such as 0.1 is a Float64: write 0.1f0." :
+        ""
+    message = "$path should be $type of size $(Tuple(dims)), but it is $(node.type) of size " *
         "$(size(value)).$hint"
     throw(HotLoopError(message))
 end

@@ -29,9 +29,11 @@ function value_and_gradient(@nospecialize(f), @nospecialize(x))
         return traced(variables[end], shape(leaf))
     end
     value = f(marked)
-    loss = value isa Union{Tuple,NamedTuple} ? first(value) : value
+    loss = value isa Union{Tuple, NamedTuple} ? first(value) : value
     if !(loss isa Real && IR.is_float(node_of(loss)))
-        throw(HotLoopError("A gradient needs a function that returns one float, not $(summary(loss))."))
+        throw(HotLoopError(
+            "A gradient needs a function that returns one float, not $(summary(loss)).",
+        ))
     end
     require_single(loss)
     derived = IR.gradients(node_of(loss), variables)

@@ -3,7 +3,9 @@ function checked_ids(@nospecialize(ids), count::Int)::Node
     require_single(ids)
     node = node_of(ids)
     if !(node.type in IR.INTEGERS)
-        reason = node.type === Bool ? "its result's size would vary. Use `ifelse.`" : "ids are integers"
+        reason = node.type === Bool ?
+            "its result's size would vary. Use `ifelse.`" :
+            "ids are integers"
         throw(HotLoopError("A traced $(node.type) can't be an index: $reason."))
     end
     node = IR.apply(:subtract, IR.convert_to(IR.reshape_to(node, [length(node)]), Int64), 1)
@@ -16,15 +18,18 @@ end
 function take(x::Node, axis::Int, ids::Node)::Node
     rank = max(axis, length(x.dims))
     order = Int[filter(!=(axis), 1:rank); axis]
-    others = Int[size(x, other) for other in order[1:(end-1)]]
+    others = Int[size(x, other) for other in order[1:(end - 1)]]
     table = IR.reshape_to(IR.permute(x, order), [prod(others), size(x, axis)])
-    return IR.permute(IR.reshape_to(IR.gather(table, ids), Int[others; length(ids)]), invperm(order))
+    return IR.permute(
+        IR.reshape_to(IR.gather(table, ids), Int[others; length(ids)]),
+        invperm(order),
+    )
 end
 
 function index_into(node::Node, dims::Shape, indices::Vector{Any})
     if length(indices) == 1
         dims = [prod(dims)]
-    elseif any(>(1), dims[(length(indices)+1):end])
+    elseif any(>(1), dims[(length(indices) + 1):end])
         throw(DimensionMismatch("$(length(indices)) indices for an array of size $(Tuple(dims))"))
     end
     node, result = IR.reshape_to(node, dims), Int[]
@@ -38,7 +43,7 @@ function index_into(node::Node, dims::Shape, indices::Vector{Any})
             isempty(index) && throw(HotLoopError("Empty arrays can't be traced."))
         end
         append!(result, shape(index))
-        if index isa Union{Integer,AbstractRange{<:Integer}}
+        if index isa Union{Integer, AbstractRange{<:Integer}}
             stride = index isa Integer ? 1 : Int(step(index))
             node = IR.slice(node, axis, Int(first(index)) - 1, length(index), stride)
             index = nothing
@@ -61,10 +66,14 @@ end
 
 Base.view(x::TracedArray, indices...) = x[indices...]
 Base.getindex(x::Array{<:Real}, ids::Traced) = index_into(node_of(x), shape(x), Any[ids])
-Base.getindex(x::Matrix{<:Real}, ::Colon, ids::Traced) = index_into(node_of(x), shape(x), Any[:, ids])
+Base.getindex(x::Matrix{<:Real}, ::Colon, ids::Traced) = index_into(
+    node_of(x),
+    shape(x),
+    Any[:, ids],
+)
 
 function scattered(op::Symbol, @nospecialize(table), @nospecialize(ids), @nospecialize(values))
-    expected = (size(table)[1:(end-1)]..., length(ids))
+    expected = (size(table)[1:(end - 1)]..., length(ids))
     if size(values) != expected
         throw(DimensionMismatch("the values have size $(size(values)), but the ids need $expected"))
     end
@@ -88,16 +97,24 @@ end
 `table` with each slice of `values` added at `ids` along the last axis. Repeated ids add up. When
 the result replaces a state, only those slices are touched.
 """
-scatter_add(table::AbstractArray, ids::AbstractVector, values::AbstractArray) =
-    scattered(:scatter_add, table, ids, values)
+scatter_add(table::AbstractArray, ids::AbstractVector, values::AbstractArray) = scattered(
+    :scatter_add,
+    table,
+    ids,
+    values,
+)
 
 """
     scatter(table, ids, values)
 
 Like [`scatter_add`](@ref), but the values replace the old ones. Give repeated ids equal values.
 """
-scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray) =
-    scattered(:scatter, table, ids, values)
+scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray) = scattered(
+    :scatter,
+    table,
+    ids,
+    values,
+)
 
 """
     first_position(ids)
@@ -105,7 +122,7 @@ scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray) =
 For each id, the first position that holds the same one: `[7, 3, 7]` gives `[1, 2, 1]`.
 """
 first_position(ids::AbstractVector{<:Integer}) = Int.(indexin(ids, ids))
-function first_position(ids::TracedArray{<:Integer,1})
+function first_position(ids::TracedArray{<:Integer, 1})
     return traced(IR.first_position(IR.convert_to(ids.node, Int64)), shape(ids)) .+ 1
 end
 

@@ -1,13 +1,15 @@
 # Base's functions on traced numbers. Types promote as they do on ordinary numbers.
 
-Base.promote_rule(::Type{TracedNumber{T}}, ::Type{TracedNumber{S}}) where {T,S} =
-    TracedNumber{promote_type(T, S)}
-Base.promote_rule(::Type{TracedNumber{T}}, ::Type{S}) where {T,S<:Real} =
-    TracedNumber{element_type(promote_type(T, S))}
+Base.promote_rule(::Type{TracedNumber{T}}, ::Type{TracedNumber{S}}) where {T, S} = TracedNumber{
+    promote_type(T, S),
+}
+Base.promote_rule(::Type{TracedNumber{T}}, ::Type{S}) where {T, S <: Real} = TracedNumber{
+    element_type(promote_type(T, S)),
+}
 # Base has rules of its own for these against every Real.
 Base.promote_rule(::Type{Bool}, ::Type{TracedNumber{T}}) where {T} = TracedNumber{T}
-Base.promote_rule(::Type{S}, ::Type{TracedNumber{T}}) where {S<:AbstractIrrational,T} =
-    TracedNumber{float(T)}
+Base.promote_rule(::Type{S}, ::Type{TracedNumber{T}}) where {S <:
+    AbstractIrrational, T} = TracedNumber{float(T)}
 
 function TracedNumber{T}(x::Real) where {T}
     node = x isa TracedNumber ? IR.convert_to(x.node, T) : IR.constant(current_trace().graph, T, x)
@@ -23,11 +25,14 @@ for name in (:eps, :floatmin, :floatmax, :typemin, :typemax)
     @eval Base.$name(::Type{TracedNumber{T}}) where {T} = TracedNumber{T}($name(T))
 end
 
-function Base.trunc(::Type{I}, x::TracedNumber) where {I<:Union{Int32,Int64}}
+function Base.trunc(::Type{I}, x::TracedNumber) where {I <: Union{Int32, Int64}}
     return TracedNumber{I}(x)
 end
 for name in (:floor, :ceil, :round)
-    @eval Base.$name(::Type{I}, x::TracedNumber) where {I<:Union{Int32,Int64}} = trunc(I, $name(x))
+    @eval Base.$name(::Type{I}, x::TracedNumber) where {I <: Union{Int32, Int64}} = trunc(
+        I,
+        $name(x),
+    )
 end
 for I in (:Int32, :Int64)
     @eval Base.$I(x::TracedNumber{<:Integer}) = TracedNumber{$I}(x)
@@ -108,7 +113,11 @@ Base.isnan(x::TracedNumber) = binary(:unequal, x, x)
 Base.isfinite(x::TracedNumber) = x - x == zero(x)
 Base.isinf(x::TracedNumber) = !isfinite(x) & !isnan(x)
 
-function Base.ifelse(condition::TracedNumber{Bool}, @nospecialize(yes::Real), @nospecialize(no::Real))
+function Base.ifelse(
+    condition::TracedNumber{Bool},
+    @nospecialize(yes::Real),
+    @nospecialize(no::Real),
+)
     a, b = promoted(Any[yes, no])
     return number(IR.select(condition.node, a, b))
 end

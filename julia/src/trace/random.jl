@@ -8,7 +8,7 @@ Pass one to a compiled function or keep it in a loop's state, and it advances in
 It supports `rand(rng, T, dims...)`, `randn(rng, T, dims...)` and [`rand_index`](@ref).
 """
 mutable struct CounterRNG <: AbstractRNG
-    "The seed and the number of draws so far: a vector of two `Int64`s, which may be traced."
+    # The seed and the number of draws so far: a vector of two `Int64`s, which may be traced.
     const words::Any
     "Draws recorded in this trace, and not yet counted in `words`."
     pending::Int
@@ -41,12 +41,21 @@ end
 
 for T in (Float32, Float64), type in (T, TracedNumber{T})
     @eval begin
-        Random.rand(rng::CounterRNG, ::Type{$type}, dims::Dims) = uniform.($T, random_bits(rng, dims))
-        Random.randn(rng::CounterRNG, ::Type{$type}, dims::Dims) = normal.($T, random_bits(rng, dims))
+        Random.rand(rng::CounterRNG, ::Type{$type}, dims::Dims) = uniform.(
+            $T,
+            random_bits(rng, dims),
+        )
+        Random.randn(rng::CounterRNG, ::Type{$type}, dims::Dims) = normal.(
+            $T,
+            random_bits(rng, dims),
+        )
         Random.rand(rng::CounterRNG, ::Type{$type}) = rand(rng, $T, ())
         Random.randn(rng::CounterRNG, ::Type{$type}) = randn(rng, $T, ())
-        Random.randn(rng::CounterRNG, ::Type{$type}, n::Integer, dims::Integer...) =
-            randn(rng, $T, Dims((n, dims...)))
+        Random.randn(rng::CounterRNG, ::Type{$type}, n::Integer, dims::Integer...) = randn(
+            rng,
+            $T,
+            Dims((n, dims...)),
+        )
     end
 end
 Random.rand(rng::CounterRNG) = rand(rng, Float64)

@@ -1,5 +1,5 @@
 "Leaves that pick code and are no data. They are fixed when a function is compiled."
-is_static(@nospecialize(x))::Bool = x isa Union{Nothing,Symbol,String,Function,Type,Val}
+is_static(@nospecialize(x))::Bool = x isa Union{Nothing, Symbol, String, Function, Type, Val}
 
 function spec_of(path::String, @nospecialize(x))::ArraySpec
     x isa ArraySpec && return x
@@ -25,8 +25,13 @@ function traced_inputs!(ports::Vector{Port}, values::Vector{Any}, role::Symbol, 
     end
 end
 
-function with_updates(ports::Vector{Port}, values::Vector{Any}, @nospecialize(old), @nospecialize(new))::Vector{Port}
-    updates = Dict{String,Node}()
+function with_updates(
+    ports::Vector{Port},
+    values::Vector{Any},
+    @nospecialize(old),
+    @nospecialize(new),
+)::Vector{Port}
+    updates = Dict{String, Node}()
     map_paths("state", Any[old, new]) do path, before, after
         before isa Traced || return nothing
         updates[path] = matching_node("The new $path", after, before.node.type, shape(before))
@@ -47,18 +52,18 @@ function call_traced(@nospecialize(step), args::Vector{Any})
 end
 
 "What Julia's own error means, if a traced number caused it."
-function explanation(@nospecialize(error))::Union{String,Nothing}
+function explanation(@nospecialize(error))::Union{String, Nothing}
     if error isa TypeError && error.got isa TracedNumber
         error.expected === Bool &&
             return "The function needs the value of a traced number, as `if`, `&&` and `?:` do, " *
-                   "but it is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
+                "but it is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
         return "A traced number can't be stored as a $(error.expected), in an ordinary array or a " *
-               "typed field: it is not known until the function runs. Make a new array, as in " *
-               "`x = x .+ y`, and don't fill one in place."
+            "typed field: it is not known until the function runs. Make a new array, as in " *
+            "`x = x .+ y`, and don't fill one in place."
     elseif error isa MethodError && any(arg -> arg isa TracedNumber, error.args)
         types = join((arg isa Traced ? repr(arg) : typeof(arg) for arg in error.args), ", ")
         return "`$(error.f)($types)` can't be traced. If the function is your own, let it take " *
-               "any `Real`. Otherwise write it with operations that docs/julia.md lists."
+            "any `Real`. Otherwise write it with operations that docs/julia.md lists."
     end
     return nothing
 end
@@ -70,7 +75,12 @@ Trace `step(state, batch, hyper) -> (new_state, outputs)`. The program's ports a
 three arguments and then of the outputs, in order. The second result is the outputs' tree, with a
 port in place of each leaf.
 """
-function record(@nospecialize(step), @nospecialize(state), @nospecialize(batch), @nospecialize(hyper))
+function record(
+    @nospecialize(step),
+    @nospecialize(state),
+    @nospecialize(batch),
+    @nospecialize(hyper),
+)
     trace = Trace(IR.Graph(), IR.Check[], Node[], Ref(0))
     trees = Any[state, batch, hyper]
     return task_local_storage(() -> record_step(step, trees), Trace, trace)
@@ -78,7 +88,10 @@ end
 
 function record_step(@nospecialize(step), trees::Vector{Any})
     ports, values = Port[], Any[]
-    args = Any[traced_inputs!(ports, values, role, tree) for (role, tree) in zip((:state, :data, :hyper), trees)]
+    args = Any[
+        traced_inputs!(ports, values, role, tree)
+        for (role, tree) in zip((:state, :data, :hyper), trees)
+    ]
     result = call_traced(step, args)
     if !(result isa Tuple && length(result) == 2)
         throw(HotLoopError("A step must return `(new_state, outputs)`, not $(summary(result))."))

@@ -6,8 +6,8 @@ function reduction_name(@nospecialize(op))::Symbol
     throw(HotLoopError("A traced array can be reduced by +, *, max and min, but not by `$op`."))
 end
 
-is_differentiated(x::Node)::Bool =
-    IR.is_float(x) && any(node -> node.op === :variable, IR.reachable(Node[x]))
+is_differentiated(x::Node)::Bool = IR.is_float(x) &&
+    any(node -> node.op === :variable, IR.reachable(Node[x]))
 
 "A product by halves. Enzyme's rule for the reduction divides by each factor, which fails at zero."
 function product_along(x::Node, axis::Int)::Node
@@ -25,7 +25,11 @@ function extreme(op::Symbol, x::Node, axes::Vector{Int})::Node
     chosen = IR.apply(:equal, x, value)
     finite = IR.apply(:equal, IR.apply(:subtract, value, value), 0)
     # Zero, but for its gradient.
-    offsets = IR.select(IR.apply(:and, chosen, finite), IR.apply(:subtract, x, value), IR.constant(x.graph, x.type, 0))
+    offsets = IR.select(
+        IR.apply(:and, chosen, finite),
+        IR.apply(:subtract, x, value),
+        IR.constant(x.graph, x.type, 0),
+    )
     ties = IR.reduce_along(:sum, IR.convert_to(chosen, x.type), axes)
     return IR.apply(:add, value, IR.apply(:divide, IR.reduce_along(:sum, offsets, axes), ties))
 end

@@ -10,9 +10,11 @@ end
 Base.eltype(spec::ArraySpec) = spec.type
 Base.zero(spec::ArraySpec) = spec
 
-is_branch(@nospecialize(x))::Bool =
-    x isa Union{Tuple,NamedTuple} || (x isa Vector && !(eltype(x) <: Number) && !all_numbers(x))
-all_numbers(@nospecialize(x::Vector))::Bool = eltype(x) !== Any && !isempty(x) && all(y -> y isa Number, x)
+is_branch(@nospecialize(x))::Bool = x isa Union{Tuple, NamedTuple} ||
+    (x isa Vector && !(eltype(x) <: Number) && !all_numbers(x))
+all_numbers(@nospecialize(x::Vector))::Bool = eltype(x) !== Any &&
+    !isempty(x) &&
+    all(y -> y isa Number, x)
 
 "Like `map_tree`, but `f` first gets the leaf's path, such as `\"state.layers.2.weight\"`."
 function map_paths(@nospecialize(f), path::String, trees::Vector{Any})
@@ -20,13 +22,17 @@ function map_paths(@nospecialize(f), path::String, trees::Vector{Any})
     is_branch(tree) || return f(path, trees...)
     names = collect(Any, keys(tree))
     for other in trees[2:end]
-        if !is_branch(other) || length(other) != length(names) || !all(in(names), collect(Any, keys(other)))
+        if !is_branch(other) ||
+                length(other) != length(names) ||
+                !all(in(names), collect(Any, keys(other)))
             found = is_branch(other) ? "the entries $(Tuple(keys(other)))" : "a $(typeof(other))"
             throw(HotLoopError("$path should have the entries $(Tuple(names)), but it is $found."))
         end
     end
     children = Any[map_paths(f, "$path.$name", Any[t[name] for t in trees]) for name in names]
-    return tree isa Vector ? children : tree isa Tuple ? Tuple(children) : NamedTuple{keys(tree)}(Tuple(children))
+    return tree isa Vector ?
+        children :
+        tree isa Tuple ? Tuple(children) : NamedTuple{keys(tree)}(Tuple(children))
 end
 
 """
@@ -52,8 +58,8 @@ leaves(@nospecialize(tree))::Vector{Any} = append_leaves!(Any[], tree)
 
 function append_leaves!(found::Vector{Any}, @nospecialize(tree))::Vector{Any}
     is_branch(tree) || return push!(found, tree)
-    for i in 1:length(tree)
-        append_leaves!(found, tree[i])
+    for child in tree
+        append_leaves!(found, child)
     end
     return found
 end

@@ -11,7 +11,8 @@ end
 is_tracing()::Bool = haskey(task_local_storage(), Trace)
 
 function current_trace()::Trace
-    is_tracing() || throw(HotLoopError("A traced value was used outside the function being compiled."))
+    is_tracing() ||
+        throw(HotLoopError("A traced value was used outside the function being compiled."))
     return task_local_storage(Trace)
 end
 
@@ -25,12 +26,12 @@ struct TracedNumber{T} <: Real
 end
 
 "A symbolic array. It can't be changed in place."
-struct TracedArray{T,N} <: AbstractArray{TracedNumber{T},N}
+struct TracedArray{T, N} <: AbstractArray{TracedNumber{T}, N}
     node::Node
-    dims::NTuple{N,Int}
+    dims::NTuple{N, Int}
 end
 
-const Traced = Union{TracedNumber,TracedArray}
+const Traced = Union{TracedNumber, TracedArray}
 
 Base.size(x::TracedArray) = x.dims
 Base.show(io::IO, x::TracedNumber{T}) where {T} = print(io, "traced ", T)
@@ -44,14 +45,13 @@ number(node::Node) = TracedNumber{node.type}(node)
 "A node as a number, or as an array of size `dims`."
 function traced(node::Node, dims::Shape)
     isempty(dims) && return number(node)
-    return TracedArray{node.type,length(dims)}(IR.reshape_to(node, dims), Tuple(dims))
+    return TracedArray{node.type, length(dims)}(IR.reshape_to(node, dims), Tuple(dims))
 end
 
 "Refuse a number that stands for every element of a broadcast, where just one is needed."
 function require_single(@nospecialize(x))::Nothing
     x isa TracedNumber && length(x.node) > 1 || return nothing
-    message =
-        "A function that is broadcast or mapped over a traced array can only compute numbers from " *
+    message = "A function that is broadcast or mapped over a traced array can only compute numbers from " *
         "its elements. Use whole arrays for the rest, as in `table[ids]` or `sum(x .* y'; dims = 1)`."
     throw(HotLoopError(message))
 end
@@ -60,8 +60,8 @@ end
 function element_type(@nospecialize(type::Type))::DataType
     type in IR.ELEMENT_TYPES && return type
     type <: TracedNumber && isconcretetype(type) && return type.parameters[1]
-    type <: Union{Int8,Int16,UInt8,UInt16,UInt32} && return Int64
-    type <: Union{AbstractIrrational,Rational} && return Float64
+    type <: Union{Int8, Int16, UInt8, UInt16, UInt32} && return Int64
+    type <: Union{AbstractIrrational, Rational} && return Float64
     throw(HotLoopError("$type can't be traced. Use Float32, Float64, Int32, Int64 or Bool."))
 end
 
@@ -70,7 +70,9 @@ function node_of(@nospecialize(x))::Node
     graph = current_trace().graph
     if x isa Traced
         x.node.graph === graph && return x.node
-        throw(HotLoopError("A traced value was kept from another compilation and used in this one."))
+        throw(HotLoopError(
+            "A traced value was kept from another compilation and used in this one.",
+        ))
     end
     x isa Real && return IR.constant(graph, element_type(typeof(x)), x)
     x isa AbstractArray || throw(HotLoopError("A $(typeof(x)) is neither a number nor an array."))

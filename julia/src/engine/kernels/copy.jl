@@ -22,16 +22,27 @@ function Walk(target::View, source::View)
     return Walk(dims, to, from)
 end
 
-@inline function copy_run(::Val{W}, target::Ptr{T}, to::Int, source::Ptr{T}, from::Int, n::Int) where {W,T}
+@inline function copy_run(
+    ::Val{W},
+    target::Ptr{T},
+    to::Int,
+    source::Ptr{T},
+    from::Int,
+    n::Int,
+) where {W, T}
     if n == 1
         unsafe_store!(target, unsafe_load(source))
     elseif to == 1 && from == 1
-        each_vector((i, lanes) -> store(ahead(target, i), load(Vec{W,T}, ahead(source, i), lanes), lanes), Val(W), n)
+        each_vector(
+            (i, lanes) -> store(ahead(target, i), load(Vec{W, T}, ahead(source, i), lanes), lanes),
+            Val(W),
+            n,
+        )
     elseif to == 1 && from == 0
-        value = Vec{W,T}(unsafe_load(source))
+        value = Vec{W, T}(unsafe_load(source))
         each_vector((i, lanes) -> store(ahead(target, i), value, lanes), Val(W), n)
     else
-        for i in 0:(n-1)
+        for i in 0:(n - 1)
             unsafe_store!(ahead(target, i * to), unsafe_load(ahead(source, i * from)))
         end
     end
@@ -39,9 +50,21 @@ end
 end
 
 "Copy `count` elements of a walk, starting at element `first`."
-@noinline function copy_walk(::Val{W}, target::Ptr{T}, source::Ptr{T}, walk::Walk, first::Int, count::Int) where {W,T}
+@noinline function copy_walk(
+    ::Val{W},
+    target::Ptr{T},
+    source::Ptr{T},
+    walk::Walk,
+    first::Int,
+    count::Int,
+) where {W, T}
     (; dims, to, from) = walk
-    @inbounds rows, columns, to_row, from_row, to_column, from_column = dims[1], dims[2], to[1], from[1], to[2], from[2]
+    @inbounds rows, columns, to_row, from_row, to_column, from_column = dims[1],
+        dims[2],
+        to[1],
+        from[1],
+        to[2],
+        from[2]
     run, row = first < rows ? (0, first) : divrem(first, rows)
     @inbounds while count > 0
         t, s, rest = target, source, run
@@ -50,7 +73,7 @@ end
             rest, index = divrem(rest, dims[axis])
             t, s = ahead(t, index * to[axis]), ahead(s, index * from[axis])
         end
-        for _ in (run < columns ? run : run % columns):(columns-1)
+        for _ in (run < columns ? run : run % columns):(columns - 1)
             n = min(rows - row, count)
             copy_run(Val(W), ahead(t, row * to_row), to_row, ahead(s, row * from_row), from_row, n)
             t, s = ahead(t, to_column), ahead(s, from_column)
@@ -62,18 +85,20 @@ end
 end
 
 function walk_cost(walk::Walk, width::Int)::Float64
-    vectors = walk.to[1] == 1 && walk.from[1] in (0, 1) ? cld(walk.dims[1], width) : walk.dims[1] / 2
+    vectors = walk.to[1] == 1 && walk.from[1] in (0, 1) ?
+        cld(walk.dims[1], width) :
+        walk.dims[1] / 2
     return prod(walk.dims[2:end]) * (1.5 + 0.05 * width * vectors)
 end
 
-struct Copy{T,W} <: Kernel
+struct Copy{T, W} <: Kernel
     target::Address
     source::Address
     walk::Walk
     count::Int
 end
 
-function execute(kernel::Copy{T,W}, frame::Frame, from::Int, to::Int) where {T,W}
+function execute(kernel::Copy{T, W}, frame::Frame, from::Int, to::Int) where {T, W}
     first, stop = from * FLAT_UNIT, min(to * FLAT_UNIT, kernel.count)
     target, source = locate(T, frame, kernel.target), locate(T, frame, kernel.source)
     return copy_walk(Val(W), target, source, kernel.walk, first, stop - first)
@@ -83,7 +108,7 @@ end
 function copy_instruction(target::View, source::View, width::Int)::Instruction
     source = expanded(source, target.dims)
     walk, count = Walk(target, source), length(target)
-    kernel = Copy{carrier(target.type),width}(target.address, source.address, walk, count)
+    kernel = Copy{carrier(target.type), width}(target.address, source.address, walk, count)
     accesses = [flat_access(source, false), flat_access(target, true)]
     return Instruction(kernel, accesses, cld(count, FLAT_UNIT), walk_cost(walk, width))
 end

@@ -4,14 +4,14 @@
 const LOOKAHEAD = 8
 
 @inline function prefetch_column(column::Ptr{T}, rows::Int) where {T}
-    for offset in 0:CACHE_LINE:(min(rows*sizeof(T), 1024)+CACHE_LINE-2)
+    for offset in 0:CACHE_LINE:(min(rows * sizeof(T), 1024) + CACHE_LINE - 2)
         prefetch(Ptr{UInt8}(column) + offset)
     end
     return nothing
 end
 
 "Its units are the ids."
-struct Gather{T,W} <: Kernel
+struct Gather{T, W} <: Kernel
     result::Address
     table::Strided
     ids::Address
@@ -19,11 +19,16 @@ struct Gather{T,W} <: Kernel
     columns::Int
 end
 
-function execute(kernel::Gather{T,W}, frame::Frame, from::Int, to::Int) where {T,W}
+function execute(kernel::Gather{T, W}, frame::Frame, from::Int, to::Int) where {T, W}
     (; table, rows) = kernel
-    out, ids, base = locate(T, frame, kernel.result), locate(Int64, frame, kernel.ids), locate(T, frame, table.address)
-    @inline column(j) = ahead(base, clamp(unsafe_load(ids, j + 1), 0, kernel.columns - 1) * table.columns)
-    for j in (from-LOOKAHEAD):(to-1)
+    out, ids, base = locate(T, frame, kernel.result),
+        locate(Int64, frame, kernel.ids),
+        locate(T, frame, table.address)
+    @inline column(j) = ahead(
+        base,
+        clamp(unsafe_load(ids, j + 1), 0, kernel.columns - 1) * table.columns,
+    )
+    for j in (from - LOOKAHEAD):(to - 1)
         j + LOOKAHEAD < to && prefetch_column(column(j + LOOKAHEAD), rows)
         j >= from && copy_run(Val(W), ahead(out, j * rows), 1, column(j), table.rows, rows)
     end
@@ -34,7 +39,13 @@ column_cost(rows::Int, type::DataType)::Float64 = 4 + rows * sizeof(type) / 12
 
 function gather_instruction(result::View, table::View, ids::View, width::Int)::Instruction
     rows, count = size(table, 1), length(ids)
-    kernel = Gather{carrier(result.type),width}(result.address, Strided(table), ids.address, rows, size(table, 2))
+    kernel = Gather{carrier(result.type), width}(
+        result.address,
+        Strided(table),
+        ids.address,
+        rows,
+        size(table, 2),
+    )
     accesses = [reading(table), reading(ids, 1), writing(result, 2)]
     return Instruction(kernel, accesses, count, count * column_cost(rows, result.type))
 end
@@ -43,7 +54,7 @@ end
 With `Adds`, each column of `values` is multiplied by its entry of `scales` and added. The units are
 the table's columns, so each gets its values in order, from one thread.
 """
-struct Scatter{T,W,Adds} <: Kernel
+struct Scatter{T, W, Adds} <: Kernel
     table::Address
     ids::Address
     values::Address
@@ -52,31 +63,65 @@ struct Scatter{T,W,Adds} <: Kernel
     count::Int
 end
 
-function execute(kernel::Scatter{T,W,Adds}, frame::Frame, from::Int, to::Int) where {T,W,Adds}
-    (; rows, count), V = kernel, Vec{W,T}
-    table, ids, values = locate(T, frame, kernel.table), locate(Int64, frame, kernel.ids), locate(T, frame, kernel.values)
-    for j in 0:(count-1)
+function execute(kernel::Scatter{T, W, Adds}, frame::Frame, from::Int, to::Int) where {T, W, Adds}
+    (; rows, count), V = kernel, Vec{W, T}
+    table, ids, values = locate(T, frame, kernel.table),
+        locate(Int64, frame, kernel.ids),
+        locate(T, frame, kernel.values)
+    for j in 0:(count - 1)
         coming = unsafe_load(ids, min(j + LOOKAHEAD + 1, count))
         from <= coming < to && prefetch_column(ahead(table, coming * rows), rows)
         id = unsafe_load(ids, j + 1)
         from <= id < to || continue
         target, source = ahead(table, id * rows), ahead(values, j * rows)
-        scale = V(Adds ? unsafe_load(ahead(locate(T, frame, kernel.scales.address), j * kernel.scales.columns)) : 0)
+        scale = V(
+            Adds ?
+                unsafe_load(ahead(
+                    locate(T, frame, kernel.scales.address),
+                    j * kernel.scales.columns,
+                )) :
+                0,
+        )
         each_vector(Val(W), rows) do i, lanes
             value = load(V, ahead(source, i), lanes)
-            store(ahead(target, i), Adds ? muladd(scale, value, load(V, ahead(target, i), lanes)) : value, lanes)
+            store(
+                ahead(target, i),
+                Adds ? muladd(scale, value, load(V, ahead(target, i), lanes)) : value,
+                lanes,
+            )
         end
     end
     return nothing
 end
 
 "Change a dense `table` in place. Without `scales`, the values replace what is there."
-function scatter_instruction(table::View, ids::View, values::View, scales::Union{View,Nothing}, width::Int)::Instruction
+function scatter_instruction(
+    table::View,
+    ids::View,
+    values::View,
+    scales::Union{View, Nothing},
+    width::Int,
+)::Instruction
     adds, scales = scales !== nothing, something(scales, values)
     rows, count, type = size(table, 1), length(ids), adds ? table.type : carrier(table.type)
-    type === Bool && adds && throw(HotLoopError("`scatter_add` needs a table of numbers, not Bools."))
-    kernel = Scatter{type,width,adds}(table.address, ids.address, values.address, Strided(scales), rows, count)
-    accesses = [reading(ids), reading(values), reading(scales), reading(table, 2), writing(table, 2)]
+    type === Bool &&
+        adds &&
+        throw(HotLoopError("`scatter_add` needs a table of numbers, not Bools."))
+    kernel = Scatter{type, width, adds}(
+        table.address,
+        ids.address,
+        values.address,
+        Strided(scales),
+        rows,
+        count,
+    )
+    accesses = [
+        reading(ids),
+        reading(values),
+        reading(scales),
+        reading(table, 2),
+        writing(table, 2),
+    ]
     return Instruction(kernel, accesses, size(table, 2), count * column_cost(rows, type), 4count)
 end
 
@@ -91,7 +136,9 @@ hash_slots(kernel::FirstPosition)::Int = nextpow(2, 2kernel.count)
 scratch_bytes(kernel::FirstPosition)::Int = sizeof(Int64) * hash_slots(kernel)
 
 function execute(kernel::FirstPosition, frame::Frame, ::Int, ::Int)
-    out, ids, table = locate(Int64, frame, kernel.result), locate(Int64, frame, kernel.ids), Ptr{Int64}(frame.scratch)
+    out, ids, table = locate(Int64, frame, kernel.result),
+        locate(Int64, frame, kernel.ids),
+        Ptr{Int64}(frame.scratch)
     mask = hash_slots(kernel) - 1
     for slot in 0:mask
         unsafe_store!(ahead(table, slot), 0)

@@ -25,8 +25,8 @@ mutable struct MicroOp
     const code::Int
     const result::Operand
     const args::Vector{Operand}
-    "How to read a strided argument, for the codes that load one."
-    const walk::Union{Walk,Nothing}
+    # How to read a strided argument, for the codes that load one.
+    const walk::Union{Walk, Nothing}
 end
 
 struct Map{W} <: Kernel
@@ -42,22 +42,41 @@ scratch_bytes(kernel::Map)::Int = FIRST_REGISTER + kernel.registers * REGISTER_B
 end
 
 "Apply `f` to `n` elements from `start`. `Args` is a tuple type of the arguments' element types."
-@generated function sweep(f::F, ::Val{W}, ::Type{R}, ::Type{Args}, op::MicroOp, frame::Frame, start::Int, n::Int) where {F,W,R,Args}
+@generated function sweep(
+    f::F,
+    ::Val{W},
+    ::Type{R},
+    ::Type{Args},
+    op::MicroOp,
+    frame::Frame,
+    start::Int,
+    n::Int,
+) where {F, W, R, Args}
     setup, splats, whole, partial, advance = [], [], [], [], []
     for (i, T) in enumerate(Args.parameters)
-        p, step, uniform, V = Symbol(:p, i), Symbol(:step, i), Symbol(:uniform, i), Vec{W,T}
-        push!(setup, :($p = locate($T, frame, @inbounds(op.args[$i]), start)), :($uniform = @inbounds op.args[$i].uniform))
-        push!(splats, quote
-            $step = $uniform ? 0 : W
-            if $uniform
-                splat = Ptr{$T}(frame.scratch + $((i - 1) * SPLAT_BYTES))
-                store(splat, $V(unsafe_load($p)))
-                $p = splat
-            end
-        end)
+        p, step, uniform, V = Symbol(:p, i), Symbol(:step, i), Symbol(:uniform, i), Vec{W, T}
+        push!(
+            setup,
+            :($p = locate($T, frame, @inbounds(op.args[$i]), start)),
+            :($uniform = @inbounds op.args[$i].uniform),
+        )
+        push!(
+            splats,
+            quote
+                $step = $uniform ? 0 : W
+                if $uniform
+                    splat = Ptr{$T}(frame.scratch + $((i - 1) * SPLAT_BYTES))
+                    store(splat, $V(unsafe_load($p)))
+                    $p = splat
+                end
+            end,
+        )
         push!(whole, :(load($V, $p)))
         in_register = :(@inbounds op.args[$i].advance == 0)
-        push!(partial, :($uniform ? $V(unsafe_load($p)) : $in_register ? load($V, $p) : load($V, $p, n)))
+        push!(
+            partial,
+            :($uniform ? $V(unsafe_load($p)) : $in_register ? load($V, $p) : load($V, $p, n)),
+        )
         push!(advance, :($p = ahead($p, $step)))
     end
     return quote
@@ -75,19 +94,32 @@ end
         if n > 0
             rest = @inline f($(partial...))
             # A register has room for the whole vector, and a whole store can be read back sooner.
-            op.result.advance == 0 && !op.result.uniform ? store(out, rest) :
-            n == 1 ? unsafe_store!(out, rest[1]) : store(out, rest, n)
+            op.result.advance == 0 && !op.result.uniform ?
+                store(out, rest) :
+                n == 1 ? unsafe_store!(out, rest[1]) : store(out, rest, n)
         end
         return nothing
     end
 end
 
-@noinline function sweep(g::OneByOne, ::Val, ::Type{R}, ::Type{Args}, op::MicroOp, frame::Frame, start::Int, n::Int) where {R,Args}
+@noinline function sweep(
+    g::OneByOne,
+    ::Val,
+    ::Type{R},
+    ::Type{Args},
+    op::MicroOp,
+    frame::Frame,
+    start::Int,
+    n::Int,
+) where {R, Args}
     out, arity = locate(R, frame, op.result, start), Val(fieldcount(Args))
     sources = ntuple(@inline(j -> locate(R, frame, op.args[j], start)), arity)
     steps = ntuple(@inline(j -> Int(!op.args[j].uniform)), arity)
-    for i in 0:(n-1)
-        unsafe_store!(ahead(out, i), g.f(map((p, step) -> unsafe_load(ahead(p, i * step)), sources, steps)...))
+    for i in 0:(n - 1)
+        unsafe_store!(
+            ahead(out, i),
+            g.f(map((p, step) -> unsafe_load(ahead(p, i * step)), sources, steps)...),
+        )
     end
     return nothing
 end
@@ -95,17 +127,31 @@ end
 function load_block(::Type{T}, width::Val, op::MicroOp, frame::Frame, start::Int, n::Int) where {T}
     # The walk counts from the array's first element, which is `start` before the register's.
     target = ahead(locate(T, frame, op.result.address), -start)
-    return copy_walk(width, target, locate(T, frame, @inbounds(op.args[1]).address), op.walk::Walk, start, n)
+    return copy_walk(
+        width,
+        target,
+        locate(T, frame, @inbounds(op.args[1]).address),
+        op.walk::Walk,
+        start,
+        n,
+    )
 end
 
 function count_up(::Val{W}, out::Ptr{Int64}, start::Int, n::Int) where {W}
-    return each_vector((i, lanes) -> store(ahead(out, i), lane_numbers(Vec{W,Int64}) + (start + i), lanes), Val(W), n)
+    return each_vector(
+        (i, lanes) -> store(ahead(out, i), lane_numbers(Vec{W, Int64}) + (start + i), lanes),
+        Val(W),
+        n,
+    )
 end
 
 let cases = [
-        :(code == $i && return sweep($(r.f), width, $(r.result), $(Tuple{r.args...}), op, frame, start, n))
-        for (i, r) in enumerate(ROUTINES)
-    ]
+    :(
+        code == $i &&
+            return sweep($(r.f), width, $(r.result), $(Tuple{r.args...}), op, frame, start, n)
+    )
+    for (i, r) in enumerate(ROUTINES)
+]
     @eval function interpret(width::Val, op::MicroOp, frame::Frame, start::Int, n::Int)
         code = op.code
         $(cases...)
@@ -139,12 +185,24 @@ mutable struct MapBuilder
     cost::Float64
 end
 
-MapBuilder(count::Int, width::Int) = MapBuilder(count, width, MicroOp[], Access[], Operand[], 0, 0.0)
+MapBuilder(count::Int, width::Int) = MapBuilder(
+    count,
+    width,
+    MicroOp[],
+    Access[],
+    Operand[],
+    0,
+    0.0,
+)
 
 function register!(b::MapBuilder)::Operand
     isempty(b.free) || return pop!(b.free)
     b.registers += 1
-    return Operand(Address(SCRATCH, FIRST_REGISTER + (b.registers - 1) * REGISTER_BYTES), 0, b.count == 1)
+    return Operand(
+        Address(SCRATCH, FIRST_REGISTER + (b.registers - 1) * REGISTER_BYTES),
+        0,
+        b.count == 1,
+    )
 end
 
 function release!(b::MapBuilder, operand::Operand)::Nothing
@@ -168,14 +226,25 @@ function memory_operand!(b::MapBuilder, view::View, writes::Bool)::Operand
     return push_op!(b, op, walk_cost(walk, b.width))
 end
 
-count_up!(b::MapBuilder, result::Operand)::Operand =
-    push_op!(b, MicroOp(COUNT_UP, result, Operand[], nothing), b.count / 12)
+count_up!(b::MapBuilder, result::Operand)::Operand = push_op!(
+    b,
+    MicroOp(COUNT_UP, result, Operand[], nothing),
+    b.count / 12,
+)
 
-compute!(b::MapBuilder, code::Int, result::Operand, args::Vector{Operand})::Operand =
-    push_op!(b, MicroOp(code, result, args, nothing), ROUTINES[code].cost * b.count / 16)
+compute!(b::MapBuilder, code::Int, result::Operand, args::Vector{Operand})::Operand = push_op!(
+    b,
+    MicroOp(code, result, args, nothing),
+    ROUTINES[code].cost * b.count / 16,
+)
 
 function Instruction(b::MapBuilder)
-    return Instruction(Map{b.width}(b.ops, b.count, b.registers), b.accesses, cld(b.count, FLAT_UNIT), b.cost)
+    return Instruction(
+        Map{b.width}(b.ops, b.count, b.registers),
+        b.accesses,
+        cld(b.count, FLAT_UNIT),
+        b.cost,
+    )
 end
 
 "Whether a kernel that writes `new` and reads `old` still works when they are the same memory."
