@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -175,3 +176,20 @@ def test_the_latest_10000_keys_survive_a_rewrite(tmp_path):
     assert act(owner, 2000) == replies[2000]._replace(replayed=True)
     assert not act(owner, 1999).replayed
     owner.close()
+
+
+def test_a_model_matches_its_own_options_and_a_conflict_names_the_difference():
+    with serving() as (_, client):
+        options = client.put(PATH, json=AGENT).json()["options"]
+        assert client.put(PATH, json={"kind": "sac", **options}).status_code == 200
+        other = client.put(PATH, json={"kind": "sac", **options, "tau": 0.5})
+        assert other.status_code == 409
+        assert "another tau." in other.json()["error"]["message"]
+        for change in ({"lr": 0.1}, {"weight_decay": 0.1}, {"seed": 99}):
+            assert client.put(PATH, json=AGENT | change).status_code == 409
+
+
+def test_ctrl_c_stops_a_server_that_is_warming_up():
+    with serving(ready="/healthz") as (process, _):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) in (0, 130, -signal.SIGINT)

@@ -8,6 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
+from .. import _host
 from .._errors import HotloopError, InputError
 from .._service.settings import Limits, Settings
 
@@ -73,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     with _listen(arguments.host, arguments.port, anywhere=anywhere) as listener:
         models = LocalModels(settings)
         models.open()
+        # Here, and not on a worker: only the main thread can keep a Ctrl-C while Julia starts.
+        _host.start()
         config = uvicorn.Config(
             create_bare_app(settings, models),
             log_level="warning",

@@ -35,6 +35,14 @@ class Agent:
     OPERATIONS = frozenset({"transitions", "update", "act", "grad", "get_state", "put_state"})
 
     @staticmethod
+    def resolved(arguments: Fields, limits: Limits) -> Fields:
+        """The arguments in one spelling, so that those of equal models are equal."""
+        names = ("actor_lr", "critic_lr", "alpha_lr")
+        rates = {x: arguments["lr"] if arguments[x] is None else arguments[x] for x in names}
+        decay = {"weight_decay": arguments["weight_decay"]}
+        return vars(gradients.sac_options(arguments, limits)) | rates | decay
+
+    @staticmethod
     def size(arguments: Fields, limits: Limits) -> int:
         options = gradients.sac_options(arguments, limits)
         buffer = options.buffer_size * options.row_width * np.dtype(options.dtype).itemsize
@@ -95,6 +103,10 @@ class Agent:
 
 class Tables:
     OPERATIONS = frozenset({"train", "grad", "get_state", "put_state"})
+
+    @staticmethod
+    def resolved(arguments: Fields, limits: Limits) -> Fields:
+        return arguments
 
     @staticmethod
     def size(arguments: Fields, limits: Limits) -> int:

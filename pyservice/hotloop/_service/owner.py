@@ -69,7 +69,7 @@ class Owner:
         if operation == "create":
             return self._create(call)
         if model is None:
-            message = f"There is no model named {self._name!r}. Create it with PUT."
+            message = f"There is no model named {self._name!r}. GET /v1/models lists them."
             raise Refusal(404, "not_found", message, "name")
         if operation == "describe":
             return self._describe(model, 200)
@@ -125,16 +125,26 @@ class Owner:
         arguments = wire.check(schemas.NEW[kind], fields).model_dump(exclude={"kind"})
         size = KINDS[kind].size(arguments, limits)
         if self._model is not None:
-            if arguments == self._identity["arguments"]:
+            differing = ["kind"]
+            if kind == self._identity["kind"]:
+                given, stored = (
+                    KINDS[kind].resolved(x, limits)
+                    for x in (arguments, self._identity["arguments"])
+                )
+                differing = [name for name in given if given[name] != stored.get(name)]
+            if not differing:
                 return self._describe(self._model, 200)
-            message = f"{self._name!r} exists, with other arguments. Delete it, or rename this."
+            message = (
+                f"{self._name!r} exists, with another {', '.join(differing)}. "
+                "Delete it, or rename this."
+            )
             raise Refusal(409, "exists", message, "name")
         field = "buffer_size" if kind == "sac" else "vocab"
         limits.require("max_model_bytes", size, field, "Make the model smaller.")
         if call.room is not None and size > call.room:
             message = (
-                f"There is no room for a model of {size:,} bytes: max_models is {limits.max_models}"
-                f" and max_total_bytes is {limits.max_total_bytes:,}. Delete a model."
+                f"Another model, of {size:,} bytes, would pass max_models ({limits.max_models}) "
+                f"or max_total_bytes ({limits.max_total_bytes:,}). Delete a model."
             )
             raise Refusal(422, "limit", message, "name")
         self._model = KINDS[kind](arguments, limits)
