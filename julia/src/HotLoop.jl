@@ -39,6 +39,8 @@ include("models/Models.jl")
 using .Models:
     Adagrad,
     Adam,
+    Penalised,
+    RMSprop,
     SACConfig,
     SGD,
     actor_loss,
@@ -70,6 +72,7 @@ using .Models:
 include("engine/Engine.jl")
 include("compile.jl")
 include("bridge/Bridge.jl")
+include("precompile_graphs.jl")
 include("precompile.jl")
 
 export compile, compile_loop, run!, stablehlo, CheckError, HotLoopError
@@ -82,7 +85,8 @@ export CounterRNG,
     batched_product,
     map_tree,
     leaves
-export SGD, Adagrad, Adam, optimiser_state, optimise, optimise_columns, polyak, clip_norm
+export SGD, Adagrad, Adam, RMSprop, Penalised
+export optimiser_state, optimise, optimise_columns, polyak, clip_norm
 export relu, elu, silu, gelu, sigmoid, softplus, erf, dense, layer_norm, dropout
 export embedding_loss, embedding_update
 export SACConfig, sac_settings, sac_state, sac_update, sac_gradients, replay_batch

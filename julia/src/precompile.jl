@@ -44,6 +44,9 @@ const REHEARSED = """
     given_indices = false
     given_noise = false
     deterministic = false
+    nodes = "input float32;;2;;"
+    ports = "state 1 1;2"
+    checks = []
     """
 
 function rehearse_all()::Nothing
@@ -51,6 +54,7 @@ function rehearse_all()::Nothing
     for changes in (Dict(), variant), recipe in values(Bridge.RECIPES)
         rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
     end
+    rehearse_graphs()
     x = ones(Float32, 2, 2)
     compile(x -> x', x)(x)
     mktempdir() do folder

@@ -14,6 +14,13 @@ end
 @testset "optimisers match cases worked on paper" begin
     cases = [
         SGD(0.1) => 1 - 0.3 + 0.4,
+        # The velocities are 3 and -2.5, or with dampening 3 and -0.5.
+        SGD(0.1; momentum = 0.5) => 1 - 0.3 + 0.25,
+        SGD(0.1; momentum = 0.5, dampening = 0.5) => 1 - 0.3 + 0.05,
+        SGD(0.1; momentum = 0.5, nesterov = true) => 1 - 0.45 + 0.525,
+        Penalised(SGD(0.1), 2) => 0.5 - 0.1 * (-4 + 1),
+        RMSprop(0.1; α = 0.75, ϵ = 0) => 1 - 0.1 * 3 / 1.5 + 0.1 * 4 / sqrt(5.6875),
+        Adagrad(0.1; ϵ = 0, lr_decay = 1) => 1 - 0.1 * 3 / 3 + 0.05 * 4 / 5,
         Adagrad(0.1; ϵ = 0) => 1 - 0.1 * 3 / 3 + 0.1 * 4 / 5,
         Adagrad(0.1; ϵ = 1) => 1 - 0.1 * 3 / 4 + 0.1 * 4 / 6,
         # The corrected moments are 3 and 9, then -1.25 / 0.75 and 10.25 / 0.75.
@@ -35,6 +42,7 @@ end
 
 @testset "$(typeof(o)) on columns is its dense step on those columns" for o in (
         SGD(0.1),
+        SGD(0.1; momentum = 0.9),
         Adagrad(0.1),
         Adam(0.1),
     )

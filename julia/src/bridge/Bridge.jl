@@ -11,6 +11,8 @@ using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
 
 include("embedding.jl")
 include("sac.jl")
+include("graph.jl")
+include("graph_optimisers.jl")
 include("interface.jl")
 
 end

@@ -3,6 +3,7 @@
 const RECIPES = Dict{String, Function}(
     "embedding_grad" => embedding_grad_program,
     "embedding_train" => embedding_train_program,
+    "graph" => graph_program,
     "sac_update" => sac_update_program,
     "sac_act" => sac_act_program,
     "sac_grad" => sac_grad_program,

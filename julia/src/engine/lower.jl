@@ -260,6 +260,8 @@ function lower_node!(l::Lowering, node::Node)::View
         )
     elseif op === :first_position
         emit!(l, first_position_instruction(result, dense_view_of(l, node.args[1])), node)
+    elseif op === :argsort || haskey(IR.SCANS, op)
+        emit!(l, ordered_instruction(node, result, dense_view_of(l, node.args[1])), node)
     elseif op === :pad
         fill = emit_copy!(l, result, constant_view(l, node.type, Int[], zero(node.type)), node)
         x = view_of(l, node.args[1])

@@ -17,6 +17,7 @@ include("rewrite.jl")
 include("gradient.jl")
 include("program.jl")
 include("print.jl")
+include("ordered.jl")
 include("parse.jl")
 
 end

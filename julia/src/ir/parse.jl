@@ -141,12 +141,20 @@ function parse_layout(s::Statement)::Node
     throw(unreadable(s.text))
 end
 
+"Enzyme's derivative of a remainder has a sign and an absolute value, which the graph lacks."
+function sign_of(x::Node)::Node
+    above = select(apply(:less, constant(x.graph, x.type, 0), x), constant(x.graph, x.type, 1), x)
+    return select(apply(:less, x, 0), constant(x.graph, x.type, -1), above)
+end
+
 function parse_statement(graph::Graph, s::Statement)::Node
     name = s.name
     name in ("stablehlo.constant", "chlo.constant") && return parse_constant(graph, s)
     isempty(s.args) && throw(unreadable(s.text))
     name == "stablehlo.select" && return select(s.args[1], s.args[2], s.args[3])
     name == "stablehlo.convert" && return convert_to(s.args[1], s.type)
+    name == "stablehlo.sign" && return sign_of(s.args[1])
+    name == "stablehlo.abs" && return apply(:multiply, s.args[1], sign_of(s.args[1]))
     name == "stablehlo.compare" && return parse_compare(s)
     name == "stablehlo.dot_general" && return parse_dot(s)
     name == "stablehlo.reduce" && return parse_reduce(s)

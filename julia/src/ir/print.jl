@@ -201,6 +201,7 @@ function print_node(p::Printer, node::Node)::Tensor
     op === :slice && return print_slice(p, node)
     op === :pad && return print_pad(p, node)
     op === :matmul && return print_matmul(p, node)
+    op === :argsort && return print_argsort(p, node)
     op === :gradient && return print_gradient(p, node)
     op === :result &&
         return Tensor("$(p.values[node.args[1]].name)#$(node.attrs[1] - 1)", type, dims)
@@ -233,6 +234,8 @@ function portable(node::Node, ::Dict{Node, Int})::Node
         same = apply(:equal, ids, reshape_to(ids, [1, n]))
         places = select(same, iota(node.graph, [1, n]), constant(node.graph, Int64, n))
         return reduce_along(:minimum, places, [2])
+    elseif haskey(SCANS, node.op)
+        return scan_by_doubling(node)
     end
     return node
 end

@@ -3,41 +3,102 @@
 
 abstract type Optimiser end
 
-"""
-    SGD(lr)
+"Whether a setting is known to be zero, so that its term can be left out."
+is_off(setting)::Bool = setting isa Union{Integer, AbstractFloat} && iszero(setting)
 
-Plain gradient descent.
+"An exponential moving average that keeps the fraction `β` of its past."
+average(past, new, β) = like(past, β) .* past .+ like(past, 1 - β) .* new
+
+"""
+    SGD(lr; momentum = 0, dampening = 0, nesterov = false)
+
+Gradient descent, with momentum in torch's form: the first velocity is the first gradient.
 """
 struct SGD <: Optimiser
     lr::Real
+    momentum::Real
+    dampening::Real
+    nesterov::Bool
 end
 
-slots(::SGD, x) = (;)
-rule(o::SGD, x, g, slots, t) = x .- like(x, o.lr) .* g, slots
+function SGD(lr::Real; momentum::Real = 0, dampening::Real = 0, nesterov::Bool = false)
+    return SGD(lr, momentum, dampening, nesterov)
+end
+
+slots(o::SGD, x) = is_off(o.momentum) ? (;) : (; velocity = zero(x))
+
+function rule(o::SGD, x, g, slots, t)
+    is_off(o.momentum) && return x .- like(x, o.lr) .* g, slots
+    share = is_off(o.dampening) ? 1 : 1 - (t > 1) * o.dampening
+    velocity = like(x, o.momentum) .* slots.velocity .+ like(x, share) .* g
+    direction = o.nesterov ? g .+ like(x, o.momentum) .* velocity : velocity
+    return x .- like(x, o.lr) .* direction, (; velocity)
+end
 
 """
-    Adagrad(lr; ϵ = 1e-10)
+    Adagrad(lr; ϵ = 1e-10, lr_decay = 0)
 
 Duchi et al. 2011, JMLR 12, with torch's defaults.
 """
 struct Adagrad <: Optimiser
     lr::Real
     ϵ::Real
+    lr_decay::Real
 end
 
-Adagrad(lr::Real; ϵ::Real = 1.0e-10) = Adagrad(lr, ϵ)
+Adagrad(lr::Real; ϵ::Real = 1.0e-10, lr_decay::Real = 0) = Adagrad(lr, ϵ, lr_decay)
 
 slots(::Adagrad, x) = (; squares = zero(x))
 
 function rule(o::Adagrad, x, g, slots, t)
+    lr = is_off(o.lr_decay) ? o.lr : o.lr / (1 + (t - 1) * o.lr_decay)
     squares = slots.squares .+ g.^2
-    return x .- like(x, o.lr) .* g ./ (sqrt.(squares) .+ like(x, o.ϵ)), (; squares)
+    return x .- like(x, lr) .* g ./ (sqrt.(squares) .+ like(x, o.ϵ)), (; squares)
 end
 
 """
-    Adam(lr; β1 = 0.9, β2 = 0.999, ϵ = 1e-8, weight_decay = 0)
+    RMSprop(lr; α = 0.99, ϵ = 1e-8, momentum = 0, centered = false)
+
+Tieleman and Hinton 2012, in torch's form: `ϵ` is added after the square root.
+"""
+struct RMSprop <: Optimiser
+    lr::Real
+    α::Real
+    ϵ::Real
+    momentum::Real
+    centered::Bool
+end
+
+function RMSprop(
+    lr::Real;
+    α::Real = 0.99,
+    ϵ::Real = 1.0e-8,
+    momentum::Real = 0,
+    centered::Bool = false,
+)
+    return RMSprop(lr, α, ϵ, momentum, centered)
+end
+
+function slots(o::RMSprop, x)
+    moments = o.centered ? (; m = zero(x), v = zero(x)) : (; v = zero(x))
+    return is_off(o.momentum) ? moments : merge(moments, (; velocity = zero(x)))
+end
+
+function rule(o::RMSprop, x, g, slots, t)
+    slots = merge(slots, (; v = average(slots.v, g.^2, o.α)))
+    o.centered && (slots = merge(slots, (; m = average(slots.m, g, o.α))))
+    spread = sqrt.(o.centered ? slots.v .- slots.m.^2 : slots.v) .+ like(x, o.ϵ)
+    is_off(o.momentum) && return x .- like(x, o.lr) .* g ./ spread, slots
+    velocity = like(x, o.momentum) .* slots.velocity .+ g ./ spread
+    return x .- like(x, o.lr) .* velocity, merge(slots, (; velocity))
+end
+
+"""
+    Adam(lr; β1 = 0.9, β2 = 0.999, ϵ = 1e-8, weight_decay = 0, amsgrad = false, early_ϵ = false)
 
 Kingma and Ba 2014, arXiv:1412.6980. Weight decay is decoupled, as in AdamW (arXiv:1711.05101).
+`amsgrad` divides by the largest second moment so far. `early_ϵ` adds `ϵ` before the second moment's
+bias is corrected, as torch's `SparseAdam` does.
 """
 struct Adam <: Optimiser
     lr::Real
@@ -46,22 +107,50 @@ struct Adam <: Optimiser
     ϵ::Real
     "What each step multiplies the weights by."
     shrink::Real
+    amsgrad::Bool
+    early_ϵ::Bool
 end
 
-function Adam(lr::Real; β1::Real = 0.9, β2::Real = 0.999, ϵ::Real = 1.0e-8, weight_decay::Real = 0)
-    return Adam(lr, float(β1), float(β2), ϵ, weight_decay === 0 ? 1 : 1 - lr * weight_decay)
+function Adam(
+    lr::Real;
+    β1::Real = 0.9,
+    β2::Real = 0.999,
+    ϵ::Real = 1.0e-8,
+    weight_decay::Real = 0,
+    amsgrad::Bool = false,
+    early_ϵ::Bool = false,
+)
+    shrink = weight_decay === 0 ? 1 : 1 - lr * weight_decay
+    return Adam(lr, float(β1), float(β2), ϵ, shrink, amsgrad, early_ϵ)
 end
 
-slots(::Adam, x) = (; m = zero(x), v = zero(x))
+function slots(o::Adam, x)
+    return o.amsgrad ? (; m = zero(x), v = zero(x), peak = zero(x)) : (; m = zero(x), v = zero(x))
+end
 
 function rule(o::Adam, x, g, slots, t)
-    m = like(x, o.β1) .* slots.m .+ like(x, 1 - o.β1) .* g
-    v = like(x, o.β2) .* slots.v .+ like(x, 1 - o.β2) .* g.^2
+    m, v = average(slots.m, g, o.β1), average(slots.v, g.^2, o.β2)
+    peak = o.amsgrad ? max.(slots.peak, v) : v
     # Both bias corrections are moved onto the scalars.
     correction = sqrt(1 - o.β2^t)
-    size, ϵ = like(x, o.lr * correction / (1 - o.β1^t)), like(x, o.ϵ * correction)
-    return like(x, o.shrink) .* x .- size .* m ./ (sqrt.(v) .+ ϵ), (; m, v)
+    size = like(x, o.lr * correction / (1 - o.β1^t))
+    ϵ = like(x, o.early_ϵ ? o.ϵ : o.ϵ * correction)
+    stepped = like(x, o.shrink) .* x .- size .* m ./ (sqrt.(peak) .+ ϵ)
+    return stepped, o.amsgrad ? (; m, v, peak) : (; m, v)
 end
+
+"""
+    Penalised(optimiser, λ)
+
+`optimiser` on the loss plus `λ / 2` times the squared weights: torch's coupled `weight_decay`.
+"""
+struct Penalised <: Optimiser
+    inner::Optimiser
+    λ::Real
+end
+
+slots(o::Penalised, x) = slots(o.inner, x)
+rule(o::Penalised, x, g, slots, t) = rule(o.inner, x, g .+ like(x, o.λ) .* x, slots, t)
 
 """
     optimiser_state(optimiser, params)
@@ -93,17 +182,15 @@ id add up. Other columns and their memory stay as they are, as with torch's `Spa
 """
 function optimise_columns(o::Optimiser, table, ids, grads, state)
     steps = state.steps .+ 1
+    if o isa SGD && is_off(o.momentum)
+        # The step is linear in the gradient and ignores the weights, so repeated ids need no merging.
+        change, slots = rule(o, like(grads, 0), grads, state.slots, steps)
+        return scatter_add(table, ids, change), (; steps, slots)
+    end
     memory = map(slot -> slot[:, ids], state.slots)
     columns, memory = rule(o, table[:, ids], summed_by_id(ids, grads), memory, steps)
     slots = map((slot, new) -> scatter(slot, ids, new), state.slots, memory)
     return scatter(table, ids, columns), (; steps, slots)
-end
-
-# SGD's step is linear in the gradient and ignores the weights, so repeated ids need no merging.
-function optimise_columns(o::SGD, table, ids, grads, state)
-    steps = state.steps .+ 1
-    change, slots = rule(o, like(grads, 0), grads, state.slots, steps)
-    return scatter_add(table, ids, change), (; steps, slots)
 end
 
 "Each column replaced by the sum of all columns with the same id."

@@ -1,0 +1,78 @@
+# Rehearses the programs that Python builds from primitives.
+
+"Each optimiser with the names of its arguments, for every set of slots, and its flags."
+const REHEARSED_STEPS = [
+    ("sgd", "lr", "0"),
+    ("sgd", "lr ids", "0"),
+    ("sgd", "velocity lr momentum weight_decay", "1"),
+    ("sgd", "velocity lr momentum dampening", "0"),
+    ("adagrad", "squares lr eps lr_decay weight_decay", ""),
+    ("adagrad", "squares lr eps lr_decay ids", ""),
+    ("rmsprop", "v lr alpha eps weight_decay", "0"),
+    ("rmsprop", "m v lr alpha eps", "1"),
+    ("rmsprop", "v velocity lr alpha eps momentum", "0"),
+    ("rmsprop", "m v velocity lr alpha eps momentum", "1"),
+    ("adam", "m v lr beta1 beta2 eps weight_decay", "0 0"),
+    ("adam", "m v peak lr beta1 beta2 eps decoupled_decay", "1 0"),
+    ("adam", "m v lr beta1 beta2 eps ids", "0 1"),
+]
+
+"Lines that use every kernel on `type`. Node 1 is a matrix of it, 2 a Float64, and 3 two Int64s."
+function rehearsed_nodes(type::String)::Vector{String}
+    lines = [
+        "input $type;;2 2;;",
+        "input float64;;;;",
+        "input int64;;2;;",
+        "constant $type;;;0;",
+        "iota int64;;2;;",
+        "equal bool;1 4;2 2;;",
+        "select $type;6 1 4;2 2;;",
+        "convert int32;6;2 2;;",
+        "broadcast $type;4;2 2;;",
+        "reshape $type;1;4;;",
+        "permute $type;1;2 2;2 1;",
+        "slice $type;1;2;0 1 1 1;",
+        "pad $type;1;2 3;0 1 1 1;",
+        "concatenate $type;1 7;4 2;1;",
+        "gather $type;1 3;2 2;;",
+        "scatter $type;1 3 7;2 2;;",
+        "first_position int64;3;2;;",
+        "bits int64;3;2 2;1;",
+        "bits int64;3;;1;",
+    ]
+    type == "bool" && return lines
+    append!(lines, String["$op $type;1;1 2;1;" for op in keys(IR.REDUCTIONS)])
+    push!(lines, "cumsum $type;1;2 2;;", "argsort int64;1;2 2;0;", "scatter_add $type;1 3 7;2 2;;")
+    push!(lines, "multiply $type;1 7;2 2;;")
+    push!(lines, "sum $type;$(length(lines));1 2;1;")
+    startswith(type, "float") || return lines
+    push!(lines, "uniform $type;18;2 2;;", "normal $type;18;2 2;;", "matmul $type;1 11;2 2;;")
+    for (kind, names, flags) in REHEARSED_STEPS
+        args = Int[
+            Symbol(name) in Bridge.SLOT_NAMES ? 1 : name == "ids" ? 3 : 2
+            for name in split(names)
+        ]
+        push!(lines, "$kind $type;1 7 2 $(join(args, " "));2 2;$flags;x g steps $names")
+    end
+    return push!(lines, "slot $type;$(length(lines));2 2;1;")
+end
+
+function rehearse_graphs()::Nothing
+    for type in keys(Bridge.ELEMENTS)
+        nodes, ports = rehearsed_nodes(type), ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
+        append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in 4:length(nodes)])
+        push!(nodes, "equal bool;2 2;;;")
+        request = """
+            action = "compile"
+            recipe = "graph"
+            threads = 1
+            options.nodes = $(repr(join(nodes, "\n")))
+            options.ports = $(repr(join(ports, "\n")))
+            options.checks = [$(length(nodes))]
+            """
+        reply = Bridge.answer(Bridge.TOML.parse(request))
+        sprint(Bridge.TOML.print, reply)
+        Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
+    end
+    return nothing
+end
