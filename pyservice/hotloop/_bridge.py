@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import json
 import math
 import tomllib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -91,6 +92,8 @@ def info() -> dict[str, str | int]:
 class Program:
     """A compiled step. It holds no state, so any number of models and threads can share it."""
 
+    _original: Program
+
     def __init__(self, reply: Mapping[str, Any]) -> None:
         self.handle: int = reply["handle"]
         self.checks: list[str] = reply["checks"]
@@ -100,6 +103,15 @@ class Program:
         }
         self.words = {name: _FIRST_PORT + index for index, name in enumerate(self.ports)}
         weakref.finalize(self, _dropped.append, self.handle)
+
+    def renamed(self, names: Sequence[str], messages: Sequence[str]) -> Program:
+        """The same program, with other names for its ports and messages for its checks."""
+        twin = copy.copy(self)
+        twin._original = self  # Julia lets go of the program when that one is collected.
+        twin.checks = list(messages)
+        twin.ports = dict(zip(names, self.ports.values(), strict=True))
+        twin.words = dict(zip(names, self.words.values(), strict=True))
+        return twin
 
     def bind(self, arrays: Mapping[str, Array] | None = None) -> Call:
         """A call with these ports bound. Names that the program lacks are ignored."""

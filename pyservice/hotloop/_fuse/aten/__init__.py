@@ -1,0 +1,27 @@
+"""ATen operations as functions of symbolic values.
+
+Importing a module of rules enters them in the table. An operation with no rule goes through torch's
+own decomposition of it.
+"""
+
+from . import (  # noqa: F401
+    _activations,
+    _arithmetic,
+    _convolution,
+    _embedding,
+    _factories,
+    _indexing,
+    _layers,
+    _linalg,
+    _ordering,
+    _random,
+    _reductions,
+    _sparse,
+    _special,
+    _views,
+)
+from ._lower import Write, lower
+from ._strided import read_strided, write_strided
+from ._table import Weak as weak
+
+__all__ = ["Write", "lower", "read_strided", "weak", "write_strided"]

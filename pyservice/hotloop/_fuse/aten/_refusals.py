@@ -1,0 +1,31 @@
+"""What to write in place of an operation that can't be compiled."""
+
+_MASK = "Keep the shape and use the mask as a weight, as in (x * mask).sum() / mask.sum()."
+_SHAPE = "gives a shape that depends on the data."
+
+_ADVICE = {
+    "nonzero": f"{_SHAPE} {_MASK}",
+    "masked_select": f"{_SHAPE} {_MASK}",
+    "Indexing with a mask": f"{_SHAPE} {_MASK} To assign, use torch.where(mask, new, x).",
+    "repeat_interleave": f"with a tensor of counts {_SHAPE} Pass output_size.",
+    "bincount": f"{_SHAPE} Use torch.zeros(n).index_add_(0, ids, weights).",
+    **dict.fromkeys(
+        ("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+        f"{_SHAPE} Count with torch.zeros(n).index_add_(0, ids, ones), or do it outside the step.",
+    ),
+    **dict.fromkeys(
+        ("_dirichlet_grad", "_standard_gamma_grad"),
+        "(the gradient of rsample) can't be compiled. Use sample() with log_prob().",
+    ),
+    "_local_scalar_dense": "reads a tensor into Python. Keep the value as a tensor.",
+}
+
+DATA_DEPENDENT = frozenset(_ADVICE)
+
+
+def refusal(name: str) -> str:
+    default = (
+        "can't be compiled. Write it with simpler operations, or compute it outside the fused "
+        "function and pass in the result."
+    )
+    return f"{name} {_ADVICE.get(name, default)}"

@@ -1,0 +1,205 @@
+"""A step under construction: its values, ports, checks and random draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from hotloop._arrays import Array
+from hotloop._bridge import Program
+from hotloop._errors import HotloopError
+
+from . import _optimisers, ops
+from ._encode import Encoded, Port, Structure, compiled, encode, reachable
+from ._sparse import Sparse
+from ._value import DTYPES, Shape, Unsupported, Value, require_dtype
+
+MAX_NODES = 200_000
+
+_VIEWS = frozenset({"reshape", "broadcast", "permute", "slice", "gather"})
+
+
+class Graph:
+    """Collects one step. Graphs of equal structure share one compiled program."""
+
+    def __init__(self) -> None:
+        self.place = ""
+        """Where the operation being added was written, for the messages of its checks."""
+        self.draws = 0
+        self._nodes: dict[tuple[Any, ...], Value] = {}
+        self._ports: dict[str, Port] = {}
+        self._checks: dict[Value, str] = {}
+        self._numbers: list[Array] = []
+        self._settings: dict[tuple[str, float], Value] = {}
+        self._bounds: dict[Value, int] = {}
+        self._encoded: Encoded | None = None
+
+    def node(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        shape: Shape,
+        dtype: torch.dtype,
+        attrs: tuple[Any, ...] = (),
+    ) -> Value:
+        """Find or add a primitive, unchecked."""
+        if 0 in shape:
+            op, args, attrs = "empty", (), ()
+        key = (op, args, shape, dtype, attrs)
+        value = self._nodes.get(key)
+        if value is None:
+            if op != "empty":  # Batch norm makes an empty tensor of bytes.
+                require_dtype(dtype)
+            if len(self._nodes) >= MAX_NODES:
+                raise Unsupported(
+                    f"The step has more than {MAX_NODES:,} operations. Fuse one pass of its loop, "
+                    "and repeat that with run()."
+                )
+            value = self._nodes[key] = Value(self, len(self._nodes), op, args, shape, dtype, attrs)
+        return value
+
+    def input(
+        self,
+        name: str,
+        role: Literal["state", "data", "hyper"],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Value:
+        value = self.node("input", (), tuple(shape), dtype, (name,))
+        self._add_port(name, Port(role, value, value))
+        return value
+
+    def update(self, name: str, value: Value) -> None:
+        """Set what an input holds after the step, which makes it a state."""
+        role, old, _ = self._ports[name]
+        if role not in ("state", "hyper") or (value.shape, value.dtype) != (old.shape, old.dtype):
+            raise HotloopError(
+                f"{name} is {old}, and can't be {value}. This is a fault in hotloop."
+            )
+        self._ports[name], self._encoded = Port("state", old, value), None
+
+    def output(self, name: str, value: Value, final: bool = False) -> None:
+        self._add_port(name, Port("final" if final else "output", value, value))
+
+    def _add_port(self, name: str, port: Port) -> None:
+        if name in self._ports:
+            raise HotloopError(f"Two ports are named {name}. This is a fault in hotloop.")
+        self._ports[name], self._encoded = port, None
+
+    def check(self, flag: Value, message: str) -> None:
+        """Unless all of `flag` holds, the step stores nothing and the run ends."""
+        flag = ops.reshape(ops.reduce("minimum", ops.flatten(flag.to(torch.bool)), [0]), ())
+        if flag.literal != 1:
+            self._checks.setdefault(flag, message)
+            self._encoded = None
+
+    def require(self, flag: Value, message: str) -> None:
+        """A check whose message ends in the current `place`."""
+        self.check(flag, f"{message} ({self.place})" if self.place else message)
+
+    def full(self, shape: Sequence[int], number: float, dtype: torch.dtype) -> Value:
+        """A constant. It is part of the structure."""
+        if 0 in shape:
+            return self.node("empty", (), tuple(shape), dtype)
+        number = _array(number, dtype).item()
+        # The sign tells 0.0 from -0.0, and one NaN object makes every NaN equal as a key.
+        attrs = (math.nan if number != number else number, math.copysign(1, number))
+        scalar, shape = self.node("constant", (), (), dtype, attrs), tuple(shape)
+        return self.node("broadcast", (scalar,), shape, dtype) if shape else scalar
+
+    def number(self, number: float, dtype: torch.dtype) -> Value:
+        """A number that is bound at run time, so that another in its place compiles nothing."""
+        return self._lifted(_array(number, dtype), dtype)
+
+    def constant(self, array: torch.Tensor | Array) -> Value:
+        """A copy of an array. Like a number, it is bound at run time."""
+        tensor = torch.as_tensor(array)
+        require_dtype(tensor.dtype)
+        return self._lifted(tensor.numpy(force=True).copy(), tensor.dtype)
+
+    def _lifted(self, array: Array, dtype: torch.dtype) -> Value:
+        self._numbers.append(array)
+        return self.node("number", (), array.shape, dtype, (len(self._numbers) - 1,))
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return value.to(dtype)
+
+    def iota(self, count: int) -> Value:
+        return self.bounded(self.node("iota", (), (count,), torch.int64), count)
+
+    def bounded(self, ids: Value, count: int) -> Value:
+        """Note that `ids` lie in `range(count)`, so that indexing with them needs no check."""
+        self._bounds[ids] = count
+        return ids
+
+    def is_bounded(self, ids: Value, count: int) -> bool:
+        while ids not in self._bounds and ids.op in _VIEWS:
+            ids = ids.args[0]
+        return self._bounds.get(ids, math.inf) <= count
+
+    def bits(self, shape: Sequence[int]) -> Value:
+        """A new draw: 64 random bits for each element, keyed by the step's two words of `rng`."""
+        if "rng" not in self._ports:
+            self.input("rng", "data", (2,), torch.int64)
+        words = self._ports["rng"].value
+        self.draws += 1
+        return self.node("bits", (words,), tuple(shape), torch.int64, (self.draws - 1,))
+
+    def uniform(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """A new draw from [0, 1)."""
+        return self.node("uniform", (self.bits(shape),), tuple(shape), dtype)
+
+    def normal(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        return self.node("normal", (self.bits(shape),), tuple(shape), dtype)
+
+    def setting(self, name: str, number: Value | float) -> Value:
+        """An optimiser's setting. Parameters share it, and so the work that depends on it alone."""
+        if isinstance(number, Value):
+            return ops.reshape(number, ()).to(torch.float64)
+        if (name, number) not in self._settings:
+            self._settings[name, number] = self.number(number, torch.float64)
+        return self._settings[name, number]
+
+    def optimise(
+        self,
+        kind: str,
+        param: Value,
+        grad: Value | Sparse,
+        state: Mapping[str, Value],
+        options: Mapping[str, Any],
+    ) -> tuple[Value, dict[str, Value]]:
+        """One step of `torch.optim.<kind>` on one parameter, with torch's names throughout."""
+        return _optimisers.step(kind, param, grad, state, options)
+
+    def reads(self, values: Iterable[Value] = ()) -> set[str]:
+        """The inputs that `values`, and the checks, updates and outputs so far, depend on."""
+        written = [port.update for port in self._ports.values() if port.is_written]
+        needed = reachable([*values, *self._checks, *written])
+        return {value.attrs[0] for value in needed if value.op == "input"}
+
+    def _encoding(self) -> Encoded:
+        if self._encoded is None:
+            self._encoded = encode(self._ports, self._checks, self._numbers)
+        return self._encoded
+
+    def key(self) -> Structure:
+        """Equal for graphs that differ only in their numbers."""
+        return self._encoding().structure
+
+    def numbers(self) -> dict[str, Array]:
+        """The arrays to bind to the ports that hold the numbers."""
+        return dict(self._encoding().numbers)
+
+    def compile(self, threads: int | None = None) -> Program:
+        return compiled(self.key(), threads)
+
+
+def _array(number: float, dtype: torch.dtype) -> Array:
+    """`number` as a cast in C would leave it: integers wrap, and floats overflow to infinity."""
+    require_dtype(dtype)
+    with np.errstate(all="ignore"):
+        return np.array(number).astype(DTYPES[dtype])

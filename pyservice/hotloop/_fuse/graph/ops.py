@@ -1,0 +1,166 @@
+"""The primitives that move, reduce and index. Axes count from 0, and are never negative.
+
+The engine has no empty arrays, so each primitive whose result has elements though an argument has
+none works that result out here.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ._value import Shape, Term, Value, apply, joint_shape, where
+
+__all__ = ["Term", "apply", "joint_shape", "where"]
+
+
+def replaced(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    shape = tuple(shape)
+    if math.prod(shape) == x.size:
+        return reshape(x, shape)
+    return x.graph.node("broadcast", (x.args[0] if x.op == "broadcast" else x,), shape, x.dtype)
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    shape = tuple(shape)
+    if (literal := x.literal) is not None:
+        return x.graph.full(shape, literal, x.dtype)
+    source = x.args[0] if x.op == "reshape" else x
+    return source if source.shape == shape else x.graph.node("reshape", (source,), shape, x.dtype)
+
+
+def flatten(x: Value) -> Value:
+    return reshape(x, (x.size,))
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved) or x.literal is not None:
+        return reshape(x, shape)
+    if x.op == "permute":
+        return permute(x.args[0], [x.attrs[axis] for axis in order])
+    return x.graph.node("permute", (x,), shape, x.dtype, tuple(order))
+
+
+def move(x: Value, source: int, target: int) -> Value:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return permute(x, order)
+
+
+def transposed(x: Value) -> Value:
+    return move(x, x.ndim - 1, x.ndim - 2)
+
+
+def window(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Value:
+    """Steps may be negative."""
+    shape = tuple(shape)
+    if shape == x.shape and all(step == 1 for step in steps):
+        return x
+    if (literal := x.literal) is not None:
+        return x.graph.full(shape, literal, x.dtype)
+    return x.graph.node("slice", (x,), shape, x.dtype, (tuple(starts), tuple(steps)))
+
+
+def narrow(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
+    return window(x, starts, steps, replaced(x.shape, axis, count))
+
+
+def pad(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Value:
+    """Zeros of `shape`, with `x` in a window."""
+    if x.shape == tuple(shape):
+        return x
+    if x.size == 0:
+        return x.graph.full(shape, 0, x.dtype)
+    return x.graph.node("pad", (x,), tuple(shape), x.dtype, (tuple(starts), tuple(steps)))
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    first, kept = parts[0], tuple(part for part in parts if part.size)
+    if len(kept) == 1:
+        return kept[0]
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
+    return first.graph.node("concatenate", kept, shape, first.dtype, (axis,))
+
+
+def positions(like: Value, shape: Sequence[int], axis: int) -> Value:
+    """Each element's index along `axis`, in a shape that broadcasts to `shape`."""
+    return reshape(like.graph.iota(shape[axis]), (shape[axis], *(1,) * (len(shape) - axis - 1)))
+
+
+def reduce(op: str, x: Value, axes: Iterable[int]) -> Value:
+    """`sum`, `prod`, `maximum` or `minimum` along `axes`, which keep size 1."""
+    along = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
+    shape = tuple(1 if axis in along else n for axis, n in enumerate(x.shape))
+    if not along:
+        return x
+    if x.size == 0:
+        return x.graph.full(shape, op in ("prod", "minimum"), x.dtype)
+    if x.dtype == torch.bool:
+        return reduce(op, x.to(torch.int32), along).ne(0)
+    return x.graph.node(op, (x,), shape, x.dtype, along)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Two matrices, or two batches of them."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    if a.shape[-1] == 0:
+        return a.graph.full(shape, 0, a.dtype)
+    if not a.is_float:
+        products = unsqueeze(a, a.ndim) * unsqueeze(b, b.ndim - 2)
+        return reshape(reduce("sum", products, [a.ndim - 1]), shape)
+    return a.graph.node("matmul", (b, a), shape, a.dtype)
+
+
+def _as_rows(x: Value, count: int) -> Value:
+    return reshape(x, (count, x.size // count))
+
+
+def gather(table: Value, ids: Value) -> Value:
+    """`table[ids]`. An id out of range reads the nearest row."""
+    shape = (*ids.shape, *table.shape[1:])
+    if table.size == 0 or ids.size == 0:
+        return table.graph.full(shape, 0, table.dtype)
+    rows = _as_rows(table, table.shape[0])
+    args = (rows, flatten(ids))
+    return reshape(table.graph.node("gather", args, (ids.size, rows.shape[1]), table.dtype), shape)
+
+
+def scatter(table: Value, ids: Value, rows: Value, *, add: bool = False) -> Value:
+    """`table` with `rows` put at `ids`, or added there. An id out of range changes nothing."""
+    if table.size == 0 or ids.size == 0:
+        return table
+    if add and table.dtype == torch.bool:
+        return scatter(table.to(torch.int32), ids, rows.to(torch.int32), add=True).ne(0)
+    rows = broadcast(rows, (*ids.shape, *table.shape[1:]))
+    args = (_as_rows(table, table.shape[0]), flatten(ids), _as_rows(rows, ids.size))
+    op = "scatter_add" if add else "scatter"
+    return reshape(table.graph.node(op, args, args[0].shape, table.dtype), table.shape)
+
+
+def first_position(ids: Value) -> Value:
+    """For each of a vector of ids, the first position that holds the same one."""
+    return ids.graph.node("first_position", (ids,), ids.shape, torch.int64)
+
+
+def scan(op: str, x: Value, axis: int) -> Value:
+    """`cumsum` or `cumprod`."""
+    last = move(x, axis, x.ndim - 1)
+    return move(x.graph.node(op, (last,), last.shape, x.dtype), x.ndim - 1, axis)
+
+
+def argsort(x: Value, axis: int, *, descending: bool = False) -> Value:
+    """Equal elements keep their order, and NaN is largest."""
+    last = move(x.to(torch.int32) if x.dtype == torch.bool else x, axis, x.ndim - 1)
+    order = x.graph.node("argsort", (last,), last.shape, torch.int64, (int(descending),))
+    return move(x.graph.bounded(order, x.shape[axis]), x.ndim - 1, axis)

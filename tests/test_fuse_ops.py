@@ -1,0 +1,92 @@
+"""Each ATen operation's lowering against eager torch: values, gradients, shapes and dtypes."""
+
+import functools
+import inspect
+import math
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from hotloop._fuse.graph import Graph
+from support import fuse_ops_cases as cases
+from support.fuse_ops import Shadow, aten, call, evaluate, run
+
+pytestmark = pytest.mark.host_independent
+
+TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-10}
+
+
+def record(shadow, name, case, tensors):
+    function, *bound = case if isinstance(case, tuple) else (case,)
+    args = [tensors[key] for key in list(inspect.signature(function).parameters)[len(bound) :]]
+    shadow.graph.place = name
+    with shadow:
+        results = [x for x in tree_leaves(function(*bound, *args)) if x is not None]
+        live = [x for x in results if x.grad_fn is not None]
+        leaves = [x for x in tree_leaves(args) + results if getattr(x, "is_leaf", False)]
+        leaves = [x for x in leaves if x.requires_grad]
+        if live:
+            weights = [
+                torch.arange(x.numel()).view(x.shape).to(x.dtype) * 5 % 7 - 2.5 for x in live
+            ]
+            results += torch.autograd.grad(live, leaves, weights, allow_unused=True)
+    for result in results:
+        if result is not None:
+            shadow.expect(name, result)
+
+
+@functools.cache
+def outcomes(group, dtype):
+    """For each case of a group, its error, or its pairs of results. One program holds them all."""
+    shadow, errors = Shadow(), {}
+    tensors = {
+        key: x.requires_grad_(x.is_floating_point()) for key, x in cases.inputs(dtype).items()
+    }
+    tensors["layers"] = {key: layer.to(dtype) for key, layer in cases.modules().items()}
+    for name, case in cases.GROUPS[group].items():
+        try:
+            record(shadow, name, case, tensors)
+        except Exception as error:
+            errors[name] = error
+    failure, arrays = run(shadow.graph)
+    assert failure is None
+    return {
+        name: [
+            (torch.from_numpy(arrays[port])[0] if x.numel() else x, x) for port, x in pairs.items()
+        ]
+        for name, pairs in shadow.expected.items()
+    } | errors
+
+
+@pytest.mark.parametrize(
+    ("group", "dtype", "name"),
+    [
+        (group, dtype, name)
+        for group in cases.GROUPS
+        for dtype in TOLERANCES
+        for name in cases.GROUPS[group]
+    ],
+    ids=str,
+)
+def test_operation_matches_eager(group, dtype, name):
+    outcome = outcomes(group, dtype)[name]
+    if isinstance(outcome, Exception):
+        raise outcome
+    for actual, expected in outcome:
+        tolerance = max(TOLERANCES[dtype], TOLERANCES.get(expected.dtype, 0))
+        tolerance = max(tolerance, cases.INEXACT.get(name, 0))
+        tolerance *= expected.is_floating_point()
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+        )
+
+
+def test_trigamma_has_its_known_values():
+    graph, x = Graph(), torch.tensor([1, 0.5, -0.5], dtype=torch.float64)
+    (y,) = evaluate(graph, {"y": call(graph, aten.polygamma.default, 1, x)})["y"].tolist()
+    assert y == pytest.approx([math.pi**2 / 6, math.pi**2 / 2, math.pi**2 / 2 + 4], rel=1e-14)
