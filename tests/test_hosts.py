@@ -1,5 +1,6 @@
 """Which host runs Julia, and living with a juliacall that the user started."""
 
+import contextlib
 import json
 import os
 import socket
@@ -75,6 +76,26 @@ def test_an_unreachable_registry_means_libjulia_and_is_remembered_for_a_day(tmp_
         forced = python("gradient()", status=1, **variables | {"HOTLOOP_HOST": "juliacall"})
         assert "looking for PythonCall" in forced.stderr
         assert "SetupError: HOTLOOP_HOST is 'juliacall', but" in forced.stderr
+
+
+@picks_its_own
+def test_another_registry_retries_a_failure_and_leaves_a_success_alone(tmp_path, monkeypatch):
+    for name, value in scratch_cache(tmp_path).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("PYTHON_JULIACALL_PROJECT", str(tmp_path))
+    tried = []
+
+    def try_import(project, variables):
+        tried.append(os.environ["JULIA_PKG_SERVER"])
+        if tried[-1] == "broken":
+            raise hotloop.SetupError("it failed")
+
+    monkeypatch.setattr(_host._environment, "_try_import", try_import)
+    for server in ("broken", "broken", "mirror", "another"):
+        monkeypatch.setenv("JULIA_PKG_SERVER", server)
+        with contextlib.suppress(_host._environment.UnavailableError):
+            _host._environment.prepare(retry=False)
+    assert tried == ["broken", "mirror"]
 
 
 @picks_its_own

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -137,6 +138,42 @@ def test_edits_are_noticed_and_checkouts_do_not_disturb_each_other(tmp_path):
     for record in (tmp_path / "cache").glob("*/[dp]*/**/*.json"):
         record.write_text("{")
     assert [compiles(two), compiles(two)] == [True, False]
+
+
+def test_a_cache_for_several_processors_survives_an_images_layers(tmp_path, monkeypatch):
+    package = small_checkout(tmp_path).parent / "julia"
+    for name, value in scratch_cache(tmp_path / "cache").items():
+        monkeypatch.setenv(name, str(value))
+    steps = []
+    monkeypatch.setattr(_toolchain._depot, "julia_package", lambda: package)
+    monkeypatch.setattr(_toolchain._depot, "run_step", lambda title, *_, **__: steps.append(title))
+
+    def compiles(processor, targets):
+        monkeypatch.setattr(_toolchain._platform, "_this_processor", lambda: processor)
+        monkeypatch.setenv("JULIA_CPU_TARGET", targets)
+        steps.clear()
+        _toolchain.precompile(_toolchain.find_julia())
+        return bool(steps)
+
+    assert compiles("builder", "generic;haswell")
+    for path in package.rglob("*"):
+        os.utime(path, (0, 0))
+    assert not compiles("server", "generic;haswell")
+    assert compiles("server", "generic")
+    for targets in ("", "native"):
+        assert [compiles(name, targets) for name in ("one", "two", "one")] == [True, True, False]
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs GNU's linker")
+def test_a_library_can_be_made_to_forgo_an_executable_stack(tmp_path):
+    for flag in ("execstack", "noexecstack"):
+        options = ["-shared", "-nostdlib", f"-Wl,-z,{flag},--build-id=none"]
+        run("gcc", *options, "-x", "c", os.devnull, "-o", tmp_path / flag)
+    asking, linked_without = tmp_path / "execstack", (tmp_path / "noexecstack").read_bytes()
+    assert asking.read_bytes() != linked_without
+    installer = runpy.run_path(_toolchain.julia_package() / "deps" / "install.py")
+    installer["forgo_executable_stack"](asking)
+    assert asking.read_bytes() == linked_without
 
 
 def test_an_unwritable_cache_is_explained(tmp_path):

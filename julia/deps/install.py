@@ -15,6 +15,7 @@ import importlib.util
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
@@ -96,7 +97,22 @@ def install_conda(prefix: Path, spec: str) -> None:
             create_environment(prefix, spec, scratch)
         except Exception as error:
             raise InstallError(f"conda-forge could not supply {spec}: {error}") from error
+        # Its assembly files lack a note, so it asks for what it never uses, and glibc 2.41 refuses.
+        for library in prefix.glob("lib/libopenlibm.so*"):
+            forgo_executable_stack(library)
         (prefix / "complete").touch()
+
+
+def forgo_executable_stack(library: Path) -> None:
+    """Clear the flag by which a 64-bit ELF library asks for an executable stack."""
+    gnu_stack, executable = 0x6474E551, 1
+    image = bytearray(library.read_bytes())
+    start, size, count = struct.unpack_from("<32xQ14xHH", image)
+    for offset in range(start, start + size * count, size):
+        kind, flags = struct.unpack_from("<II", image, offset)
+        if kind == gnu_stack and flags & executable:
+            struct.pack_into("<II", image, offset, kind, flags & ~executable)
+            library.write_bytes(image)
 
 
 def create_environment(prefix: Path, spec: str, scratch: Path) -> None:

@@ -1,5 +1,11 @@
 # Runs each stage once while the package is precompiled, so that a first call compiles no Julia.
 
+"Code that is compiled for other processors needs the kernels of AVX2 and of AVX-512."
+function rehearsed_widths()::Vector{Int}
+    portable = Sys.ARCH === :x86_64 && !(get(ENV, "JULIA_CPU_TARGET", "") in ("", "native"))
+    return portable ? union([Engine.native_width()], [8, 16]) : [Engine.native_width()]
+end
+
 """
 Take a program through every stage but Enzyme, which may not be installed yet. Each gradient is
 replaced by a value of its size, so the plan computes nonsense, and is thrown away. Planning compiles
@@ -16,7 +22,7 @@ function rehearse(recorded::Program)::Nothing
     program = differentiate(IR.with_roots(recorded, roots))
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
-    Engine.Plan(program; threads = 2)
+    foreach(width -> Engine.Plan(program; threads = 2, width), rehearsed_widths())
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end

@@ -64,7 +64,9 @@ def prepare(*, retry: bool) -> tuple[Julia, dict[str, str]]:
     except SetupError as error:
         reason = _UNREACHABLE if _UNREACHABLE in str(error) else "juliacall failed to start"
         failure = {"failure": reason, "time": time.time(), "output": str(error)}
-        _toolchain.write_record(verdict, {"state": _state(project), **failure})
+        _toolchain.write_record(
+            verdict, {"state": _state(project), "registry": _registry(), **failure}
+        )
         raise UnavailableError(reason) from error
     return julia, variables
 
@@ -96,10 +98,12 @@ def _variables(julia: Julia, project: Path) -> dict[str, str]:
 
 
 def _state(project: Path) -> str:
-    return _toolchain.digest(
-        _toolchain.file_state(project / "Manifest.toml"),
-        *(os.environ.get(name) for name in ("JULIA_PKG_SERVER", "JULIA_PKG_OFFLINE")),
-    )
+    return _toolchain.digest(_toolchain.file_state(project / "Manifest.toml"))
+
+
+def _registry() -> str:
+    """Settings that could mend a failure. An environment that works no longer depends on them."""
+    return _toolchain.digest(*map(os.environ.get, ("JULIA_PKG_SERVER", "JULIA_PKG_OFFLINE")))
 
 
 def _is_ready(verdict: Path, project: Path, retry: bool) -> bool:
@@ -108,7 +112,8 @@ def _is_ready(verdict: Path, project: Path, retry: bool) -> bool:
         return False
     match record:
         case {"failure": str(reason), "time": float(then)}:
-            if retry or not 0 <= time.time() - then < _RETRY_AFTER:
+            recent = 0 <= time.time() - then < _RETRY_AFTER
+            if retry or not recent or record.get("registry") != _registry():
                 return False
             raise UnavailableError(reason)
     return True

@@ -26,7 +26,8 @@ def depot_path(depot: Path, julia: Julia) -> list[str]:
 def precompile(julia: Julia) -> Path:
     """A depot in which HotLoop is compiled from its present sources.
 
-    Each install, Julia and processor has its own, so that none overwrites another's work.
+    Each install, Julia and processor (or `JULIA_CPU_TARGET`) has its own, so that none overwrites
+    another's work.
     """
     package = julia_package()
     depot = tools_folder() / "depots" / digest(package, julia.identity, processor())

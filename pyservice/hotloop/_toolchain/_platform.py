@@ -41,7 +41,12 @@ def _glibc() -> tuple[int, ...]:
 
 
 def processor() -> str:
-    """Text that differs between processors that can't share native code."""
+    """Text that differs between machines that can't share the code that Julia compiles."""
+    targets = os.environ.get("JULIA_CPU_TARGET", "")
+    return targets + (_this_processor() if not targets or "native" in targets else "")
+
+
+def _this_processor() -> str:
     lines = []
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpuinfo:
         for line in cpuinfo:

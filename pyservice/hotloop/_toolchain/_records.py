@@ -18,12 +18,13 @@ def digest(*parts: object) -> str:
 
 
 def file_state(path: str | Path) -> str:
-    """Text that changes when the file is edited, replaced or removed."""
+    """Text that changes when a small file is edited, replaced or removed."""
+    # Not by its time of change, which an image's layers and most archives round.
     try:
-        status = os.stat(path)
+        with open(path, "rb") as file:
+            return f"{path} {hashlib.file_digest(file, 'sha256').hexdigest()}"
     except OSError:
         return f"{path} missing"
-    return f"{path} {status.st_size} {status.st_mtime_ns}"
 
 
 def read_record(path: Path) -> dict[str, Any]:
