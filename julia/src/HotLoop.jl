@@ -68,7 +68,11 @@ using .Models:
     temperature_loss
 
 include("engine/Engine.jl")
+include("reactant/loop.jl")
+include("reactant/run.jl")
+include("reactant/load.jl")
 include("compile.jl")
+include("eager.jl")
 include("bridge/Bridge.jl")
 include("precompile.jl")
 

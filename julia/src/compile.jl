@@ -1,7 +1,7 @@
 "A traced, differentiated and planned step. See [`compile_loop`](@ref)."
 struct CompiledLoop
     program::Program
-    plan::Engine.Plan
+    plan::Union{Engine.Plan, DevicePlan}
     "The arguments that it was compiled for, with `nothing` for each array or number."
     skeleton::Any
     "The step's outputs, with a port for each array or number."
@@ -14,21 +14,34 @@ struct CompiledFunction <: Function
 end
 
 function Base.show(io::IO, loop::CompiledLoop)
-    return print(
-        io,
-        "CompiledLoop(",
-        length(loop.program.ports),
-        " arrays, ",
-        length(loop.plan.lanes),
-        " threads)",
-    )
+    place = loop.plan isa DevicePlan ? "on Reactant" : "$(length(loop.plan.lanes)) threads"
+    return print(io, "CompiledLoop(", length(loop.program.ports), " arrays, ", place, ")")
+end
+
+"The program that `backend` is given for `recorded`, and the plan that runs it."
+function planned(recorded::Program; backend = :native, device = nothing, options...)
+    if backend === :reactant
+        isempty(options) ||
+            throw(HotLoopError(
+                "`$(first(keys(options)))` is not an option of backend = :reactant.",
+            ))
+        return recorded, reactant_plan(recorded, device)
+    elseif backend !== :native
+        throw(HotLoopError("backend is $(repr(backend)), but it must be :native or :reactant."))
+    elseif !(device in (nothing, :cpu))
+        throw(HotLoopError(
+            "device is $(repr(device)), but the native engine has only :cpu. Use backend = :reactant.",
+        ))
+    end
+    program = differentiate(recorded)
+    return program, Engine.Plan(program; options...)
 end
 
 function build_loop(@nospecialize(step), @nospecialize(args::NamedTuple); options...)::CompiledLoop
     recorded, outputs = Tracer.record(step, args.state, args.data, args.hyper)
-    program = differentiate(recorded)
+    program, plan = planned(recorded; options...)
     skeleton = map_tree(leaf -> Tracer.is_static(leaf) ? Some(leaf) : nothing, args)
-    return CompiledLoop(program, Engine.Plan(program; options...), skeleton, outputs)
+    return CompiledLoop(program, plan, skeleton, outputs)
 end
 
 function one_step(path::String, @nospecialize(array))
@@ -40,7 +53,7 @@ function one_step(path::String, @nospecialize(array))
 end
 
 """
-    compile_loop(step, state; data = (;), hyper = (;), threads, width)
+    compile_loop(step, state; data = (;), hyper = (;), backend = :native, device, threads, width)
 
 Compile `step(state, batch, hyper) -> (new_state, outputs)` for [`run!`](@ref).
 
@@ -49,6 +62,9 @@ or nested tuples, named tuples and vectors of them. The last axis of each array 
 steps, and `batch` is one step's slice. Anything else that `step` uses is fixed at its present value.
 
 `threads` is the most to use, and `width` the Float32s in a vector. Both default to the machine's.
+
+With Reactant.jl loaded, `backend = :reactant` has it differentiate and compile the step, for `device`
+(`:cpu` or `:cuda`; by default Reactant's choice). It takes neither `threads` nor `width`.
 """
 function compile_loop(
     @nospecialize(step),
@@ -65,7 +81,7 @@ function compile_loop(
 end
 
 """
-    compile(f, args...; threads, width)
+    compile(f, args...; backend = :native, device, threads, width)
 
 Compile `f` for arguments like `args`, and return a function that takes such arguments. Numbers
 among them may change from call to call. See [`compile_loop`](@ref) for the keywords.
@@ -76,11 +92,6 @@ function compile(@nospecialize(f), @nospecialize(args...); options...)
 end
 
 (f::CompiledFunction)(@nospecialize(args...)) = run!(f.loop, (;); hyper = args, steps = 1)
-
-Tracer.eager_value_and_gradient(@nospecialize(f), @nospecialize(x)) = compile(
-    y -> value_and_gradient(f, y),
-    x,
-)(x)
 
 "The dense array that a port reads or writes. States are used as they are, and the rest converted."
 function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractArray
@@ -193,6 +204,7 @@ end
     stablehlo(compiled) -> String
 
 One step of a compiled loop, or a compiled function, as a StableHLO module with its gradients derived.
+With `backend = :reactant` they are still `enzyme.autodiff` calls.
 """
 stablehlo(loop::CompiledLoop)::String = IR.stablehlo(loop.program)
 stablehlo(f::CompiledFunction)::String = stablehlo(f.loop)

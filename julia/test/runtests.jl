@@ -26,6 +26,7 @@ module HotLoopTests
         "models",
         "errors",
         "docs",
+        "extensions",
     ]
 
     function passes(set::Test.DefaultTestSet)
@@ -33,8 +34,11 @@ module HotLoopTests
     end
     passes(::Test.Result) = 0
 
+    skips(set::Test.DefaultTestSet) = sum(skips, set.results; init = 0)
+    skips(result::Test.Result) = Int(result isa Test.Broken)
+
     function main(topics)
-        passed, failed = try
+        passed, failed, skipped = try
             set = with_empty_cache() do
                 @testset verbose = true "HotLoop" begin
                     @testset "$topic" for topic in topics
@@ -42,12 +46,12 @@ module HotLoopTests
                     end
                 end
             end
-            passes(set), 0
+            passes(set), 0, skips(set)
         catch error
             error isa Test.TestSetException || rethrow()
-            error.pass, error.fail + error.error
+            error.pass, error.fail + error.error, error.broken
         end
-        println("$passed passed, $failed failed")
+        println("$passed passed, $failed failed, $skipped skipped")
         return failed == 0
     end
 

@@ -15,12 +15,13 @@ import numpy as np
 
 from hotloop import _host
 from hotloop._arrays import Array, address_of
-from hotloop._errors import HotloopError
+from hotloop._errors import HotloopError, InputError, SetupError
 
 Option = bool | int | float | str | tuple[int, ...] | None
 
 # The words of a call, before its ports' addresses.
 _HANDLE, _TOTAL, _DONE, _FAILED, _FIRST_PORT = range(5)
+_DEVICE_FAULT = 2  # What `run` returns then.
 
 # Programs that nothing refers to. Julia is told with the next request, since a finalizer may run
 # where calling it is unsafe: at exit, or after a fork.
@@ -115,10 +116,34 @@ class Program:
 
 
 @functools.lru_cache(maxsize=128)
-def compile_program(recipe: str, threads: int | None = None, **options: Option) -> Program:
+def compile_program(
+    recipe: str,
+    threads: int | None = None,
+    backend: str = "native",
+    device: str | None = None,
+    **options: Option,
+) -> Program:
     """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
     fields = {f"options.{name}": value for name, value in options.items()}
-    return Program(_library().request("compile", {"recipe": recipe, "threads": threads, **fields}))
+    fields |= {"recipe": recipe, "threads": threads, **backend_fields(backend, device)}
+    return Program(_library().request("compile", fields))
+
+
+def backend_fields(backend: str, device: str | None) -> dict[str, Option]:
+    """What a request says of the back end that Julia is to run its program on."""
+    if backend not in ("native", "reactant"):
+        raise InputError(f"backend is {backend!r}, but Julia runs only 'native' and 'reactant'.")
+    devices = ("cpu",) if backend == "native" else ("cpu", "cuda")
+    if device is not None and device not in devices:
+        choices = " or ".join(map(repr, devices))
+        raise InputError(f"device is {device!r}, but backend={backend!r} takes {choices}.")
+    if backend == "reactant" and (host := _host.start()).name != "juliacall":
+        raise SetupError(
+            f"backend='reactant' needs juliacall, but this process runs Julia through libjulia "
+            f"({host.reason}). Add Reactant.jl and PythonCall.jl to a Julia environment, name it "
+            "in PYTHON_JULIACALL_PROJECT, and set HOTLOOP_HOST=juliacall."
+        )
+    return {"backend": backend, "device": device}
 
 
 class Call:
@@ -176,7 +201,10 @@ class Call:
         words[_TOTAL], words[_DONE] = steps, 0
         while words[_DONE] < steps:
             library.guard()
-            if library.run(words):
+            if status := library.run(words):
+                if status == _DEVICE_FAULT:
+                    fault = library.request("fault", {"handle": self.program.handle})["text"]
+                    raise HotloopError(f"Reactant failed to run the program: {fault}")
                 raise HotloopError("There is not enough memory to run the program.")
             if words[_FAILED]:
                 return Failure(words[_DONE], self.program.checks[words[_FAILED] - 1])

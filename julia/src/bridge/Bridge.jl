@@ -3,7 +3,7 @@ module Bridge
 
 using Random: randn
 using TOML: TOML
-using ..HotLoop: HotLoopError, differentiate
+using ..HotLoop: HotLoop, HotLoopError, differentiate
 using ..Engine: Engine
 using ..IR: IR, Program
 using ..Models: Models

@@ -11,7 +11,9 @@ const RECIPES = Dict{String, Function}(
 "A program that the caller holds by its address."
 mutable struct Loaded
     const program::Program
-    const plan::Engine.Plan
+    const plan::Union{Engine.Plan, HotLoop.DevicePlan}
+    # What last went wrong on the device, for the caller to ask.
+    fault::String
 end
 
 "Keeps what the caller holds from being collected."
@@ -27,8 +29,21 @@ function describe(port::IR.Port)::Options
     )
 end
 
-function load(program::Program, threads::Int)::Options
-    loaded = Loaded(program, Engine.Plan(program; threads))
+load(program::Program, threads::Int)::Options = hold(program, Engine.Plan(program; threads))
+
+"Load a program whose gradients are not yet derived, on the back end that `request` names."
+function load(recorded::Program, request::Options)::Options
+    if get(request, "backend", "native") == "reactant"
+        device = haskey(request, "device") ? Symbol(request["device"]::String) : nothing
+        return hold(recorded, HotLoop.reactant_plan(recorded, device))
+    end
+    return load(differentiate(recorded), threads_of(request))
+end
+
+threads_of(request::Options)::Int = get(Engine.default_threads, request, "threads")
+
+function hold(program::Program, plan::Union{Engine.Plan, HotLoop.DevicePlan})::Options
+    loaded = Loaded(program, plan, "")
     handle = Int(pointer_from_objref(loaded))
     @lock LOADED_LOCK LOADED[handle] = loaded
     checks = String[check.message for check in program.checks]
@@ -44,9 +59,12 @@ function answer(request::Options)::Options
         @lock LOADED_LOCK delete!(LOADED, handle)
     end
     action = request["action"]::String
-    threads = haskey(request, "threads") ? request["threads"]::Int : Engine.default_threads()
+    threads = threads_of(request)
+    get(request, "backend", "native") == "reactant" && HotLoop.load_reactant()
     if action == "compile"
-        return load(differentiate(RECIPES[request["recipe"]](request["options"])::Program), threads)
+        return load(RECIPES[request["recipe"]](request["options"])::Program, request)
+    elseif action == "fault"
+        return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return Options("text" => IR.stablehlo(loaded.program))
@@ -88,11 +106,11 @@ release(reply::Ptr{Cvoid})::Cvoid = Libc.free(reply)
 """
 Carry on with a run, as `Engine.run_steps` does. `call` holds the program's handle, the total of steps,
 the steps done and the failed check (both updated here), and then the address of each port's array.
-Returns 0, or 1 if there was no memory to work in.
+Returns 0, or 1 if there was no memory to work in, or 2 if the device failed: "fault" then says how.
 """
 function run(call::Ptr{Int})::Cint
+    loaded = unsafe_pointer_to_objref(Ptr{Cvoid}(unsafe_load(call, 1)))::Loaded
     try
-        loaded = unsafe_pointer_to_objref(Ptr{Cvoid}(unsafe_load(call, 1)))::Loaded
         addresses = Ptr{Ptr{UInt8}}(call + 4sizeof(Int))
         progress = Engine.run_steps(
             loaded.plan,
@@ -103,6 +121,15 @@ function run(call::Ptr{Int})::Cint
         unsafe_store!(call, progress.done, 3)
         unsafe_store!(call, progress.failed, 4)
         return 0
+    catch error
+        return loaded.plan isa Engine.Plan ? 1 : Base.invokelatest(keep_fault, loaded, error)::Int
+    end
+end
+
+function keep_fault(loaded::Loaded, @nospecialize(error))::Int
+    try
+        loaded.fault = sprint(showerror, error)
+        return 2
     catch
         return 1
     end

@@ -16,7 +16,8 @@ function eager_value_and_gradient end
 `f(x)` and Enzyme's gradient of it, which has the structure of `x`: a floating-point array or number,
 or a tree of them. `f` returns a number, or a tuple whose first element is that number.
 
-Outside [`compile`](@ref) or [`compile_loop`](@ref), each call traces `f` anew.
+Outside [`compile`](@ref) or [`compile_loop`](@ref), each call traces `f` anew, unless Enzyme.jl is
+loaded: that differentiates `f` as it stands.
 """
 function value_and_gradient(@nospecialize(f), @nospecialize(x))
     is_tracing() || return eager_value_and_gradient(f, x)

@@ -1,0 +1,51 @@
+# Finding the extension that talks to Reactant.jl.
+
+const REACTANT = Base.PkgId(Base.UUID("3c362404-f566-11ee-1572-e11a4b42c853"), "Reactant")
+
+reactant_extension() = Base.get_extension(@__MODULE__, :HotLoopReactantExt)
+
+"Have Reactant differentiate and compile `recorded` for `device`, by default its own choice."
+function reactant_plan(recorded::Program, @nospecialize(device))::DevicePlan
+    device in (nothing, :cpu, :cuda) ||
+        throw(HotLoopError("device is $(repr(device)), but it must be :cpu or :cuda."))
+    extension = reactant_extension()
+    extension === nothing &&
+        throw(HotLoopError(
+            "backend = :reactant needs Reactant.jl. Add it to your environment, and run " *
+                "`import Reactant` first.",
+        ))
+    compiler = Base.invokelatest(getglobal, extension, :executable)
+    return DevicePlan(
+        (text, examples) -> Base.invokelatest(compiler, text, examples, device),
+        recorded,
+    )
+end
+
+"Load Reactant.jl for a caller that can't write `import Reactant`."
+function load_reactant()::Nothing
+    reactant_extension() === nothing || return nothing
+    if Base.locate_package(REACTANT) === nothing
+        throw(HotLoopError(
+            "backend=\"reactant\" needs Reactant.jl, which is not in the Julia environment " *
+                "$(Base.active_project()). Add it and PythonCall.jl to an environment of your own, " *
+                "and name that in PYTHON_JULIACALL_PROJECT.",
+        ))
+    end
+    @lock DEVICE_LOCK begin
+        # The child that compiles the extension must find this very build of HotLoop, which Python
+        # keeps in a depot of its own: `depot/compiled/v1.x/HotLoop/file`.
+        compiled = Base.pkgorigins[Base.PkgId(@__MODULE__)].cachepath
+        depot = compiled === nothing ? nothing : dirname(dirname(dirname(dirname(compiled))))
+        depot === nothing || depot in DEPOT_PATH || push!(DEPOT_PATH, depot)
+        # By default Reactant takes three quarters of the GPU's memory, which a simulator may share.
+        name = "XLA_REACTANT_GPU_PREALLOCATE"
+        keeping_sigchld(
+            () -> withenv(() -> Base.require(REACTANT), name => get(ENV, name, "false")),
+        )
+    end
+    reactant_extension() === nothing &&
+        throw(HotLoopError(
+            "HotLoop's extension for Reactant.jl failed to load. Julia printed why.",
+        ))
+    return nothing
+end
