@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-JULIA_FILES = $(wildcard julia examples/*.jl clients/examples/*.jl) tests/support/standins
+JULIA_FILES = $(wildcard julia examples/*.jl clients/examples/*.jl docker/*.jl) tests/support/standins
 
 .PHONY: demo test test-julia test-python bench lint format
 
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/fatou format --check $(JULIA_FILES)
 	$(BIN)/fatou lint $(JULIA_FILES)
+	$(BIN)/hadolint docker/Dockerfile
+	$(BIN)/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --select I --fix .
