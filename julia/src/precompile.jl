@@ -58,7 +58,7 @@ function rehearse_all()::Nothing
         rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
     end
     x = ones(Float32, 2, 2)
-    compile(x -> x', x)(x)
+    compile(x -> permutedims(x * x .+ x * x'), x)(x)
     mktempdir() do folder
         write_entry(joinpath(folder, "entry"), "text")
         read_entry(joinpath(folder, "entry"))
@@ -66,6 +66,7 @@ function rehearse_all()::Nothing
     Sys.which("cat") === nothing || run_enzyme(["text"], `cat`)
     precompile(parse, (Type{Float32}, String))
     precompile(enzyme_command, ())
+    precompile(Bridge.profile, (Engine.Plan, Ptr{Ptr{UInt8}}, Int))
     precompile(Bridge.exports, ())
     precompile(Bridge.run, (Ptr{Int},))
     precompile(Bridge.request, (Cstring,))
@@ -73,4 +74,9 @@ function rehearse_all()::Nothing
     return nothing
 end
 
-ccall(:jl_generating_output, Cint, ()) == 1 && rehearse_all()
+if ccall(:jl_generating_output, Cint, ()) == 1
+    # Without the tags, Base's methods that the rehearsal reaches by dynamic dispatch are not kept.
+    @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_enable, Cvoid, ())
+    Base.invokelatest(rehearse_all)
+    @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_disable, Cvoid, ())
+end
