@@ -55,7 +55,7 @@ end
     @testset "$m × $k × $n" for (m, k, n) in eachcol(rand(rng, PRODUCT_SIZES, 3, 150EFFORT))
         @test product_is_exact(rng, T, m, k, n; width, threads = 1)
     end
-    @testset "$m × $k × $n" for m in (1, 5, 70), k in (511, 512, 513, 1100), n in (1, 3, 50)
+    @testset "$m × $k × $n" for m in (1, 5, 70), k in (319, 320, 321, 1100), n in (1, 3, 50)
         @test product_is_exact(rng, T, m, k, n; width, threads = 3)
     end
     @testset "batches of $batch" for batch in (1, 2, 7), (m, k, n) in eachcol(rand(
@@ -93,3 +93,48 @@ test_like_julia(
     whole(Xoshiro(1), Float64, 3, 3),
     [1.0, -2, 3],
 )
+
+@testset "threads that share a large product give exact results at width $width" for width in Engine.WIDTHS
+    rng = Xoshiro(width)
+    @testset "$m × $k × $n" for (m, k, n) in (
+            (277, 330, 101),
+            (256, 96, 250),
+            (200, 40, 700),
+            (7, 900, 610),
+        )
+        @test product_is_exact(rng, Float32, m, k, n; width, threads = 3)
+    end
+end
+
+@testset "long calls come in pieces, and each piece is done once" begin
+    rng = Xoshiro(5)
+    a, start = Float32.(rand(rng, -1:1, 200, 200)), zeros(Float32, 200, 200)
+    loop = compile_loop((c, _, a) -> (c .+ a * a, nothing), start; hyper = a, threads = 2)
+    @test any(call.pieces > 1 for lane in loop.plan.lanes for job in lane for call in job.calls)
+    run!(loop, start; hyper = a, steps = 300)
+    @test start == 300 * a * a
+end
+
+@testset "Adam's step is one loop, and right at every length, at width $width" for width in Engine.WIDTHS
+    @testset "$n elements" for n in (2, 7, 8, 33, 513, 1030)
+        rng, adam = Xoshiro(n), Adam(0.1)
+        x, grads = randn(rng, Float32, n), randn(rng, Float32, n, 3)
+        step((x, memory), g, _) = optimise(adam, x, g, memory), nothing
+        state = (copy(x), optimiser_state(adam, x))
+        loop = compile_loop(step, state; data = grads, width, threads = 1)
+        run!(loop, state; data = grads)
+        m = v = zeros(n)
+        for (t, g) in enumerate(eachcol(grads))
+            m, v = 0.9m + 0.1g, 0.999v + 0.001g.^2
+            x = x - 0.1m / (1 - 0.9^t) ./ (sqrt.(v / (1 - 0.999^t)) .+ 1.0e-8)
+        end
+        @test maximum(abs, state[1] - x) < 1.0e-5
+        maps = [
+            call.kernel
+            for job in loop.plan.lanes[1]
+            for call in job.calls
+            if call.kernel isa Engine.Map
+        ]
+        @test any(word.slot == Engine.MOMENT_STEP for map in maps for word in map.words)
+    end
+end

@@ -11,6 +11,7 @@ using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
 
 include("embedding.jl")
 include("sac.jl")
+include("profile.jl")
 include("interface.jl")
 
 end

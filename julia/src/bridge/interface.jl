@@ -68,6 +68,13 @@ function answer(request::Options)::Options
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return Options("text" => IR.stablehlo(loaded.program))
+    elseif action == "profile"
+        loaded = @lock LOADED_LOCK LOADED[request["handle"]]
+        return profile(
+            loaded.plan,
+            Ptr{Ptr{UInt8}}(request["addresses"]::Int),
+            request["steps"]::Int,
+        )
     elseif action == "info"
         return Options(
             "julia" => string(VERSION),

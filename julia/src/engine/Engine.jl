@@ -2,7 +2,7 @@
 The native CPU back end. It plans a program once, and then runs it for any number of steps without
 allocating.
 
-Planning goes: `patterns` → `fusion` → `lower` → `place` → `schedule` → `arena` → `plan`.
+Planning goes: `patterns` → `fusion` → `lower` → `place` → `parts` → `schedule` → `arena` → `plan`.
 """
 module Engine
 
@@ -17,8 +17,12 @@ include("instruction.jl")
 include("kernels/copy.jl")
 include("kernels/elementwise.jl")
 include("kernels/map.jl")
+include("kernels/map_builder.jl")
+include("kernels/moments.jl")
+include("kernels/pack.jl")
 include("kernels/tiles.jl")
 include("kernels/product.jl")
+include("kernels/dots.jl")
 include("kernels/reduce.jl")
 include("kernels/indexed.jl")
 include("kernels/verdict.jl")
@@ -26,10 +30,15 @@ include("patterns.jl")
 include("fusion.jl")
 include("lower.jl")
 include("place.jl")
+include("parts.jl")
+include("timeline.jl")
+include("refine.jl")
 include("schedule.jl")
 include("arena.jl")
 include("plan.jl")
+include("sharing.jl")
 include("pool.jl")
 include("run.jl")
+include("profile.jl")
 
 end

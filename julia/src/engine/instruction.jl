@@ -7,6 +7,19 @@ abstract type Kernel end
 
 scratch_bytes(::Kernel)::Int = 0
 
+"Called once every buffer has its place."
+settle!(::Kernel)::Nothing = nothing
+
+"The most pieces that threads may share some of a kernel's units in, while it runs."
+most_pieces(::Kernel, units::Int)::Int = units
+
+piece_range(from::Int, to::Int, piece::Int, pieces::Int) = from .+
+    (piece, piece + 1) .* (to - from) .÷ pieces
+
+function execute_piece(kernel::Kernel, frame::Frame, from::Int, to::Int, piece::Int, pieces::Int)
+    return execute(kernel, frame, piece_range(from, to, piece, pieces)...)
+end
+
 "Memory that a kernel touches. With an `axis`, each unit touches only `span` indices along it."
 struct Access
     view::View
@@ -72,6 +85,15 @@ function Instruction(
         Condition[],
         Instruction[],
     )
+end
+
+"Estimated nanoseconds to pass over some memory, however little is computed."
+function memory_cost(accesses::Vector{Access})::Float64
+    bytes(access::Access) = min(
+        length(access.view) * element_bytes(access.view),
+        length(footprint(Access(access.view, false, 0, 1), 0, 0)),
+    )
+    return sum(access -> bytes(access) / (bytes(access) > 100_000 ? 32 : 60), accesses; init = 0.0)
 end
 
 "Kernels that work on flat ranges take this many elements as a unit, so threads share no cache line."

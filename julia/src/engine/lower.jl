@@ -159,6 +159,12 @@ end
 function lower_product!(l::Lowering, node::Node)::View
     node.type in IR.FLOATS || throw(HotLoopError("Matrix products need floats, not $(node.type)."))
     a, b = view_of(l, node.args[1]), view_of(l, node.args[2])
+    # A few rows that are strided along the sum are worth copying, so that dot products apply.
+    rows = permuted(a, [2, 1])
+    as_dots = dot_cost(permuted(reshaped(rows, rows.dims), [2, 1]), b, l.width) + 0.6length(a) + 30
+    if size(a, 3) == 1 && as_dots < product_cost(a, b, l.width) && size(a, 1) < size(b, 2)
+        a = permuted(copied!(l, rows, node), [2, 1])
+    end
     flipped_a, flipped_b = permuted(b, [2, 1]), permuted(a, [2, 1])
     # A product with few rows fills its vectors better when transposed, at the price of a copy.
     saving = product_cost(a, b, l.width) - product_cost(flipped_a, flipped_b, l.width)

@@ -34,9 +34,13 @@ mutable struct Frame
     step::Int
 end
 
+@inline base_of(frame::Frame, slot::Int)::Ptr{UInt8} = slot == SCRATCH_SLOT ?
+    frame.scratch :
+    unsafe_load(frame.bases, slot)
+
 @inline function locate(::Type{T}, frame::Frame, address::Address)::Ptr{T} where {T}
     buffer = address.buffer
-    base = buffer.slot == SCRATCH_SLOT ? frame.scratch : unsafe_load(frame.bases, buffer.slot)
+    base = base_of(frame, buffer.slot)
     return Ptr{T}(base + buffer.offset + frame.step * buffer.step_bytes + address.offset)
 end
 
@@ -119,3 +123,22 @@ struct Strided
 end
 
 Strided(view::View) = Strided(view.address, stride(view, 1), stride(view, 2), stride(view, 3))
+
+const HUGE_PAGE = 2^21
+const MADV_HUGEPAGE = 14
+
+"""
+Zeroed memory, and its first aligned address. A large block asks for huge pages: they save address
+translations, and being contiguous, they fill the second-level cache evenly.
+"""
+function aligned_memory(bytes::Int)::Tuple{Vector{UInt8}, Ptr{UInt8}}
+    alignment = Sys.islinux() && bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE
+    bytes = round_up(bytes, alignment)
+    memory = Vector{UInt8}(undef, bytes + alignment)
+    start = pointer(memory) + mod(-Int(pointer(memory)), alignment)
+    if alignment == HUGE_PAGE
+        ccall(:madvise, Cint, (Ptr{UInt8}, Csize_t, Cint), start, bytes, MADV_HUGEPAGE)
+    end
+    GC.@preserve memory ccall(:memset, Ptr{Cvoid}, (Ptr{UInt8}, Cint, Csize_t), start, 0, bytes)
+    return memory, start
+end

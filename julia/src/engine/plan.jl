@@ -3,14 +3,19 @@ mutable struct Call
     const kernel::Kernel
     const from::Int
     const to::Int
+    # The pieces that idle threads may help with, or 1.
+    const pieces::Int
     const conditions::Vector{Condition}
 end
 
 "Calls that a lane runs without a pause, once each other lane has finished its number of `jobs`."
-struct Job
-    waits::Vector{@NamedTuple{lane::Int, jobs::Int}}
-    calls::Vector{Call}
+mutable struct Job
+    const waits::Vector{@NamedTuple{lane::Int, jobs::Int}}
+    const calls::Vector{Call}
 end
+
+"Stands for the kernels of one vector width."
+struct Kernels{W} end
 
 "Cut each lane where it waits for another, or another waits for it."
 function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
@@ -41,7 +46,16 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
                 Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], Call[]),
             )
         end
-        push!(lane[end].calls, Call(instruction.kernel, part.from, part.to, instruction.conditions))
+        push!(
+            lane[end].calls,
+            Call(
+                instruction.kernel,
+                part.from,
+                part.to,
+                count > 1 ? piece_count(part) : 1,
+                instruction.conditions,
+            ),
+        )
         job_of[part], closed[part.lane] = length(lane), part in awaited
     end
     foreach(lane -> isempty(lane) && push!(lane, Job([], Call[])), lanes)
@@ -55,10 +69,17 @@ It only grows, so a thread that acts on an old reading of it fails to claim anyt
 mutable struct Lane
     const jobs::Vector{Job}
     const frame::Frame
+    # While profiling: the nanoseconds that each call of each job has taken, for each step.
+    const times::Vector{Matrix{Int32}}
     # The padding keeps `progress` on a cache line of its own.
     const before::NTuple{8, Int}
     @atomic progress::Int
     const after::NTuple{8, Int}
+    # The call being shared, which of its pieces are unclaimed, and how many are not yet done.
+    shared::Union{Call, Nothing}
+    @atomic unclaimed::Int
+    @atomic unfinished::Int
+    const last::NTuple{8, Int}
 end
 
 const STEP_SHIFT = 24
@@ -70,6 +91,9 @@ mutable struct Workspace
     const lanes::Vector{Lane}
     # Lanes whose own thread has not been keeping up.
     const neglected::Vector{Bool}
+    const kernels::Kernels
+    # What each thread helps other lanes with. Its own lane's frame may be in use by the caller's.
+    const helpers::Vector{Frame}
     "What a lane's count of steps must be less by, to give the step within the run."
     origin::Int
     "How many steps the lanes may have done."
@@ -79,6 +103,7 @@ end
 "A program made ready to run. Any number of threads may run it at once."
 struct Plan
     lanes::Vector{Vector{Job}}
+    kernels::Kernels
     ports::Int
     arena_bytes::Int
     scratch_bytes::Int
@@ -106,10 +131,13 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
             "The program needs $(Base.format_bytes(arena_bytes)) to work in, which is more than this machine has.",
         ))
     end
+    foreach(instruction -> settle!(instruction.kernel), code.instructions)
     # Kernels are compiled now, and not in the middle of a step on some other thread.
     for type in unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
         precompile(perform, (type, Call, Frame))
+        precompile(perform_piece, (type, Call, Frame, Piece))
     end
+    precompile(perform_all, (Kernels{width}, Job, Lane))
     scratch = round_up(
         maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0),
         CACHE_LINE,
@@ -118,6 +146,7 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     lanes = jobs_of(find_inputs!(parts))
     return Plan(
         lanes,
+        Kernels{width}(),
         length(program.ports),
         arena_bytes,
         scratch,
@@ -130,8 +159,7 @@ end
 
 function Workspace(plan::Plan)
     count, padding = length(plan.lanes), ntuple(_ -> 0, 8)
-    memory = zeros(UInt8, 2CACHE_LINE + plan.arena_bytes + count * plan.scratch_bytes)
-    start = pointer(memory) + mod(-Int(pointer(memory)), CACHE_LINE)
+    memory, start = aligned_memory(CACHE_LINE + plan.arena_bytes + 2count * plan.scratch_bytes)
     bases = fill(Ptr{UInt8}(C_NULL), port_slot(plan.ports))
     bases[LAST_STEP_SLOT], bases[ARENA_SLOT], bases[CONSTANT_SLOT] = start,
         start + CACHE_LINE,
@@ -141,11 +169,20 @@ function Workspace(plan::Plan)
         Lane(
             jobs,
             Frame(pointer(bases), scratch + (i - 1) * plan.scratch_bytes, 0),
+            Matrix{Int32}[],
             padding,
+            0,
+            padding,
+            nothing,
+            0,
             0,
             padding,
         )
         for (i, jobs) in enumerate(plan.lanes)
     ]
-    return Workspace(memory, bases, lanes, fill(false, count), 0, 0)
+    helpers = Frame[
+        Frame(pointer(bases), scratch + (count + i - 1) * plan.scratch_bytes, 0)
+        for i in 1:count
+    ]
+    return Workspace(memory, bases, lanes, fill(false, count), plan.kernels, helpers, 0, 0)
 end

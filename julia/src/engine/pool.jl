@@ -47,7 +47,7 @@ function work_forever(handle::Ptr{Cvoid})::Cvoid
     while true
         work = @atomic :acquire POOL.work
         wanted = has_lane(worker, work)
-        if wanted && advance!(work::Workspace, worker.lane)
+        if wanted && (advance!(work::Workspace, worker.lane) || help!(work::Workspace, worker.lane))
             since = time_ns()
         elseif !wanted && time_ns() - since > SPIN_NANOSECONDS
             sleep_until_needed(worker)

@@ -1,4 +1,4 @@
-# The one dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
+# The dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
 @noinline perform(kernel::Kernel, call::Call, frame::Frame)::Nothing = execute(
     kernel,
     frame,
@@ -15,6 +15,34 @@ function holds(conditions::Vector{Condition}, frame::Frame)::Bool
     return true
 end
 
+"The kernels that most calls are of. Testing for them is several times as fast as dispatch."
+common_kernels(W::Int) = (
+    Map{W},
+    Copy{Int32, W},
+    TiledProduct{Float32, W},
+    DotProduct{Float32, W},
+    Reduce{Float32, W, typeof(+), false},
+    Reduce{Float32, W, typeof(+), true},
+)
+
+@generated function perform_common(::Kernels{W}, call::Call, lane::Lane) where {W}
+    cases = (:(kernel isa $K && return perform(kernel, call, frame)) for K in common_kernels(W))
+    return quote
+        $(Expr(:meta, :inline))
+        call.pieces > 1 && return perform_shared(call, lane)
+        kernel, frame = call.kernel, lane.frame
+        $(cases...)
+        return perform(Base.inferencebarrier(kernel), call, frame)
+    end
+end
+
+@noinline function perform_all(kernels::Kernels, job::Job, lane::Lane)::Nothing
+    for call in job.calls
+        holds(call.conditions, lane.frame) && perform_common(kernels, call, lane)
+    end
+    return nothing
+end
+
 "Run a lane's next job, if it is ready and no other thread has it."
 function advance!(work::Workspace, index::Int)::Bool
     lane = work.lanes[index]
@@ -28,10 +56,11 @@ function advance!(work::Workspace, index::Int)::Bool
         (@atomic :acquire work.lanes[wait.lane].progress) >= start + 2wait.jobs || return false
     end
     (@atomicreplace lane.progress progress => progress + 1).success || return false
-    frame = lane.frame
-    frame.step = step - work.origin
-    for call in job.calls
-        holds(call.conditions, frame) && perform(call.kernel, call, frame)
+    lane.frame.step = step - work.origin
+    if isempty(lane.times)
+        perform_all(Base.inferencebarrier(work.kernels), job, lane)
+    else
+        perform_timed(Base.inferencebarrier(work.kernels), job, lane, lane.times[number])
     end
     @atomic :release lane.progress = number == length(lane.jobs) ?
         (step + 1) << STEP_SHIFT :
@@ -62,7 +91,7 @@ function finish_step!(work::Workspace, alone::Bool)::Nothing
                 work.neglected[index], since = true, UInt64(0)
             end
         end
-        since == 0 || idle(waited)
+        since == 0 || (help!(work, 1) ? (since = UInt64(0)) : idle(waited))
     end
 end
 
@@ -100,6 +129,18 @@ Carry on with a run of `total` steps of which `done` are done, for about 50 ms o
 function run_steps(plan::Plan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)::Progress
     work = @lock plan.lock (isempty(plan.idle) ? nothing : pop!(plan.idle))
     work === nothing && (work = Workspace(plan))
+    progress = run_steps(plan, work, addresses, done, total)
+    @lock plan.lock push!(plan.idle, work)
+    return progress
+end
+
+function run_steps(
+    plan::Plan,
+    work::Workspace,
+    addresses::Ptr{Ptr{UInt8}},
+    done::Int,
+    total::Int,
+)::Progress
     for port in 1:plan.ports
         # Writing only what changed leaves the table in the other cores' caches.
         address = unsafe_load(addresses, port)
@@ -113,7 +154,6 @@ function run_steps(plan::Plan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int
     progress = GC.@preserve plan work run_slice(plan, work, !helped, done, total)
     helped && dismiss_workers()
     set_zero_subnormals(callers_mode)
-    @lock plan.lock push!(plan.idle, work)
     Base.sigatomic_end()
     return progress
 end

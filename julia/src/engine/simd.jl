@@ -98,9 +98,10 @@ end
     return llvm(code, Nothing, types, :p, :(x.lanes), :(first_lanes(Val(W), n).lanes); declare)
 end
 
-@generated function prefetch(p::Ptr{UInt8})
+"Ask for memory to be brought into a level of the cache."
+@generated function prefetch(p::Ptr{UInt8}, ::Val{Level} = Val(1)) where {Level}
     name, type = OPAQUE ? "@llvm.prefetch.p0" : "@llvm.prefetch.p0i8", pointer_to("i8")
-    code = "$(as_pointer("i8"))\ncall void $name($type %p, i32 0, i32 3, i32 1)"
+    code = "$(as_pointer("i8"))\ncall void $name($type %p, i32 0, i32 $(4 - Level), i32 1)"
     return llvm(
         code,
         Nothing,
@@ -110,10 +111,26 @@ end
     )
 end
 
+"""
+Keep LLVM from unrolling a loop. For AMD's processors it unrolls so far that a kernel runs out of
+registers, at half the speed, and takes several times as long to compile.
+"""
+macro rolled(loop::Expr)
+    push!(loop.args[2].args, Expr(:loopinfo, (Symbol("llvm.loop.unroll.disable"),)))
+    return esc(loop)
+end
+
+"`x`, with its origin hidden, so that LLVM keeps addresses in the form in which they are written."
+@generated function opaque(x::Int)
+    return llvm("%r = call i64 asm \"\", \"=r,0\"(i64 %a1)", Int, Tuple{Int}, :x)
+end
+
+@inline opaque(p::Ptr{T}) where {T} = Ptr{T}(opaque(reinterpret(Int, p)) % UInt)
+
 "Call `f(i, lanes)` for the vectors that cover `n` elements, `i` counting elements from 0."
 @inline function each_vector(f::F, ::Val{W}, n::Int) where {F, W}
     i = 0
-    while i + W <= n
+    @rolled while i + W <= n
         @inline f(i, AllLanes())
         i += W
     end

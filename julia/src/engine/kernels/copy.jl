@@ -22,6 +22,12 @@ function Walk(target::View, source::View)
     return Walk(dims, to, from)
 end
 
+"Copy from `W` to `2W` elements, as the first `W` and the last."
+@inline function copy_ends(::Val{W}, target::Ptr{T}, source::Ptr{T}, n::Int) where {W, T}
+    store(target, load(Vec{W, T}, source))
+    return store(ahead(target, n - W), load(Vec{W, T}, ahead(source, n - W)))
+end
+
 @inline function copy_run(
     ::Val{W},
     target::Ptr{T},
@@ -32,6 +38,16 @@ end
 ) where {W, T}
     if n == 1
         unsafe_store!(target, unsafe_load(source))
+    elseif to == 1 && from == 1 && n >= W
+        # The last vector overlaps the one before, since masked stores are slow on some processors.
+        i = 0
+        @rolled while i + W < n
+            store(ahead(target, i), load(Vec{W, T}, ahead(source, i)))
+            i += W
+        end
+        store(ahead(target, n - W), load(Vec{W, T}, ahead(source, n - W)))
+    elseif to == 1 && from == 1 && n <= 8
+        n >= 4 ? copy_ends(Val(4), target, source, n) : copy_ends(Val(2), target, source, n)
     elseif to == 1 && from == 1
         each_vector(
             (i, lanes) -> store(ahead(target, i), load(Vec{W, T}, ahead(source, i), lanes), lanes),
@@ -42,7 +58,7 @@ end
         value = Vec{W, T}(unsafe_load(source))
         each_vector((i, lanes) -> store(ahead(target, i), value, lanes), Val(W), n)
     else
-        for i in 0:(n - 1)
+        @rolled for i in 0:(n - 1)
             unsafe_store!(ahead(target, i * to), unsafe_load(ahead(source, i * from)))
         end
     end
@@ -110,5 +126,10 @@ function copy_instruction(target::View, source::View, width::Int)::Instruction
     walk, count = Walk(target, source), length(target)
     kernel = Copy{carrier(target.type), width}(target.address, source.address, walk, count)
     accesses = [flat_access(source, false), flat_access(target, true)]
-    return Instruction(kernel, accesses, cld(count, FLAT_UNIT), walk_cost(walk, width))
+    return Instruction(
+        kernel,
+        accesses,
+        cld(count, FLAT_UNIT),
+        max(walk_cost(walk, width), memory_cost(accesses)),
+    )
 end

@@ -18,27 +18,66 @@ end
 
 # Codes beside the indices of `ROUTINES`.
 const COUNT_UP = 0
+const MOMENT_STEP = -16
 load_code(type::DataType)::Int = -sizeof(type)
 
-# Mutable only so that it is passed by reference.
-mutable struct MicroOp
-    const code::Int
-    const result::Operand
-    const args::Vector{Operand}
-    # How to read a strided argument, for the codes that load one.
-    const walk::Union{Walk, Nothing}
+struct MicroOp
+    code::Int
+    result::Operand
+    args::Vector{Operand}
+    "How to read a strided argument, for the codes that load one."
+    walk::Union{Walk, Nothing}
+end
+
+"""
+An operand whose memory has been laid out. Before each operation's result and arguments stands a
+heading, whose `slot` is the code, `advance` the number of words, and `offset` the index in `ops`.
+"""
+struct Word
+    slot::Int32
+    advance::Int16
+    uniform::Bool
+    offset::Int
+    step_bytes::Int
 end
 
 struct Map{W} <: Kernel
     ops::Vector{MicroOp}
+    "The operations again, in one block of memory, so that a step follows no pointers to read them."
+    words::Vector{Word}
     count::Int
     registers::Int
 end
 
+function Word(operand::Operand)
+    buffer = operand.address.buffer
+    offset = buffer.offset + operand.address.offset
+    return Word(buffer.slot, operand.advance, operand.uniform, offset, buffer.step_bytes)
+end
+
+function settle!(kernel::Map)::Nothing
+    empty!(kernel.words)
+    index = 1
+    while index <= length(kernel.ops)
+        op, joined = kernel.ops[index], moment_step_operands(kernel.ops, index)
+        code, operands = joined === nothing ?
+            (op.code, Operand[op.result; op.args]) :
+            (MOMENT_STEP, joined)
+        push!(kernel.words, Word(code, length(operands) + 1, false, index, 0))
+        foreach(operand -> push!(kernel.words, Word(operand)), operands)
+        index += joined === nothing ? 1 : 3
+    end
+    return nothing
+end
+
 scratch_bytes(kernel::Map)::Int = FIRST_REGISTER + kernel.registers * REGISTER_BYTES
 
-@inline function locate(::Type{T}, frame::Frame, operand::Operand, start::Int) where {T}
-    return locate(T, frame, operand.address) + start * operand.advance
+"An operation's result (0) or argument (from 1)."
+@inline operand(op::Ptr{Word}, i::Int)::Word = unsafe_load(op, i + 2)
+
+@inline function locate(::Type{T}, frame::Frame, word::Word, start::Int) where {T}
+    base = base_of(frame, Int(word.slot))
+    return Ptr{T}(base + word.offset + frame.step * word.step_bytes + start * word.advance)
 end
 
 "Apply `f` to `n` elements from `start`. `Args` is a tuple type of the arguments' element types."
@@ -47,7 +86,7 @@ end
     ::Val{W},
     ::Type{R},
     ::Type{Args},
-    op::MicroOp,
+    op::Ptr{Word},
     frame::Frame,
     start::Int,
     n::Int,
@@ -57,8 +96,8 @@ end
         p, step, uniform, V = Symbol(:p, i), Symbol(:step, i), Symbol(:uniform, i), Vec{W, T}
         push!(
             setup,
-            :($p = locate($T, frame, @inbounds(op.args[$i]), start)),
-            :($uniform = @inbounds op.args[$i].uniform),
+            :($p = locate($T, frame, operand(op, $i), start)),
+            :($uniform = operand(op, $i).uniform),
         )
         push!(
             splats,
@@ -72,7 +111,7 @@ end
             end,
         )
         push!(whole, :(load($V, $p)))
-        in_register = :(@inbounds op.args[$i].advance == 0)
+        in_register = :(operand(op, $i).advance == 0)
         push!(
             partial,
             :($uniform ? $V(unsafe_load($p)) : $in_register ? load($V, $p) : load($V, $p, n)),
@@ -81,11 +120,11 @@ end
     end
     return quote
         $(Expr(:meta, :noinline))
-        out = locate(R, frame, op.result, start)
+        out = locate(R, frame, operand(op, 0), start)
         $(setup...)
         if n >= W
             $(splats...)
-            while n >= W
+            @rolled while n >= W
                 store(out, @inline f($(whole...)))
                 $(advance...)
                 out, n = ahead(out, W), n - W
@@ -94,7 +133,7 @@ end
         if n > 0
             rest = @inline f($(partial...))
             # A register has room for the whole vector, and a whole store can be read back sooner.
-            op.result.advance == 0 && !op.result.uniform ?
+            operand(op, 0).advance == 0 && !operand(op, 0).uniform ?
                 store(out, rest) :
                 n == 1 ? unsafe_store!(out, rest[1]) : store(out, rest, n)
         end
@@ -107,15 +146,15 @@ end
     ::Val,
     ::Type{R},
     ::Type{Args},
-    op::MicroOp,
+    op::Ptr{Word},
     frame::Frame,
     start::Int,
     n::Int,
 ) where {R, Args}
-    out, arity = locate(R, frame, op.result, start), Val(fieldcount(Args))
-    sources = ntuple(@inline(j -> locate(R, frame, op.args[j], start)), arity)
-    steps = ntuple(@inline(j -> Int(!op.args[j].uniform)), arity)
-    for i in 0:(n - 1)
+    out, arity = locate(R, frame, operand(op, 0), start), Val(fieldcount(Args))
+    sources = ntuple(@inline(j -> locate(R, frame, operand(op, j), start)), arity)
+    steps = ntuple(@inline(j -> Int(!operand(op, j).uniform)), arity)
+    @rolled for i in 0:(n - 1)
         unsafe_store!(
             ahead(out, i),
             g.f(map((p, step) -> unsafe_load(ahead(p, i * step)), sources, steps)...),
@@ -124,17 +163,18 @@ end
     return nothing
 end
 
-function load_block(::Type{T}, width::Val, op::MicroOp, frame::Frame, start::Int, n::Int) where {T}
+function load_block(
+    ::Type{T},
+    kernel::Map{W},
+    op::Ptr{Word},
+    frame::Frame,
+    start::Int,
+    n::Int,
+) where {T, W}
+    target, source = locate(T, frame, operand(op, 0), 0), locate(T, frame, operand(op, 1), 0)
+    walk = (@inbounds kernel.ops[unsafe_load(op).offset]).walk::Walk
     # The walk counts from the array's first element, which is `start` before the register's.
-    target = ahead(locate(T, frame, op.result.address), -start)
-    return copy_walk(
-        width,
-        target,
-        locate(T, frame, @inbounds(op.args[1]).address),
-        op.walk::Walk,
-        start,
-        n,
-    )
+    return copy_walk(Val(W), ahead(target, -start), source, walk, start, n)
 end
 
 function count_up(::Val{W}, out::Ptr{Int64}, start::Int, n::Int) where {W}
@@ -152,13 +192,21 @@ let cases = [
     )
     for (i, r) in enumerate(ROUTINES)
 ]
-    @eval function interpret(width::Val, op::MicroOp, frame::Frame, start::Int, n::Int)
-        code = op.code
+    @eval function interpret(
+        kernel::Map{W},
+        op::Ptr{Word},
+        frame::Frame,
+        start::Int,
+        n::Int,
+    ) where {W}
+        code, width = unsafe_load(op).slot, Val(W)
         $(cases...)
-        code == COUNT_UP && return count_up(width, locate(Int64, frame, op.result, start), start, n)
-        code == $(load_code(Bool)) && return load_block(Bool, width, op, frame, start, n)
-        code == $(load_code(Int32)) && return load_block(Int32, width, op, frame, start, n)
-        return load_block(Int64, width, op, frame, start, n)
+        code == MOMENT_STEP && return moment_step(width, op, frame, start, n)
+        code == COUNT_UP &&
+            return count_up(width, locate(Int64, frame, operand(op, 0), start), start, n)
+        code == $(load_code(Bool)) && return load_block(Bool, kernel, op, frame, start, n)
+        code == $(load_code(Int32)) && return load_block(Int32, kernel, op, frame, start, n)
+        return load_block(Int64, kernel, op, frame, start, n)
     end
 end
 
@@ -166,97 +214,12 @@ function execute(kernel::Map{W}, frame::Frame, from::Int, to::Int) where {W}
     start, stop = from * FLAT_UNIT, min(to * FLAT_UNIT, kernel.count)
     while start < stop
         n = min(BLOCK, stop - start)
-        for op in kernel.ops
-            interpret(Val(W), op, frame, start, n)
+        op, last = pointer(kernel.words), pointer(kernel.words) + sizeof(kernel.words)
+        while op < last
+            interpret(kernel, op, frame, start, n)
+            op = ahead(op, Int(unsafe_load(op).advance))
         end
         start += n
     end
     return nothing
-end
-
-"Builds a `Map`, one operation at a time."
-mutable struct MapBuilder
-    const count::Int
-    const width::Int
-    const ops::Vector{MicroOp}
-    const accesses::Vector{Access}
-    const free::Vector{Operand}
-    registers::Int
-    cost::Float64
-end
-
-MapBuilder(count::Int, width::Int) = MapBuilder(
-    count,
-    width,
-    MicroOp[],
-    Access[],
-    Operand[],
-    0,
-    0.0,
-)
-
-function register!(b::MapBuilder)::Operand
-    isempty(b.free) || return pop!(b.free)
-    b.registers += 1
-    return Operand(
-        Address(SCRATCH, FIRST_REGISTER + (b.registers - 1) * REGISTER_BYTES),
-        0,
-        b.count == 1,
-    )
-end
-
-function release!(b::MapBuilder, operand::Operand)::Nothing
-    operand.address.buffer === SCRATCH && push!(b.free, operand)
-    return nothing
-end
-
-function push_op!(b::MapBuilder, op::MicroOp, cost::Float64)::Operand
-    push!(b.ops, op)
-    b.cost += cost + 12 * cld(b.count, BLOCK)
-    return op.result
-end
-
-"An operand that reads or writes a view, which has the map's number of elements."
-function memory_operand!(b::MapBuilder, view::View, writes::Bool)::Operand
-    push!(b.accesses, flat_access(view, writes))
-    is_uniform(view) && return Operand(view.address, 0, true)
-    is_dense(view) && return Operand(view.address, element_bytes(view), false)
-    walk = Walk(reshaped(view, view.dims), view)
-    op = MicroOp(load_code(view.type), register!(b), [Operand(view.address, 0, false)], walk)
-    return push_op!(b, op, walk_cost(walk, b.width))
-end
-
-count_up!(b::MapBuilder, result::Operand)::Operand = push_op!(
-    b,
-    MicroOp(COUNT_UP, result, Operand[], nothing),
-    b.count / 12,
-)
-
-compute!(b::MapBuilder, code::Int, result::Operand, args::Vector{Operand})::Operand = push_op!(
-    b,
-    MicroOp(code, result, args, nothing),
-    ROUTINES[code].cost * b.count / 16,
-)
-
-function Instruction(b::MapBuilder)
-    return Instruction(
-        Map{b.width}(b.ops, b.count, b.registers),
-        b.accesses,
-        cld(b.count, FLAT_UNIT),
-        b.cost,
-    )
-end
-
-"Whether a kernel that writes `new` and reads `old` still works when they are the same memory."
-can_overwrite(::Kernel, new::Buffer, old::Buffer)::Bool = false
-
-function can_overwrite(kernel::Map, new::Buffer, old::Buffer)::Bool
-    written = findfirst(op -> op.result.address.buffer === new, kernel.ops)::Int
-    result = kernel.ops[written].result
-    for (i, op) in enumerate(kernel.ops), arg in op.args
-        arg.address.buffer === old || continue
-        in_step = op.walk === nothing && arg.address.offset == 0 && arg.advance == result.advance
-        i <= written && in_step || return false
-    end
-    return true
 end

@@ -22,13 +22,15 @@ struct DotProduct{T, W} <: Kernel
     factors::Factors
 end
 
-"The part of the sum that is packed at once. A panel then fits the second-level cache."
-const PANEL_DEPTH = 512
+"The most terms of the sum that are packed at once."
+const PANEL_DEPTH = 320
 
-scratch_bytes(::TiledProduct{T, W}) where {T, W} = PANEL_DEPTH *
-    W *
-    sizeof(T) *
-    tile_vectors(W * sizeof(T))
+"Strips of `a` are taken together up to this size, and stay in the first-level cache meanwhile."
+const RESIDENT_BYTES = 20_000
+
+function scratch_bytes(::TiledProduct{T, W}) where {T, W}
+    return RESIDENT_BYTES + (PANEL_DEPTH + W) * W * sizeof(T) * (tile_vectors(W * sizeof(T)) + 1)
+end
 
 @inline function element(::Type{T}, frame::Frame, x::Strided, row::Int, slice::Int) where {T}
     return ahead(locate(T, frame, x.address), row * x.rows + slice * x.slices)
@@ -44,103 +46,128 @@ function execute(kernel::Union{TiledProduct, DotProduct}, frame::Frame, from::In
     return nothing
 end
 
+# A large product is shared by rows, since threads that shared its columns would each pack all of `a`.
+strip_count(kernel::TiledProduct{T, W}) where {T, W} = cld(kernel.factors.m, W) ÷
+    tile_vectors(W * sizeof(T))
+by_rows(kernel::TiledProduct)::Bool = kernel.factors.batches == 1 &&
+    kernel.factors.k >= 96 &&
+    strip_count(kernel) >= 3
+
+most_pieces(kernel::TiledProduct, units::Int)::Int = by_rows(kernel) ?
+    strip_count(kernel) :
+    kernel.factors.batches == 1 ? units ÷ 96 : units
+
+function execute_piece(
+    kernel::TiledProduct{T, W},
+    frame::Frame,
+    from::Int,
+    to::Int,
+    piece::Int,
+    pieces::Int,
+) where {T, W}
+    by_rows(kernel) || return execute(kernel, frame, piece_range(from, to, piece, pieces)...)
+    first, stop = piece_range(0, strip_count(kernel), piece, pieces) .*
+        (W * tile_vectors(W * sizeof(T)))
+    return multiply(
+        kernel,
+        frame,
+        0,
+        from,
+        to,
+        first,
+        piece + 1 == pieces ? kernel.factors.m : stop,
+    )
+end
+
+"The vectors down the next strips, and how many strips of that height to take together."
+@inline function next_strips(::Val{W}, ::Type{T}, rows::Int, depth::Int, room::Int) where {W, T}
+    usual, vectors = tile_vectors(W * sizeof(T)), cld(rows, W)
+    vectors <= usual + 1 && return vectors, 1
+    whole = min(rows ÷ (usual * W), vectors ÷ usual - (vectors % usual == 1))
+    most = max(1, room ÷ (depth * usual * W * sizeof(T)))
+    return usual, whole <= most ? whole : cld(whole, cld(whole, most))
+end
+
+"The part of `a` that the strips after these will pack, spread over `turns` columns of tiles."
+@inline function coming_part(
+    a::Ptr{T},
+    layout::Strided,
+    rows::Int,
+    depth::Int,
+    turns::Int,
+) where {T}
+    if layout.columns == 1 && layout.rows == depth
+        return Coming(a, CACHE_LINE, cld(rows * depth * sizeof(T), CACHE_LINE * turns))
+    elseif layout.rows == 1
+        return Coming(a, layout.columns * sizeof(T), cld(depth, turns))
+    end
+    return Coming(a, 0, 0)
+end
+
 function multiply(
     kernel::TiledProduct{T, W},
     frame::Frame,
     slice::Int,
     from::Int,
     to::Int,
-) where {T, W}
-    f, height = kernel.factors, W * tile_vectors(W * sizeof(T))
-    for k in 0:PANEL_DEPTH:(f.k - 1), row in 0:height:(f.m - 1)
-        depth, rows = min(PANEL_DEPTH, f.k - k), min(height, f.m - row)
-        vectors, finishes = cld(rows, W), k + depth == f.k
-        a, a_column = ahead(element(T, frame, f.a, row, slice), k * f.a.columns), f.a.columns
-        # Packing pays once a panel is read often, unless its columns lie end to end already.
-        if f.a.rows != 1 || rows % W != 0 || (to - from > 24 && a_column > height)
-            pack(Val(W), Ptr{T}(frame.scratch), a, f.a, rows, depth)
-            a, a_column = Ptr{T}(frame.scratch), vectors * W
-        end
-        start = k == 0 ? f.start : f.c
-        panel = Panel{T}(
-            a,
-            a_column,
-            element(T, frame, f.b, k, slice),
-            f.b.rows,
-            f.b.columns,
-            element(T, frame, f.c, row, slice),
-            f.c.columns,
-            element(T, frame, start, row, slice),
-            column_stride(start),
-            finishes ? element(T, frame, f.gate, row, slice) : Ptr{T}(C_NULL),
-            column_stride(f.gate),
-            finishes && f.relu,
-            depth,
-            rows - (vectors - 1) * W,
-        )
-        multiply_panel(Val(W), panel, vectors, from, to)
-    end
-    return nothing
-end
-
-"The dot products of `shared` with four vectors that start at `others`, in the first four lanes."
-@inline function four_dots(::Val{W}, shared::Ptr{T}, others::NTuple{4, Ptr{T}}, n::Int) where {W, T}
-    V = Vec{W, T}
-    @inline function add(sums, i, lanes)
-        x = load(V, ahead(shared, i), lanes)
-        return ntuple(@inline(j -> muladd(load(V, ahead(others[j], i), lanes), x, sums[j])), Val(4))
-    end
-    sums, i = ntuple(_ -> zero(V), Val(4)), 0
-    while i + W <= n
-        sums, i = add(sums, i, AllLanes()), i + W
-    end
-    i < n && (sums = add(sums, i, n - i))
-    return map(@inline(x -> fold(+, x)), sums)
-end
-
-function multiply(
-    kernel::DotProduct{T, W},
-    frame::Frame,
-    slice::Int,
-    from::Int,
-    to::Int,
+    top::Int = 0,
+    bottom::Int = kernel.factors.m,
 ) where {T, W}
     f = kernel.factors
-    a, b, c = element(T, frame, f.a, 0, slice),
-        element(T, frame, f.b, 0, slice),
-        element(T, frame, f.c, 0, slice)
-    start, gate = element(T, frame, f.start, 0, slice), element(T, frame, f.gate, 0, slice)
-    start_column, gate_column = column_stride(f.start), column_stride(f.gate)
-    @inline function finish(value::T, i::Int, j::Int)
-        start == C_NULL || (value += unsafe_load(ahead(start, i + j * start_column)))
-        reference = gate == C_NULL ?
-            (f.relu ? value : one(T)) :
-            unsafe_load(ahead(gate, i + j * gate_column))
-        return unsafe_store!(ahead(c, i + j * f.c.columns), ifelse(reference <= 0, zero(T), value))
-    end
-    # Four at a time along the longer side. At its end, the last one is repeated.
-    if f.m >= f.n
-        for i in 0:4:(f.m - 1), j in from:(to - 1)
-            rows = ntuple(@inline(r -> min(i + r, f.m) - 1), Val(4))
-            sums = four_dots(
-                Val(W),
-                ahead(b, j * f.b.columns),
-                map(@inline(r -> ahead(a, r * f.a.rows)), rows),
-                f.k,
+    most = f.k <= PANEL_DEPTH ? f.k : round_up(cld(f.k, cld(f.k, PANEL_DEPTH)), W)
+    # A `b` that is strided along the sum takes a cache line for each term.
+    k, room = 0, f.b.rows == 1 ? RESIDENT_BYTES : RESIDENT_BYTES - 2CACHE_LINE * most
+    while k < f.k
+        depth, row = min(most, f.k - k), top
+        while row < bottom
+            vectors, panels = next_strips(Val(W), T, bottom - row, depth, room)
+            height, finishes = vectors * W, k + depth == f.k
+            rows = min(height, bottom - row)
+            source = ahead(element(T, frame, f.a, row, slice), k * f.a.columns)
+            a, a_column, a_panel, next = source, f.a.columns, height, row + panels * rows
+            # Packing pays once the strips are read often, unless they lie end to end already.
+            if f.a.rows != 1 || rows % W != 0 || (to - from > 24 && a_column > panels * height)
+                a, a_column, a_panel = Ptr{T}(frame.scratch), height, height * depth
+                for i in 0:(panels - 1)
+                    strip = ahead(source, i * height * f.a.rows)
+                    pack(Val(W), ahead(a, i * a_panel), strip, f.a, rows, depth)
+                end
+            end
+            coming = Coming(C_NULL, 0, 0)
+            if next < f.m && to - from > 24
+                after = ahead(source, (next - row) * f.a.rows)
+                coming = coming_part(
+                    after,
+                    f.a,
+                    min(next - row, f.m - next),
+                    depth,
+                    (to - from) ÷ 6,
+                )
+            end
+            start = k == 0 ? f.start : f.c
+            strips = Strips{T}(
+                a,
+                a_column,
+                a_panel,
+                element(T, frame, f.b, k, slice),
+                f.b.rows,
+                f.b.columns,
+                element(T, frame, f.c, row, slice),
+                f.c.columns,
+                element(T, frame, start, row, slice),
+                column_stride(start),
+                finishes ? element(T, frame, f.gate, row, slice) : Ptr{T}(C_NULL),
+                column_stride(f.gate),
+                finishes && f.relu,
+                depth,
+                panels,
+                rows,
+                coming,
             )
-            ntuple(@inline(r -> finish(sums[r], rows[r], j)), Val(4))
+            multiply_strips(Val(W), strips, vectors, from, to)
+            row = next
         end
-    else
-        for j in from:4:(to - 1), i in 0:(f.m - 1)
-            columns = ntuple(@inline(r -> min(j + r, to) - 1), Val(4))
-            sums = four_dots(
-                Val(W),
-                ahead(a, i * f.a.rows),
-                map(@inline(r -> ahead(b, r * f.b.columns)), columns),
-                f.k,
-            )
-            ntuple(@inline(r -> finish(sums[r], i, columns[r])), Val(4))
-        end
+        k += depth
     end
     return nothing
 end
@@ -151,15 +178,14 @@ vector_cost(width::Int)::Float64 = width == 16 ? 0.3 : 0.17
 "Estimated nanoseconds to multiply one slice in tiles, and to pack `a` for it."
 function tiled_cost(a::View, b::View, width::Int)::Tuple{Float64, Float64}
     vectors, n, k = cld(size(a, 1), lanes_of(a.type, width)), size(b, 2), size(a, 2)
-    packing = is_contiguous(a, 1) ? 0.6 : is_contiguous(a, 2) ? 1.6 : 0.5width
-    return vectors * n * (k + 3) * vector_cost(width), vectors * k * packing
+    packing = is_contiguous(a, 1) ? 0.5 : is_contiguous(a, 2) ? 1.2 : 0.5width
+    return vectors * n * (k + 4) * vector_cost(width), vectors * k * packing
 end
 
 function dot_cost(a::View, b::View, width::Int)::Float64
     is_contiguous(a, 2) && is_contiguous(b, 1) || return Inf
-    return size(a, 1) *
-        size(b, 2) *
-        (2.5 + 2vector_cost(width) * cld(size(a, 2), lanes_of(a.type, width)))
+    m, n, vectors = size(a, 1), size(b, 2), cld(size(a, 2), lanes_of(a.type, width))
+    return m * n * (1.8 + (min(m, n) == 1 ? 2.5 : 1.3) * vector_cost(width) * vectors)
 end
 
 product_cost(a::View, b::View, width::Int)::Float64 = min(
@@ -197,6 +223,7 @@ function product_instruction(
     (work, packing), dots = tiled_cost(a, b, width), dot_cost(a, b, width)
     kind = dots < work + packing ? DotProduct : TiledProduct
     kind === DotProduct && ((work, packing) = (dots, 0.0))
+    work = max(work, memory_cost(accesses) / batches)
     kernel = kind{c.type, lanes_of(c.type, width)}(factors)
     batches == 1 && return Instruction(kernel, accesses, n, work, packing)
     return Instruction(kernel, accesses, batches, batches * (work + packing))

@@ -59,7 +59,7 @@ end
     totals, k = blank, 0
     while k < count
         run, stop = blank, min(k + RUN, count)
-        while k < stop
+        @rolled while k < stop
             run, k = term(run, k * step), k + 1
         end
         totals = map(kernel.f, totals, run)
@@ -74,7 +74,7 @@ end
         parts = reduce_vectors(kernel, Val(4), x, y, 4W, n ÷ 4W, AllLanes())
         total = f(f(parts[1], parts[2]), f(parts[3], parts[4]))
     end
-    while i + W <= n
+    @rolled while i + W <= n
         total, i = absorb(kernel, total, x, y, i, AllLanes()), i + W
     end
     return fold(f, i < n ? absorb(kernel, total, x, y, i, n - i) : total)
@@ -146,6 +146,6 @@ function reduce_instruction(
         kernel,
         accesses,
         outer,
-        outer * (2.5 + 0.04 * width * vectors * length(sources)),
+        max(outer * (2.5 + 0.3vectors * length(sources)), memory_cost(accesses[end - 1:end])),
     )
 end

@@ -1,16 +1,32 @@
-# The innermost parts of a matrix product: a tile of the result held in registers, and the packing
-# of the left matrix for it. Vectors run down the result's columns.
+# The innermost part of a matrix product: a tile of the result, held in registers. Vectors run down
+# the result's columns.
 
-"The vectors down a tile. AVX2 has 16 registers, and AVX-512 and NEON have 32."
-tile_vectors(register_bytes::Int)::Int = register_bytes == 32 ? 2 : 4
+register_count(register_bytes::Int)::Int = Sys.ARCH === :x86_64 && register_bytes < 64 ? 16 : 32
+
+"The vectors down a usual tile. A tile may have one more, so that no vector is left by itself."
+tile_vectors(register_bytes::Int)::Int = register_count(register_bytes) ÷ 8
 
 "The columns across a tile that is `vectors` high."
-tile_columns(vectors::Int)::Int = vectors == 1 ? 8 : 6
+function tile_columns(register_bytes::Int, vectors::Int)::Int
+    return min(vectors == 1 ? 8 : 6, (register_count(register_bytes) - 1) ÷ vectors - 1)
+end
 
-"A strip of a product's rows. Strides count elements, and a null pointer means that there is none."
-struct Panel{T}
+"Memory to ask for a little at a time, while tiles are computed."
+struct Coming
+    first::Ptr{UInt8}
+    stride::Int
+    "The cache lines for each column of tiles."
+    lines::Int
+end
+
+"""
+Some of a product's rows, as `panels` strips of one height. Strides count elements, and a null
+pointer means that there is none.
+"""
+struct Strips{T}
     a::Ptr{T}
     a_column::Int
+    a_panel::Int
     b::Ptr{T}
     b_row::Int
     b_column::Int
@@ -22,167 +38,119 @@ struct Panel{T}
     gate_column::Int
     relu::Bool
     depth::Int
-    "The rows in the last vector."
-    lanes::Int
+    panels::Int
+    "The rows in each strip."
+    rows::Int
+    coming::Coming
 end
 
-"Compute `count` tiles of `M` vectors by `N` columns, beginning at `column`."
+"Compute `count` tiles of `M` vectors by `N` columns in each strip, beginning at `column`."
 @generated function tiles(
     ::Val{W},
     ::Val{M},
     ::Val{N},
-    p::Panel{T},
+    p::Strips{T},
     column::Int,
     count::Int,
 ) where {W, M, N, T}
     V = Vec{W, T}
     sum(i, j) = Symbol(:sum_, i, :_, j)
-    at(name, i, j) = :(ahead(p.$name, (column + $j) * p.$(Symbol(name, :_column)) + $(i * W)))
-    every(f, vectors = 0:(M - 1)) = Expr(:block, (f(i, j) for j in 0:(N - 1) for i in vectors)...)
-    # Only a column's last vector can be partial, and masks cost time on some processors.
-    touching(f) = quote
-        $(every((i, j) -> f(i, j, AllLanes()), 0:(M - 2)))
-        if p.lanes == W
-            $(every((i, j) -> f(i, j, AllLanes()), M - 1))
-        else
-            $(every((i, j) -> f(i, j, :(p.lanes)), M - 1))
-        end
+    a_part(i) = Symbol(:a_, i)
+    every(f) = Expr(:block, (f(i, j) for j in 0:(N - 1) for i in 0:(M - 1))...)
+    function down_columns(f, name::Symbol)
+        step = :(p.$(Symbol(name, :_column)))
+        code = Any[:(x = ahead(p.$name, row + column * $step))]
+        foreach(j -> push!(code, f(j), :(x = opaque(ahead(x, $step)))), 0:(N - 1))
+        return Expr(:block, code...)
     end
+    # A column's last vector overlaps the one before, so only a lone vector needs a mask.
+    function touching(f, name::Symbol)
+        place(i) = :(ahead(x, $(0 < i == M - 1 ? :(p.rows - W) : i * W)))
+        all_with(lanes) = down_columns(name) do j
+            return Expr(:block, (f(sum(i, j), place(i), lanes) for i in 0:(M - 1))...)
+        end
+        M > 1 && return all_with(AllLanes())
+        return :(p.rows == W ? $(all_with(AllLanes())) : $(all_with(:(p.rows))))
+    end
+    offsets = 0:(CACHE_LINE ÷ sizeof(T)):(M * W - 1)
+    prefetching(name::Symbol) = down_columns(
+        _ -> Expr(:block, (:(prefetch(Ptr{UInt8}(ahead(x, $i)))) for i in offsets)...),
+        name,
+    )
     products = map(0:(N - 1)) do j
-        updates = (
-            :($(sum(i, j)) = muladd($(Symbol(:a_, i)), factor, $(sum(i, j))))
-            for i in 0:(M - 1)
-        )
-        return Expr(:block, :(factor = $V(unsafe_load(ahead(b, $j * p.b_column)))), updates...)
+        factor = :(factor = $V(unsafe_load(b[$(j ÷ 3 + 1)] + $(j % 3) * b_column)))
+        updates = (:($(sum(i, j)) = muladd($(a_part(i)), factor, $(sum(i, j)))) for i in 0:(M - 1))
+        return Expr(:block, factor, updates...)
+    end
+    tile = quote
+        if p.start == C_NULL
+            $(every((i, j) -> :($(sum(i, j)) = zero($V))))
+        else
+            $(touching((total, x, lanes) -> :($total = load($V, $x, $lanes)), :start))
+        end
+        if p.depth >= 96
+            $(prefetching(:c))
+            p.gate == C_NULL || $(prefetching(:gate))
+        end
+        # Each pointer into `b` serves three columns, which an x86 address can reach at no cost.
+        a = ahead(p.a, panel * p.a_panel)
+        b = ($((:(ahead(p.b, (column + $j) * p.b_column)) for j in 0:3:(N - 1))...),)
+        @rolled for _ in 1:p.depth
+            $((:($(a_part(i)) = load($V, ahead(a, $(i * W)))) for i in 0:(M - 1))...)
+            $(products...)
+            a, b = a + a_column, ($((:(opaque(b[$i] + b_row)) for i in 1:cld(N, 3))...),)
+        end
+        if p.relu
+            $(every((i, j) -> :($(sum(i, j)) = relu($(sum(i, j))))))
+        elseif p.gate != C_NULL
+            $(touching((total, x, lanes) -> :($total = gate(load($V, $x, $lanes), $total)), :gate))
+        end
+        $(touching((total, x, lanes) -> :(store($x, $total, $lanes)), :c))
     end
     return quote
         $(Expr(:meta, :noinline))
-        for _ in 1:count
-            if p.start == C_NULL
-                $(every((i, j) -> :($(sum(i, j)) = zero($V))))
-            else
-                $(
-                    touching(
-                        (i, j, lanes) -> :($(sum(i, j)) = load($V, $(at(:start, i, j)), $lanes)),
-                    )
-                )
+        a_column, b_row, b_column = (p.a_column, p.b_row, p.b_column) .* sizeof(T)
+        coming = p.coming.first
+        @rolled for _ in 1:count
+            @rolled for _ in 1:p.coming.lines
+                prefetch(coming, Val(2))
+                coming += p.coming.stride
             end
-            a, b = p.a, ahead(p.b, column * p.b_column)
-            for _ in 1:p.depth
-                $((:($(Symbol(:a_, i)) = load($V, ahead(a, $(i * W)))) for i in 0:(M - 1))...)
-                $(products...)
-                a, b = ahead(a, p.a_column), ahead(b, p.b_row)
+            @rolled for panel in 0:(p.panels - 1)
+                row = panel * $(M * W)
+                $tile
             end
-            if p.relu
-                $(every((i, j) -> :($(sum(i, j)) = relu($(sum(i, j))))))
-            elseif p.gate != C_NULL
-                $(
-                    touching(
-                        (i, j, lanes) -> :(
-                            $(sum(i, j)) = gate(load($V, $(at(:gate, i, j)), $lanes), $(sum(i, j)))
-                        ),
-                    )
-                )
-            end
-            $(touching((i, j, lanes) -> :(store($(at(:c, i, j)), $(sum(i, j)), $lanes))))
             column += N
         end
         return nothing
     end
 end
 
-"Compute the columns from `from` up to `to` of a panel that is `vectors` high."
-@generated function multiply_panel(
+"Compute the columns from `from` up to `to` of strips that are `vectors` high."
+@generated function multiply_strips(
     ::Val{W},
-    p::Panel{T},
+    p::Strips{T},
     vectors::Int,
     from::Int,
     to::Int,
 ) where {W, T}
-    cases = map(1:tile_vectors(W * sizeof(T))) do M
-        N = tile_columns(M)
-        # Narrower tiles finish the panel. Powers of two keep their number, and compile time, down.
-        edges = map((4, 2, 1)) do n
-            return :(rest & $n != 0 && (tiles(Val(W), Val($M), Val($n), p, from, 1); from += $n))
-        end
+    cases = map(1:(tile_vectors(W * sizeof(T)) + 1)) do M
+        N = tile_columns(W * sizeof(T), M)
+        edges = (:(n == $n && tiles(Val(W), Val($M), Val($n), p, from, 1)) for n in 1:4)
         return quote
             if vectors == $M
                 count, rest = divrem(to - from, $N)
+                # With fewer than six sums, each multiply-add would wait for the one before.
+                $(M == 2) && count > 0 && rest in (1, 2, 5) && (count -= 1)
                 count > 0 && tiles(Val(W), Val($M), Val($N), p, from, count)
                 from += count * $N
-                $(edges...)
+                while from < to
+                    n = min(4, to - from)
+                    $(edges...)
+                    from += n
+                end
             end
         end
     end
     return Expr(:block, cases..., :(return nothing))
-end
-
-"Transpose up to `W` rows of `columns` elements into `W` whole vectors, filling with zeros."
-@generated function transpose_block(
-    ::Val{W},
-    target::Ptr{T},
-    to::Int,
-    source::Ptr{T},
-    from::Int,
-    rows,
-    columns,
-) where {W, T}
-    V, row = Vec{W, T}, [Symbol(:row_, i) for i in 1:W]
-    present(i) = rows === AllLanes ? true : :($i <= rows)
-    code = Any[
-        :($(row[i]) = $(present(i)) ? load($V, ahead(source, $(i - 1) * from), columns) : zero($V))
-        for i in 1:W
-    ]
-    # Each round swaps the off-diagonal quarters of every square of twice `size`.
-    for size in 2 .^ (0:(trailing_zeros(W) - 1)), i in 0:(W - 1)
-        i & size == 0 || continue
-        low = Tuple(lane & size == 0 ? lane : W + lane - size for lane in 0:(W - 1))
-        x, y = row[i + 1], row[i + size + 1]
-        push!(
-            code,
-            :(($x, $y) = (shuffle($x, $y, Val($low)), shuffle($x, $y, Val($(low .+ size))))),
-        )
-    end
-    append!(code, (:(store(ahead(target, $(i - 1) * to), $(row[i]))) for i in 1:W))
-    return Expr(:block, Expr(:meta, :inline), code..., :(return nothing))
-end
-
-"""
-Copy `rows × depth` elements of a strided matrix to columns of whole vectors, filling with zeros.
-There must be room for `depth` rounded up to a multiple of `W`.
-"""
-@noinline function pack(
-    ::Val{W},
-    target::Ptr{T},
-    source::Ptr{T},
-    a::Strided,
-    rows::Int,
-    depth::Int,
-) where {W, T}
-    height = round_up(rows, W)
-    if a.rows == 1 || rows == 1
-        for k in 0:(depth - 1)
-            t, s = ahead(target, k * height), ahead(source, k * a.columns)
-            each_vector(
-                (i, lanes) -> store(ahead(t, i), load(Vec{W, T}, ahead(s, i), lanes)),
-                Val(W),
-                rows,
-            )
-        end
-    elseif a.columns == 1
-        for i in 0:W:(rows - 1), k in 0:W:(depth - 1)
-            t, s = ahead(target, k * height + i), ahead(source, i * a.rows + k)
-            if i + W <= rows && k + W <= depth
-                transpose_block(Val(W), t, height, s, a.rows, AllLanes(), AllLanes())
-            else
-                transpose_block(Val(W), t, height, s, a.rows, rows - i, min(W, depth - k))
-            end
-        end
-    else
-        for k in 0:(depth - 1), i in 0:(height - 1)
-            value = i < rows ? unsafe_load(ahead(source, i * a.rows + k * a.columns)) : zero(T)
-            unsafe_store!(ahead(target, k * height + i), value)
-        end
-    end
-    return nothing
 end

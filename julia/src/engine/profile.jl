@@ -1,0 +1,72 @@
+# Where a step's time goes.
+
+"What a kernel does, and on what size."
+function describe(@nospecialize(kernel::Kernel))
+    return lowercase(replace(String(nameof(typeof(kernel))), r"(?<=.)(?=[A-Z])" => " ")), ""
+end
+
+describe(::Verdict) = "checks", ""
+describe(kernel::Copy) = "copy", string(kernel.count)
+describe(kernel::Gather) = "gather", "rows of $(kernel.rows)"
+describe(kernel::Scatter) = "scatter", "$(kernel.count) rows of $(kernel.rows)"
+describe(kernel::Reduce) = "reduction", "$(kernel.count) terms, $(kernel.inner) abreast"
+
+function describe(kernel::Map)
+    names = unique!(String[String(ROUTINES[op.code].op) for op in kernel.ops if op.code > 0])
+    return "descend" in names ? "optimiser" : "elementwise", "$(kernel.count): $(join(names, " "))"
+end
+
+function describe(kernel::Union{TiledProduct, DotProduct})
+    f = kernel.factors
+    size = "$(f.batches > 1 ? "$(f.batches) of " : "")$(f.n)×$(f.k) by $(f.k)×$(f.m)"
+    extras = ["add", "relu", "gate"][[f.start !== nothing, f.relu, f.gate !== nothing]]
+    return "product", join(String[size; extras], ", ")
+end
+
+@noinline function perform_timed(
+    kernels::Kernels,
+    job::Job,
+    lane::Lane,
+    times::Matrix{Int32},
+)::Nothing
+    before, frame = time_ns(), lane.frame
+    for (i, call) in enumerate(job.calls)
+        holds(call.conditions, frame) || continue
+        perform_common(kernels, call, lane)
+        after = time_ns()
+        times[i, frame.step + 1], before = min(after - before, typemax(Int32)), after
+    end
+    return nothing
+end
+
+"One call of a kernel: its nanoseconds on each step, which are 0 where it was skipped."
+struct Timing
+    operation::String
+    detail::String
+    lane::Int
+    nanoseconds::Vector{Int32}
+end
+
+"""
+    profile(plan, addresses, steps) -> (timings, progress, seconds)
+
+Take up to `steps` steps as `run_steps` would, timing every call. It stops early at a failed check,
+or after about a second.
+"""
+function profile(plan::Plan, addresses::Ptr{Ptr{UInt8}}, steps::Int)
+    work, progress = Workspace(plan), Progress(0, 0)
+    for lane in work.lanes, job in lane.jobs
+        push!(lane.times, zeros(Int32, length(job.calls), steps))
+    end
+    start = time_ns()
+    while progress.done < steps && progress.failed == 0 && time_ns() - start < 10^9
+        progress = run_steps(plan, work, addresses, progress.done, steps)
+    end
+    seconds, timings = (time_ns() - start) / 1.0e9, Timing[]
+    for (index, lane) in enumerate(work.lanes), (job, times) in zip(lane.jobs, lane.times)
+        for (i, call) in enumerate(job.calls)
+            push!(timings, Timing(describe(call.kernel)..., index, times[i, 1:(progress.done)]))
+        end
+    end
+    return timings, progress, seconds
+end

@@ -1,0 +1,87 @@
+# Dealing parts greedily leaves cores idle and splits chains that belong together. A seeded search
+# then moves connected groups of parts between lanes, and keeps what shortens the estimated step.
+
+"How many parts the search may place in all. It bounds planning at some tens of milliseconds."
+const SEARCH_EFFORT = 400_000
+
+mutable struct Search
+    const timeline::Timeline
+    const neighbours::Vector{Vector{Link}}
+    # The running total of the parts' weights, by which they are drawn.
+    const weights::Vector{Float64}
+    const group::Vector{Int}
+    draws::Int
+end
+
+function Search(t::Timeline)
+    neighbours = Vector{Link}[Link[t.inputs[i]; t.carried[i]] for i in eachindex(t.costs)]
+    for i in eachindex(t.costs), links in (t.inputs[i], t.carried[i]), link in links
+        push!(neighbours[link.part], Link(i, link.cost))
+    end
+    return Search(t, neighbours, accumulate(+, map(sqrt, t.costs)), Int[], 0)
+end
+
+"A number in [0, 1)."
+draw!(search::Search)::Float64 = (IR.mix(0, search.draws += 1) >>> 11) * 2.0^-53
+draw_part!(search::Search)::Int = searchsortedfirst(
+    search.weights,
+    draw!(search) * search.weights[end],
+)
+
+"Move `part` to `lane`, with those on its own lane that it is linked to, costly links more often."
+function move_group!(search::Search, chosen::Vector{Int}, part::Int, lane::Int)::Nothing
+    home, group, most = chosen[part], empty!(search.group), 1 + floor(Int, 24draw!(search)^2)
+    scale = search.timeline.costs[part] * 0.1draw!(search) + 10
+    push!(group, part)
+    chosen[part], at = lane, 0
+    while (at += 1) <= length(group) < most
+        for link in search.neighbours[group[at]]
+            if chosen[link.part] == home && draw!(search) * (link.cost + scale) < link.cost
+                push!(group, link.part)
+                chosen[link.part] = lane
+            end
+        end
+    end
+    return nothing
+end
+
+"Change the lanes or the order a little. `start` is when each part ran before the change."
+function vary!(
+    search::Search,
+    chosen::Vector{Int},
+    urgency::Vector{Float64},
+    start::Vector{Float64},
+)
+    t, part, kind = search.timeline, draw_part!(search), draw!(search)
+    kind < 0.15 && return urgency[part] += (draw!(search) - 0.5) * 0.2t.urgency[1 + part ÷ 2]
+    lanes, home = length(t.free_at), chosen[part]
+    lane = mod1(home + 1 + floor(Int, draw!(search) * (lanes - 1)), lanes)
+    # Mostly a like part, of about the same time, goes the other way.
+    partner, distance = 0, Inf
+    for _ in 1:(kind < 0.45 ? 0 : 16)
+        other = draw_part!(search)
+        apart = abs(start[other] - start[part]) + 3abs(t.costs[other] - t.costs[part])
+        chosen[other] == lane && apart < distance && ((partner, distance) = (other, apart))
+    end
+    move_group!(search, chosen, part, lane)
+    return partner == 0 || move_group!(search, chosen, partner, home)
+end
+
+"Improve on the lanes in a timeline, by simulated annealing. It is left at the best one found."
+function refine!(t::Timeline, effort::Int)::Float64
+    search, rounds = Search(t), min(effort ÷ length(t.costs), 20length(t.costs))
+    chosen, urgency = copy(t.lane), copy(t.urgency)
+    current = lowest = simulate!(t, chosen, urgency)
+    best, trial, start = map(copy, (chosen, urgency)), map(copy, (chosen, urgency)), copy(t.start)
+    for round in 1:rounds
+        foreach(copyto!, trial, (chosen, urgency))
+        vary!(search, trial..., start)
+        score = simulate!(t, trial...)
+        heat = 0.006 * lowest * (1 - round / rounds)^2
+        score <= current - heat * log(draw!(search)) || continue
+        foreach(copyto!, (chosen, urgency, start), (trial..., t.start))
+        current = score
+        score < lowest && (lowest = score; foreach(copyto!, best, trial))
+    end
+    return simulate!(t, best...)
+end

@@ -1,0 +1,69 @@
+# Cores differ in speed from moment to moment, and estimates are off. So a long call comes in pieces:
+# its own thread takes them from the front, and a thread with nothing to do takes them from the back.
+
+"Estimated nanoseconds below which a piece is not worth moving its data to another core."
+const PIECE_COST = 9_000
+
+function piece_count(part::Part)::Int
+    # A kernel that costs much to start, such as a scatter, would pay that for every piece.
+    worth = floor(
+        Int,
+        part.cost /
+            max(PIECE_COST, 10part.instruction.setup * !(part.instruction.kernel isa TiledProduct)),
+    )
+    return worth < 3 ?
+        1 :
+        clamp(most_pieces(part.instruction.kernel, part.to - part.from), 1, min(worth, 32))
+end
+
+"A piece's number, in an object so that dispatch boxes nothing."
+mutable struct Piece
+    const number::Int
+end
+
+const PIECES = Piece[Piece(number) for number in 0:31]
+
+@noinline function perform_piece(kernel::Kernel, call::Call, frame::Frame, piece::Piece)::Nothing
+    return execute_piece(kernel, frame, call.from, call.to, piece.number, call.pieces)
+end
+
+"Run one unclaimed piece of a lane's call, if there is one. `unclaimed` is `first + 256 * stop`."
+function take_piece!(lane::Lane, frame::Frame, from_front::Bool)::Bool
+    while true
+        unclaimed = @atomic :monotonic lane.unclaimed
+        stop, first = divrem(unclaimed, 256)
+        first < stop || return false
+        rest = from_front ? unclaimed + 1 : unclaimed - 256
+        (@atomicreplace lane.unclaimed unclaimed => rest).success || continue
+        # The lane stays at this call and this step until the piece is finished.
+        call, frame.step = lane.shared::Call, lane.frame.step
+        perform_piece(
+            Base.inferencebarrier(call.kernel),
+            call,
+            frame,
+            PIECES[from_front ? first + 1 : stop],
+        )
+        @atomic lane.unfinished -= 1
+        return true
+    end
+end
+
+@noinline function perform_shared(call::Call, lane::Lane)::Nothing
+    lane.shared = call
+    @atomic :monotonic lane.unfinished = call.pieces
+    @atomic :release lane.unclaimed = 256call.pieces
+    while take_piece!(lane, lane.frame, true) end
+    since = time_ns()
+    while (@atomic :acquire lane.unfinished) > 0
+        idle(time_ns() - since)
+    end
+    return nothing
+end
+
+"Let the thread of lane `index` run a piece of another lane's call."
+function help!(work::Workspace, index::Int)::Bool
+    for (other, lane) in enumerate(work.lanes)
+        other != index && take_piece!(lane, work.helpers[index], false) && return true
+    end
+    return false
+end
