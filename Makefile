@@ -3,24 +3,36 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-JULIA_FILES = $(wildcard julia examples/*.jl clients/examples/*.jl docker/*.jl) tests/support/standins
+JULIA_FILES = $(wildcard julia benchmarks/*.jl examples/*.jl clients/examples/*.jl docker/*.jl) tests/support/standins
 
-.PHONY: demo test test-julia test-python bench lint format
+.PHONY: demo test test-julia test-python test-slow test-libjulia test-juliacall bench lint format
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py
 
-test: test-julia test-python
+# Two suites at a time, the longest first. Each prints when it ends.
+test: $(VENV)/.dev
+	$(MAKE) --jobs=2 --output-sync=target test-slow test-libjulia test-julia test-juliacall
 
 test-julia: $(VENV)/.dev
 	$(BIN)/python tests/support/julia_tests.py
 
-test-python: $(VENV)/.dev
-	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest
+test-python: test-slow test-libjulia test-juliacall
+
+test-slow: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m slow
+
+test-libjulia: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow"
+
+test-juliacall: $(VENV)/.dev
 	HOTLOOP_HOST=juliacall $(BIN)/python -m pytest -m "not slow and not host_independent"
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks shapes --peers jax --write
+	$(BIN)/python -m benchmarks.start --write
+	$(BIN)/python -m benchmarks.costs --write
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -47,3 +59,8 @@ $(VENV)/.train: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]" --editable clients
 	touch $@ $(VENV)/.train
+
+# SBX brings many packages that nothing else needs.
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet "sbx-rl>=0.28"
+	touch $@
