@@ -183,14 +183,16 @@ class Call:
         for name in names:
             self._arrays.pop(name, None)
 
+    def arrays(self) -> dict[str, Array]:
+        """What is bound, by port."""
+        return dict(self._arrays)
+
     @property
     def done(self) -> int:
         """The steps that the latest run finished, even if it was interrupted."""
         return int(self._words[_DONE])
 
-    def run(self, steps: int = 1) -> Failure | None:
-        """Run `steps` steps. Julia returns every 50 ms, so Ctrl-C arrives between two steps."""
-        words, library = self._words, self._library
+    def _require_room(self, steps: int) -> None:
         room = min(self._steps.values()) if self._steps else math.inf
         if len(self._arrays) != len(self.program.ports) or steps > room:
             unbound = [name for name in self.program.ports if name not in self._arrays]
@@ -198,6 +200,18 @@ class Call:
                 f"A run of {steps} steps has room for {room}, and lacks {unbound}. "
                 "This is a fault in hotloop."
             )
+
+    def profile(self, steps: int) -> dict[str, Any]:
+        """Run up to `steps` steps, for a second at most, and time each call of a kernel."""
+        self._require_room(steps)
+        addresses = ctypes.addressof(self._words) + _FIRST_PORT * ctypes.sizeof(ctypes.c_int64)
+        fields = {"handle": self.program.handle, "addresses": addresses, "steps": steps}
+        return self._library.request("profile", fields)
+
+    def run(self, steps: int = 1) -> Failure | None:
+        """Run `steps` steps. Julia returns every 50 ms, so Ctrl-C arrives between two steps."""
+        words, library = self._words, self._library
+        self._require_room(steps)
         words[_TOTAL], words[_DONE] = steps, 0
         while words[_DONE] < steps:
             library.guard()
