@@ -1,5 +1,11 @@
 # Runs each stage once while the package is precompiled, so that a first call compiles no Julia.
 
+"Code that is compiled for other processors needs the kernels of AVX2 and of AVX-512."
+function rehearsed_widths()::Vector{Int}
+    portable = Sys.ARCH === :x86_64 && !(get(ENV, "JULIA_CPU_TARGET", "") in ("", "native"))
+    return portable ? union([Engine.native_width()], [8, 16]) : [Engine.native_width()]
+end
+
 """
 Take a program through every stage but Enzyme, which may not be installed yet. Each gradient is
 replaced by a value of its size, so the plan computes nonsense, and is thrown away. Planning compiles
@@ -16,7 +22,7 @@ function rehearse(recorded::Program)::Nothing
     program = differentiate(IR.with_roots(recorded, roots))
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
-    Engine.Plan(program; threads = 2)
+    foreach(width -> Engine.Plan(program; threads = 2, width), rehearsed_widths())
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end
@@ -56,7 +62,7 @@ function rehearse_all()::Nothing
     end
     rehearse_graphs()
     x = ones(Float32, 2, 2)
-    compile(x -> x', x)(x)
+    compile(x -> permutedims(x * x .+ x * x'), x)(x)
     mktempdir() do folder
         write_entry(joinpath(folder, "entry"), "text")
         read_entry(joinpath(folder, "entry"))
@@ -64,6 +70,7 @@ function rehearse_all()::Nothing
     Sys.which("cat") === nothing || run_enzyme(["text"], `cat`)
     precompile(parse, (Type{Float32}, String))
     precompile(enzyme_command, ())
+    precompile(Bridge.profile, (Engine.Plan, Ptr{Ptr{UInt8}}, Int))
     precompile(Bridge.exports, ())
     precompile(Bridge.run, (Ptr{Int},))
     precompile(Bridge.request, (Cstring,))
@@ -71,4 +78,9 @@ function rehearse_all()::Nothing
     return nothing
 end
 
-ccall(:jl_generating_output, Cint, ()) == 1 && rehearse_all()
+if ccall(:jl_generating_output, Cint, ()) == 1
+    # Without the tags, Base's methods that the rehearsal reaches by dynamic dispatch are not kept.
+    @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_enable, Cvoid, ())
+    Base.invokelatest(rehearse_all)
+    @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_disable, Cvoid, ())
+end
