@@ -90,3 +90,28 @@ def test_trigamma_has_its_known_values():
     graph, x = Graph(), torch.tensor([1, 0.5, -0.5], dtype=torch.float64)
     (y,) = evaluate(graph, {"y": call(graph, aten.polygamma.default, 1, x)})["y"].tolist()
     assert y == pytest.approx([math.pi**2 / 6, math.pi**2 / 2, math.pi**2 / 2 + 4], rel=1e-14)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_cuda_cells_match_the_cpu_ones(kind):
+    torch.manual_seed(0)
+    graph, width = Graph(), 6 if kind == "gru" else 8
+    a, b, bias, state = (torch.randn(*s) for s in ((3, width), (3, width), (width,), (3, 2)))
+    grad, eye = torch.randn(3, 2), torch.eye(width)
+    leaves = [x.requires_grad_() for x in (a, bias, state)]
+    # The hidden gates are `b` whatever the state, as they are to the fused kernels.
+    rest = eye, torch.zeros(width, 2), bias, b.requires_grad_()
+    cell = getattr(aten, f"_thnn_fused_{kind}_cell").default
+    *results, workspace = call(graph, cell, a, b, state, bias, torch.zeros(width))
+    if kind == "gru":
+        expected = [torch.gru_cell(a, state, *rest)]
+        backward = aten._thnn_fused_gru_cell_backward.default
+        d_a, d_b, d_state, d_bias, _ = call(graph, backward, grad, workspace, True)
+    else:
+        expected = list(torch.lstm_cell(a, (state.detach(), state), *rest))
+        backward = aten._thnn_fused_lstm_cell_backward_impl.default
+        d_a, d_state, d_bias = call(graph, backward, grad, grad, state, results[1], workspace, True)
+        d_b = d_a
+    expected += torch.autograd.grad(expected, [*leaves, b], [grad] * len(expected))
+    values = {str(i): x for i, x in enumerate([*results, d_a, d_bias, d_state, d_b])}
+    torch.testing.assert_close([x[0] for x in evaluate(graph, values).values()], expected)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hotloop._fuse.graph import Graph, Sparse, Unsupported
-from support.fuse_ops import run
+from support.fuse_ops import aten, call, run
 
 pytestmark = pytest.mark.host_independent
 
@@ -125,3 +125,15 @@ def test_what_no_rule_covers_is_refused(kind, is_sparse, message):
     grad = Sparse(SHAPE, graph.iota(SHAPE[0]), param) if is_sparse else param
     with pytest.raises(Unsupported, match=message):
         graph.optimise(kind, param, grad, {}, {"lr": 1, "betas": (0.9, 0.9), "eps": 1})
+
+
+def test_plain_descent_on_a_dense_embedding_touches_only_its_rows():
+    graph, grad = Graph(), torch.ones(2, 3)
+    backward = aten.embedding_dense_backward.default
+    parts = [call(graph, backward, grad, torch.tensor(i), 7, 6, False) for i in ([1, 6], [1, 2])]
+    table = graph.input("table", "state", SHAPE, torch.float32)
+    new, _ = graph.optimise("SGD", table, parts[0] + parts[1], {}, {"lr": 0.5})
+    graph.update("table", new)
+    assert "scatter_add" not in graph.key().nodes
+    _, arrays = run(graph, {"table": np.zeros(SHAPE, np.float32)})
+    assert arrays["table"][:, 0].tolist() == [0, -1, -0.5, 0, 0, 0, 0]

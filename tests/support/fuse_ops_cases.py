@@ -306,7 +306,7 @@ LAYOUT = {
     "index_copy": lambda x, y, ids: (x.index_copy(1, ids[:3], y[:, :3]), x.index_fill(1, ids, 7)),
     "assign by a mask": lambda x, m, n: (assigned(x, m, 0), assigned(x, (slice(None), n), 2.5)),
     "assign rows by a mask": lambda x, v, n: assigned(x, n[:4], v.detach()),
-    "masked_scatter": lambda x, m, y: x.detach().masked_scatter(m, y.detach()),
+    "masked_scatter": lambda x, m, y: x.masked_scatter(m, y),
     "one_hot": lambda pairs: F.one_hot(pairs, 5),
     "embedding": lambda w, pairs: (F.embedding(pairs, w), F.embedding(pairs.int(), w, 2)),
     "embedding by frequency": lambda w, pairs: F.embedding(pairs, w, scale_grad_by_freq=True),
@@ -381,7 +381,16 @@ LAYERS = {
     "grid_sample": lambda image, t: F.grid_sample(
         image.detach(), t.detach().view(2, 3, 2, 2), align_corners=False
     ),
-    "interpolate": lambda image: F.interpolate(image.detach(), scale_factor=2),
+    "interpolate": lambda image: (
+        F.interpolate(image, scale_factor=2),
+        F.interpolate(image, scale_factor=(1.5, 0.7), mode="nearest-exact"),
+        F.interpolate(image, (9, 4), mode="bilinear"),
+        F.interpolate(image[0], scale_factor=2.5, mode="linear", align_corners=True),
+    ),
+    "relu beneath views": lambda t, u, image, filters: (
+        (t @ u).relu() @ u.mT,
+        F.conv2d(F.conv2d(image, filters[:4]).relu(), filters),
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 import math
 
 from ..graph import Value, ops
-from ..graph.ops import where
+from ..graph.ops import Term, where
 from ._arithmetic import absolute, clamp, exp, expm1, larger, log, log1p, scaled, sigmoid, smaller
 from ._reductions import mean, sum_
 from ._table import Number, is_exactly, like, lowers, promoted
@@ -11,15 +11,24 @@ from ._table import Number, is_exactly, like, lowers, promoted
 NONE, MEAN, SUM = range(3)
 
 
+def _gate(x: Value, threshold: Term, y: Value) -> Value:
+    """The engine folds ReLU and its gradient into products, if no view of `y` lies between."""
+    if x.shape == y.shape and y.op == "reshape":
+        (source,) = y.args
+        return ops.reshape(_gate(ops.reshape(x, source.shape), threshold, source), y.shape)
+    if x.shape == y.shape and y.op == "permute":
+        return ops.permute(_gate(ops.permute(x, ops.inverse(y.attrs)), threshold, *y.args), y.attrs)
+    return where(x <= threshold, 0, y)
+
+
 @lowers("relu")
 def relu(x: Value) -> Value:
-    # The engine knows ReLU and its gradient in this form, and folds them into products.
-    return where(x <= 0, 0, x)
+    return _gate(x, 0, x)
 
 
 @lowers("threshold_backward")
 def threshold_backward(grad: Value, x: Value, threshold: Number) -> Value:
-    return where(x <= (0 if is_exactly(threshold, 0) else like(x, threshold)), 0, grad)
+    return _gate(x, 0 if is_exactly(threshold, 0) else like(x, threshold), grad)
 
 
 @lowers("tanh_backward")

@@ -1,25 +1,22 @@
-"""Convolutions as products with gathered patches, and pooling as reductions of them."""
+"""Convolutions as products with gathered patches."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from hotloop._arrays import Array
 
 from ..graph import Shape, Value, ops
 from ..graph.ops import where
-from ._indexing import take_along
-from ._reductions import amax, argmax, sum_
+from ._reductions import sum_
 from ._table import lowers
 
 Sizes = Sequence[int]
 
 
-class _Grid(NamedTuple):
+class Grid(NamedTuple):
     """Where a kernel is laid on an image. A setting with one entry holds for every axis."""
 
     image: Shape
@@ -43,17 +40,17 @@ class _Grid(NamedTuple):
         return np.where(inside, flat, -1).reshape(math.prod(self.result), -1)
 
 
-def _grid(image: Shape, *settings: Sizes, ceil: bool = False) -> _Grid:
+def lay_out(image: Shape, *settings: Sizes, ceil: bool = False) -> Grid:
     result = []
     for axis, size in enumerate(image):
         taps, stride, padding, dilation = (s[axis % len(s)] for s in settings)
         room = size + 2 * padding - dilation * (taps - 1) - 1
         count = (room + (stride - 1 if ceil else 0)) // stride + 1
         result.append(count - (ceil and (count - 1) * stride >= size + padding))
-    return _Grid(image, tuple(result), *settings)
+    return Grid(image, tuple(result), *settings)
 
 
-def _pixel_ids(like: Value, grid: _Grid) -> Value:
+def _pixel_ids(like: Value, grid: Grid) -> Value:
     """The taps of a batch, as rows of a table of pixels. The padding is the row after the last."""
     batch, pixels, taps = like.shape[0], math.prod(grid.image), like.graph.constant(grid.taps())
     starts = ops.reshape(like.graph.iota(batch) * pixels, (batch, 1, 1))
@@ -77,7 +74,7 @@ def _image(pixels: Value, batch: int, size: Shape) -> Value:
     return ops.move(ops.reshape(pixels, (batch, *size, pixels.shape[-1])), len(size) + 1, 1)
 
 
-def _patches(x: Value, grid: _Grid, groups: int) -> Value:
+def _patches(x: Value, grid: Grid, groups: int) -> Value:
     table = _pixels(x)
     if any(grid.padding):
         table = ops.pad(table, (0, 0), (1, 1), (table.shape[0] + 1, table.shape[1]))
@@ -96,14 +93,14 @@ def _responses(y: Value, groups: int) -> Value:
     return _by_group(ops.unsqueeze(_pixels(y), 1), groups)
 
 
-def _correlate(x: Value, weight: Value, grid: _Grid, groups: int) -> Value:
+def _correlate(x: Value, weight: Value, grid: Grid, groups: int) -> Value:
     y = ops.move(
         ops.matmul(_patches(x, grid, groups), ops.transposed(_filters(weight, groups))), 0, 1
     )
     return _image(ops.reshape(y, (y.shape[0], weight.shape[0])), x.shape[0], grid.result)
 
 
-def _spread(y: Value, weight: Value, grid: _Grid, groups: int) -> Value:
+def _spread(y: Value, weight: Value, grid: Grid, groups: int) -> Value:
     """The transpose of `_correlate` in its image."""
     ids, channels = _pixel_ids(y, grid), weight.shape[1]
     patches = ops.matmul(_responses(y, groups), _filters(weight, groups))
@@ -131,9 +128,9 @@ def convolution(
         for axis, size in enumerate(x.shape[2:]):
             taps, step, pad, gap, more = (s[axis % len(s)] for s in (*settings, extra))
             image.append((size - 1) * step - 2 * pad + gap * (taps - 1) + more + 1)
-        y = _spread(x, weight, _Grid(tuple(image), x.shape[2:], *settings), groups)
+        y = _spread(x, weight, Grid(tuple(image), x.shape[2:], *settings), groups)
     else:
-        y = _correlate(x, weight, _grid(x.shape[2:], *settings), groups)
+        y = _correlate(x, weight, lay_out(x.shape[2:], *settings), groups)
     if bias is None:
         return y
     # Added with the channels last, it is folded into the product.
@@ -155,7 +152,7 @@ def convolution_backward(
     mask: Sequence[bool],
 ) -> tuple[Value | None, ...]:
     image, result = (grad, x) if transposed else (x, grad)
-    grid = _Grid(image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation)
+    grid = Grid(image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation)
     dx = (_correlate if transposed else _spread)(grad, weight, grid, groups)
     dw = ops.matmul(ops.transposed(_responses(result, groups)), _patches(image, grid, groups))
     dw = _image(
@@ -165,97 +162,3 @@ def convolution_backward(
     )
     grads = (dx, dw, sum_(_pixels(grad), 0))
     return tuple(x if wanted else None for wanted, x in zip(mask, grads, strict=True))
-
-
-def _planes(x: Value, rank: int) -> Value:
-    """`[positions, planes]`, so that a position's values are one row."""
-    return ops.transposed(ops.reshape(x, (math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))))
-
-
-def _from_planes(planes: Value, like: Value, size: Shape) -> Value:
-    return ops.reshape(ops.transposed(planes), (*like.shape[: -len(size)], *size))
-
-
-def _max_pool(
-    rank: int,
-    x: Value,
-    kernel: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    dilation: Sizes = (1,),
-    ceil: bool = False,
-) -> tuple[Value, Value]:
-    grid = _grid(x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil)
-    # A tap in the padding repeats the window's first in the image, so it changes no result.
-    taps = grid.taps()
-    first = np.take_along_axis(taps, (taps >= 0).argmax(1)[:, None], 1)
-    ids = x.graph.constant(np.where(taps < 0, first, taps))
-    windows = ops.gather(_planes(x, rank), ids)
-    places = take_along(ids, 1, argmax(windows, 1))
-    return _from_planes(amax(windows, 1), x, grid.result), _from_planes(places, x, grid.result)
-
-
-def _max_pool_backward(rank: int, grad: Value, x: Value, *rest: Value) -> Value:
-    planes, pixels = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
-    starts = ops.reshape(x.graph.iota(planes) * pixels, (*x.shape[:-rank], *(1,) * rank))
-    zeros = x.graph.full((x.size,), 0, x.dtype)
-    return ops.reshape(ops.scatter(zeros, starts + rest[-1], grad, add=True), x.shape)
-
-
-def _average_weights(
-    rank: int,
-    x: Value,
-    kernel: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    ceil: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
-) -> tuple[Shape, Value, Value]:
-    """The result's size, its taps, and what each of its sums is divided by."""
-    grid = _grid(x.shape[-rank:], kernel, stride or kernel, padding, (1,), ceil=ceil)
-    padded = tuple(n + 2 * padding[axis % len(padding)] for axis, n in enumerate(grid.image))
-    counted = grid._replace(image=padded, padding=(0,)) if counts_padding else grid
-    counts = (counted.taps() >= 0).sum(1, keepdims=True)
-    counts = counts if divisor is None else np.full_like(counts, divisor)
-    return grid.result, x.graph.constant(grid.taps()), x.graph.constant(counts).to(x.dtype)
-
-
-def _average_pool(rank: int, x: Value, *settings: object) -> Value:
-    size, ids, counts = _average_weights(rank, x, *settings)  # type: ignore[arg-type]
-    windows = where(ops.unsqueeze(ids, 2) < 0, 0, ops.gather(_planes(x, rank), ids))
-    return _from_planes(sum_(windows, 1) / counts, x, size)
-
-
-def _average_pool_backward(rank: int, grad: Value, x: Value, *settings: object) -> Value:
-    _, ids, counts = _average_weights(rank, x, *settings)  # type: ignore[arg-type]
-    zeros = x.graph.full(_planes(x, rank).shape, 0, x.dtype)
-    shares = ops.unsqueeze(_planes(grad, rank) / counts, 1)
-    return _from_planes(ops.scatter(zeros, ids, shares, add=True), x, x.shape[-rank:])
-
-
-for _rank in (2, 3):
-    lowers(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
-    lowers(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
-    lowers(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
-    lowers(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))
-
-
-def _adaptive_weights(like: Value, count: int, size: int) -> Value:
-    """The matrix that averages `size` elements into `count` bins."""
-    bins, places = np.arange(count)[:, None], np.arange(size)
-    inside = (places >= bins * size // count) & (places < -(-(bins + 1) * size // count))
-    return like.graph.constant(torch.from_numpy(inside / inside.sum(1, keepdims=True))).to(
-        like.dtype
-    )
-
-
-@lowers("_adaptive_avg_pool2d_backward")
-def adaptive_average_backward(grad: Value, x: Value) -> Value:
-    for _ in range(2):
-        count, size = grad.shape[-1], x.shape[-1]
-        rows = ops.matmul(
-            ops.reshape(grad, (grad.size // count, count)), _adaptive_weights(x, count, size)
-        )
-        grad, x = ops.transposed(ops.reshape(rows, (*grad.shape[:-1], size))), ops.transposed(x)
-    return grad

@@ -193,10 +193,6 @@ def _picked(x: Value, indices: Indices, clamps: bool = False) -> _Picked:
     return _Picked(axes + rest, table, ids, [*others[:before], *range(ids.ndim), *others[before:]])
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 @lowers("index", "_unsafe_index")
 def index(x: Value, indices: Indices, clamps: bool = False) -> Value:
     _, table, ids, result_order = _picked(x, indices, clamps)
@@ -220,8 +216,8 @@ def index_put(
     shape = (*ids.shape, *table.shape[1:])
     values = ops.reshape(values, values.shape[max(values.ndim - len(shape), 0) :])
     values = ops.broadcast(values, [shape[axis] for axis in result_order])
-    table = ops.scatter(table, ids, ops.permute(values, _inverse(result_order)), add=accumulate)
-    return ops.permute(ops.reshape(table, [x.shape[axis] for axis in order]), _inverse(order))
+    table = ops.scatter(table, ids, ops.permute(values, ops.inverse(result_order)), add=accumulate)
+    return ops.permute(ops.reshape(table, [x.shape[axis] for axis in order]), ops.inverse(order))
 
 
 def _masked_put(x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
@@ -242,6 +238,14 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     counts = ops.scan("cumsum", ops.flatten(mask).to(torch.int64), 0)
     x.graph.require(counts <= source.size, "masked_scatter has too few values for its mask")
     return where(mask, ops.reshape(ops.gather(ops.flatten(source), counts - 1), shape), x)
+
+
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(grad: Value, mask: Value, shape: Sequence[int]) -> Value:
+    mask = ops.flatten(ops.broadcast(mask, grad.shape))
+    ids = where(mask, ops.scan("cumsum", mask.to(torch.int64), 0) - 1, -1)
+    zeros = grad.graph.full((math.prod(shape),), 0, grad.dtype)
+    return ops.reshape(ops.scatter(zeros, ids, ops.flatten(grad)), shape)
 
 
 @lowers("one_hot")

@@ -96,6 +96,8 @@ def euclidean_dist(a: Value, b: Value) -> Value:
 
 @lowers("_cdist_backward")
 def cdist_backward(grad: Value, a: Value, b: Value, order: float, distances: Value) -> Value:
+    if grad.size == 0:
+        return a.graph.full((*grad.shape[:-1], a.shape[-1]), 0, a.dtype)
     gaps, distances = _differences(a, b), ops.unsqueeze(distances, distances.ndim)
     if math.isinf(order):
         slopes = absolute(gaps).eq(distances).to(a.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import ops
-from ._sparse import Sparse
+from ._sparse import Sparse, as_sparse
 from ._value import Unsupported, Value
 
 # Each optimiser's rule, the settings that it always has, and those that a zero switches off.
@@ -73,6 +73,10 @@ def step(
             grad = grad.dense()
     elif kind == "SparseAdam":
         raise Unsupported("SparseAdam needs sparse gradients. Use Adam for the other parameters.")
+    elif kind == "SGD" and settings.keys() == {"lr"}:
+        # Plain descent leaves the rows with no gradient as they are.
+        sparse = as_sparse(grad)
+        grad = sparse if sparse and sparse.ids.size < param.shape[0] else grad
 
     shape, rows = param.shape, {}
     if isinstance(grad, Sparse) and param.size:

@@ -51,6 +51,10 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return x.graph.node("permute", (x,), shape, x.dtype, tuple(order))
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def move(x: Value, source: int, target: int) -> Value:
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(target, source)
