@@ -10,6 +10,7 @@ from hotloop._errors import (
     InputTypeError,
     SetupError,
 )
+from hotloop._fuse import fuse
 from hotloop._host import julia
 from hotloop._sac import SAC
 
@@ -24,5 +25,6 @@ __all__ = [
     "InputTypeError",
     "SetupError",
     "embedding_grad",
+    "fuse",
     "julia",
 ]

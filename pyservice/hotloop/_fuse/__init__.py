@@ -1,0 +1,52 @@
+"""`hotloop.fuse`: a PyTorch update function as one compiled program."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, overload
+
+from hotloop._errors import SetupError
+
+if TYPE_CHECKING:
+    from hotloop._fuse.fused import Fused
+
+
+@overload
+def fuse(
+    function: Callable[..., Any],
+    *,
+    backend: str = ...,
+    verify: bool = ...,
+    threads: int | None = ...,
+) -> Fused: ...
+@overload
+def fuse(
+    *, backend: str = ..., verify: bool = ..., threads: int | None = ...
+) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(
+    function: Callable[..., Any] | None = None,
+    *,
+    backend: str = "auto",
+    verify: bool = False,
+    threads: int | None = None,
+) -> Any:
+    """Compile a training step, with its backward passes and optimisers, at its first call.
+
+    The result works in place on the step's own parameters, buffers and optimiser state. Call it for
+    one step, or call its `run` for many. What can't be compiled faithfully raises a `HotloopError`.
+
+    Args:
+        function: A function or method. Left out, `fuse` returns a decorator.
+        backend: "native", "xla", or "auto": XLA for CUDA tensors, and otherwise native.
+        verify: Take each step eagerly as well, and raise if the two differ.
+        threads: The most threads that the native engine may use.
+    """
+    if function is None:
+        return functools.partial(fuse, backend=backend, verify=verify, threads=threads)
+    if importlib.util.find_spec("torch") is None:
+        raise SetupError('hotloop.fuse needs PyTorch. Run pip install ".[torch]" in the clone.')
+    from hotloop._fuse.fused import Fused
+
+    return Fused(function, backend, verify, threads)

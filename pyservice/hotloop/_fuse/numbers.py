@@ -1,0 +1,265 @@
+"""Stand-ins for Python numbers while a step is recorded.
+
+A `Logged` is what `.item()` gives: it exists only inside the program, so Python may not look at it.
+A `Symbol` is a number of the caller's that has been seen to change: Python may look at it, and what
+it learns becomes a condition of the recording.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+import torch
+
+NUMBERS = frozenset({int, float, np.float64, np.int64})
+Formula = Callable[[Sequence[Any]], Any]
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# Functions to which a number and a tensor without dimensions are the same thing.
+_BASES = ("add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "lerp", *_COMPARISONS)
+_CLAMPS = ("clamp", "clamp_", "clip", "clip_", "clamp_min", "clamp_max")
+_TAKE_TENSORS = frozenset(
+    form.format(name) for name in _BASES for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+)
+
+
+class Host(Protocol):
+    """The recorder, as numbers see it."""
+
+    conditions: list[tuple[Formula, Any]]
+
+    def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor: ...
+    def refuse_read(self, conversion: str | None = None) -> NoReturn: ...
+
+
+def dtype_for(kind: type) -> torch.dtype:
+    if issubclass(kind, bool | np.bool_):
+        return torch.bool
+    return torch.float64 if issubclass(kind, float) else torch.int64
+
+
+class Number:
+    __slots__ = ("_host", "_kind")
+    _host: Host
+    _kind: type
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance(x, float)
+        return self._kind
+
+    def _as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _plain(self, conversion: str | None = None) -> Any:
+        raise NotImplementedError
+
+    def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._kind, name):
+            raise AttributeError(f"{self._kind.__name__!r} object has no attribute {name!r}")
+        return getattr(self._plain(), name)
+
+    def __bool__(self) -> bool:
+        return bool(self._apply(operator.ne, self, 0)._plain())
+
+    def __float__(self) -> float:
+        return float(self._plain("float"))
+
+    def __int__(self) -> int:
+        return int(self._plain("int"))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self._plain(), *args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> Number:
+        return self
+
+    def __copy__(self) -> Number:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = resolve(func, args, kwargs or {})
+        return func(*args, **kwargs)
+
+
+def is_stand_in(value: object) -> bool:
+    return issubclass(type(value), Number)
+
+
+class Logged(Number):
+    __slots__ = ("_tensor",)
+
+    def __init__(self, host: Host, tensor: torch.Tensor) -> None:
+        self._host, self._tensor = host, tensor
+        self._kind = float if tensor.is_floating_point() else int
+        if tensor.dtype == torch.bool:
+            self._kind = bool
+
+    def _as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
+        return self._tensor.to(dtype)
+
+    def _plain(self, conversion: str | None = None) -> NoReturn:
+        self._host.refuse_read(conversion)
+
+    def __bool__(self) -> bool:
+        return bool(self._tensor)  # the recorder allows an assertion, and refuses a branch
+
+    def _apply(self, function: Callable[..., Any], *operands: Any) -> Logged:
+        real = function is operator.truediv or any(isinstance(x, float) for x in operands)
+        dtype = torch.float64 if real else torch.int64
+        tensors = [_tensor_of(x, dtype, self._tensor.device) for x in operands]
+        if function in (operator.truediv, operator.floordiv, operator.mod):
+            torch._assert_async(tensors[1] != 0, "A number is divided by zero")
+        if function is operator.pow and not real:
+            self._plain()  # whether the result is an int depends on the exponent's sign
+        return Logged(self._host, function(*tensors))
+
+
+class Symbol(Number):
+    __slots__ = ("_formula", "_value")
+
+    def __init__(self, host: Host, formula: Formula, value: Any) -> None:
+        self._host, self._formula, self._value, self._kind = host, formula, value, type(value)
+
+    def _as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
+        return self._host.tensor_for(self, dtype)
+
+    def _plain(self, conversion: str | None = None) -> Any:
+        self._host.conditions.append((self._formula, self._value))
+        return self._value
+
+    def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        for operand in operands:
+            if type(operand) is Logged:
+                return operand._apply(function, *operands)
+        formulas = [x._formula if type(x) is Symbol else _constant(x) for x in operands]
+
+        def formula(numbers: Sequence[Any]) -> Any:
+            return function(*[each(numbers) for each in formulas])
+
+        values = [x._value if type(x) is Symbol else x for x in operands]
+        try:
+            value = function(*values)
+        except ArithmeticError:
+            return function(*map(plain, operands))
+        result = Symbol(self._host, formula, value)
+        # A comparison gives a real bool, since `is True` can't be intercepted.
+        if type(value) not in NUMBERS:
+            return result._plain()
+        self._host.conditions.append((lambda numbers: type(formula(numbers)), type(value)))
+        return result
+
+    def __bool__(self) -> bool:
+        return bool(self._apply(operator.ne, self, 0))
+
+
+def _constant(value: object) -> Formula:
+    return lambda numbers: value
+
+
+def _tensor_of(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if is_stand_in(value):
+        tensor: torch.Tensor = value._as_tensor(dtype)
+        return tensor.to(device)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def plain(value: Any) -> Any:
+    """`value` with real numbers in place of stand-ins."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value._plain() if is_stand_in(value) else value
+
+
+def resolve(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of a torch function, with tensors or real numbers in place of stand-ins."""
+    name = getattr(func, "__name__", "")
+    values = [*args, *kwargs.values()]
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    clamps = name in _CLAMPS
+    if tensors and (clamps or (name in _TAKE_TENSORS and not kwargs)):
+        like = tensors[0]
+
+        def convert(x: Any) -> Any:
+            if not is_stand_in(x) and not (clamps and type(x) in NUMBERS):
+                return x
+            dtype = torch.result_type(like, 1.0 if isinstance(x, float) else 1)
+            return _tensor_of(x, dtype, like.device)
+
+        if any(map(is_stand_in, values)) and not (clamps and len(tensors) > 1):
+            return tuple(map(convert, args)), {key: convert(x) for key, x in kwargs.items()}
+    return plain(args), {key: plain(x) for key, x in kwargs.items()}
+
+
+def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: Number, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            if function.__name__ in _BASES:
+                mine = resolve(torch.mul, (other, self), {})[0][1]
+            else:
+                mine = self._plain()
+        elif type(other) in NUMBERS or type(other) is bool or is_stand_in(other):
+            return self._apply(function, *((other, self) if reflected else (self, other)))
+        else:
+            mine = self._plain()
+        return function(other, mine) if reflected else function(mine, other)
+
+    return method
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda self: self._apply(function, self)
+
+
+def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(self._plain(), *map(plain, args))
+
+
+for _name in _ARITHMETIC + _COMPARISONS:
+    setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False))
+for _name in _ARITHMETIC:
+    setattr(Number, f"__r{_name}__", _binary(getattr(operator, _name), True))
+for _name in ("neg", "pos", "abs"):
+    setattr(Number, f"__{_name}__", _unary(getattr(operator, _name)))
+_LOOKS: tuple[Any, ...] = (hash, repr, str, format, round, divmod, operator.index)
+for _function in (*_LOOKS, math.floor, math.ceil, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _opaque(_function))
+
+
+def conversion(kind: type) -> type:
+    """A stand-in for `float` or `int`, which Python would otherwise force to give a real number."""
+
+    class Meta(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
+            value = args[0] if args and value is None else value
+            if type(value) is not Logged:
+                return kind(*args, **kwargs)
+            if value._kind is kind:
+                return value
+            return Logged(value._host, value._as_tensor(dtype_for(kind)))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, kind)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(kind, name)
+
+    return Meta(kind.__name__, (), {"dtype": np.dtype(kind)})

@@ -1,0 +1,124 @@
+"""State that objects written in C keep to themselves."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import gc
+import mmap
+import pickle
+import random
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.random  # NumPy loads it lazily, which would be after the walk has passed
+
+from hotloop._fuse.entries import Digest
+from hotloop._fuse.source import RefusalError
+
+MAX_ARRAY_BYTES = 64 << 20
+_BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array, ctypes._SimpleCData)
+_WRAPPERS = (
+    *(property, staticmethod, classmethod, slice, types.MappingProxyType, functools.partial),
+    *(type(functools.cache(id)), type({}.keys()), type({}.values()), type({}.items())),
+)
+
+
+def digest(value: Any, path: str) -> Digest | None:
+    """A way to tell whether `value` has changed, if it needs one."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return _array(value, value, path)
+    if issubclass(kind, _BUFFERS):
+        return _array(value, np.frombuffer(memoryview(value).tobytes(), np.uint8), path)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return Digest(value, path, value.getstate, value.setstate, generator=True)
+    if issubclass(kind, np.random.RandomState):
+        read = functools.partial(value.get_state, legacy=False)
+        return Digest(value, path, read, value.set_state, _same_pickle, generator=True)
+    if issubclass(kind, np.random.Generator | np.random.BitGenerator):
+        bits = getattr(value, "bit_generator", value)
+        write = functools.partial(setattr, bits, "state")
+        return Digest(value, path, lambda: bits.state, write, _same_pickle, generator=True)
+    if issubclass(kind, functools.partial) and isinstance(value.func, types.BuiltinFunctionType):
+        # A call from C to C is seen by no profiler.
+        module, name = str(value.func.__module__), value.func.__name__
+        if module in ("time", "posix", "io", "_io") or name in ("print", "input", "next", "write"):
+            raise RefusalError(
+                f"calls {name}() through `{path}`, which later steps would not repeat",
+                "Do that outside the fused function.",
+            )
+    if _is_iterator(kind):
+        return Digest(value, path, functools.partial(_position, value))
+    return None
+
+
+def contents(value: Any) -> Iterator[Any]:
+    """The objects that `value` holds other than as attributes."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray) and value.dtype == object:
+        yield from value.flat
+    elif kind.__name__ == "cython_function_or_method":
+        yield getattr(value, "__self__", None)
+    elif issubclass(kind, _WRAPPERS) or _is_iterator(kind):
+        if hasattr(kind, "cache_info"):
+            yield value.__wrapped__
+        for inner in gc.get_referents(value):
+            # A cache may grow, so only its values are followed.
+            is_cache = hasattr(kind, "cache_info") and type(inner) is dict
+            yield from inner.values() if is_cache else (inner,)
+
+
+def _is_iterator(kind: type) -> bool:
+    is_native = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
+    return is_native and kind is not types.GeneratorType and not hasattr(kind, "fileno")
+
+
+def _array(owner: Any, values: np.ndarray[Any, Any], path: str) -> Digest:
+    if values.nbytes > MAX_ARRAY_BYTES:
+        raise RefusalError(
+            f"reaches `{path}`, an array of over {MAX_ARRAY_BYTES >> 20} MiB that would have to be "
+            "compared on every call",
+            "Make it a tensor once, outside the fused function, with torch.from_numpy.",
+        )
+    if owner is not values:
+
+        def refill(saved: bytes) -> None:
+            if not isinstance(owner, bytearray):
+                memoryview(owner).cast("B")[:] = saved
+            else:
+                owner[:] = saved
+
+        return Digest(owner, path, lambda: memoryview(owner).tobytes(), refill)
+
+    def write(saved: tuple[Any, ...]) -> None:
+        if not values.dtype.hasobject and values.shape == saved[0]:
+            values[...] = np.frombuffer(saved[2], saved[1]).reshape(saved[0])
+
+    return Digest(owner, path, lambda: (values.shape, values.dtype, values.tobytes()), write)
+
+
+def _same_pickle(a: object, b: object) -> bool:
+    return pickle.dumps(a) == pickle.dumps(b)
+
+
+def _position(iterator: Any) -> object:
+    """The counts in an iterator's pickled form. Those that it wraps are looked at separately."""
+
+    def counts(part: object) -> object:
+        if type(part) is tuple:
+            return tuple(map(counts, part))
+        return len(part) if type(part) is list else repr(part) if isinstance(part, _PLAIN) else None
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return counts(iterator.__reduce__())
+        except TypeError:
+            return repr(iterator)
+
+
+_PLAIN = (int, float, range)

@@ -1,0 +1,233 @@
+"""Turns the ATen operations that a step dispatches, backward passes included, into a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from hotloop._fuse.aten import lower, weak
+from hotloop._fuse.graph import Graph, Sparse, Unsupported
+from hotloop._fuse.memory import Memory, require_supported
+from hotloop._fuse.numbers import Formula, Symbol
+from hotloop._fuse.reach import Reach
+from hotloop._fuse.source import RefusalError, asserted, caller, here, origin
+from hotloop._fuse.watch import Watch
+
+aten = torch.ops.aten
+_SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "detach")
+_HIDDEN_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+_RESHAPING = ("set_", "resize_", "resize_as_")
+_QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.__name__
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, reach: Reach) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.reach, self.watch = reach, Watch(reach)
+        self.graph = Graph()
+        self.memory = Memory(self.graph)
+        self.operations: Counter[str] = Counter()
+        self.conditions: list[tuple[Formula, Any]] = []
+        self.formulas: dict[str, tuple[Formula, torch.dtype]] = {}  # by port
+        self.draws: list[Any] = []
+        self.generators: dict[torch.Generator | None, torch.Tensor | None] = {}
+        self.conversions: list[tuple[dict[str, Any], str]] = []  # that the step turned out to need
+        self.bounds: dict[str, Any] = {}  # of the randint call under way, where they are symbols
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Do the recorder's own work unrecorded, and remember a refusal that the step may catch."""
+        was_watching = self.watch.pause()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except RefusalError as error:
+            self.watch.refuse(error)
+        except Unsupported as error:
+            self.watch.refuse(RefusalError("can't be compiled", str(error)))
+        except Exception as error:
+            self.watch.refuse(failed(error))
+        finally:
+            if was_watching:
+                self.watch.resume()
+
+    def number(self, formula: Formula, dtype: torch.dtype) -> Any:
+        """A value that Python works out anew for each call."""
+        port = f"number.{len(self.formulas)}"
+        self.formulas[port] = formula, dtype
+        return self.graph.input(port, "hyper", (), dtype)
+
+    def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor:
+        with self.aside(), _disable_current_modes():  # type: ignore[no-untyped-call]
+            tensor = torch.tensor(symbol._value, dtype=dtype, device="cpu")
+            self.memory.define(tensor, self.number(symbol._formula, dtype))
+            return tensor
+
+    def refuse_read(self, conversion: str | None = None) -> NoReturn:
+        frame = caller()
+        if conversion in frame.f_code.co_names and origin(frame.f_code.co_filename) == "user":
+            self.conversions.append((frame.f_globals, conversion))
+        self.watch.refuse(
+            RefusalError(
+                "reads a tensor's value into Python, so its later steps could differ from this one",
+                "Keep it a tensor (torch.where in place of `if`, x[i.view(1)] in place of x[i]), "
+                "or return it and use it outside the fused function.",
+            )
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.aside():
+            return self._record(op, args, kwargs or {})
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, memory = op.overloadpacket.__name__, self.memory
+        if op.namespace == "profiler" or name in _QUERIES:
+            return op(*args, **kwargs)
+        place = here()
+        self.graph.place = f"{place.file}:{place.line}"
+        if name in ("lift_fresh", "lift_fresh_copy") and not memory.knows(args[0]):
+            memory.constant(args[0])
+        for tensor in tensors_in([*args, *kwargs.values()]):
+            self._meet(tensor, name)
+        if name in ("_local_scalar_dense", "is_nonzero", "item"):
+            return self._assertion(args[0])
+        if name in ("equal", "allclose"):
+            self.refuse_read()
+        if name in _RESHAPING:
+            raise RefusalError(f"calls {name}()", "Make a new tensor, or copy_() into this one.")
+        is_view = op.is_view or name in _HIDDEN_VIEWS or torch.Tag.inplace_view in op.tags
+        if is_view or name in _SPARSE_VIEWS:
+            return op(*args, **kwargs)
+        self.operations[name] += 1
+        return self._compute(op, name, args, kwargs)
+
+    def _meet(self, tensor: torch.Tensor, name: str) -> None:
+        require_supported(tensor)
+        self.memory.used.add(id(tensor))
+        if tensor.is_sparse:
+            self.memory.read(tensor)
+        elif not tensor._is_zerotensor():
+            is_outside = self.memory.block(tensor).kind == "outside"
+            if is_outside and isinstance(tensor, torch.nn.Parameter):
+                self.reach.remember(tensor)
+        entry = self.reach.tensors.get(id(tensor))
+        if entry and not entry.leaf and name != "detach" and torch.is_grad_enabled():
+            raise RefusalError(
+                f"uses `{entry.path}`, which carries a gradient history from before the step",
+                "Compute it inside the fused function, or detach() it.",
+            )
+
+    def _compute(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        memory, schema = self.memory, op._schema.arguments
+        named = {x.name: value for x, value in zip(schema, args, strict=False)} | kwargs
+        for argument in schema:
+            writes = argument.alias_info is not None and argument.alias_info.is_write
+            if writes or argument.name in ("running_mean", "running_var"):
+                for tensor in tensors_in(named.get(argument.name)):
+                    memory.protect(tensor)
+        if is_random(op):
+            self._use_generator(named.get("generator"))
+        values = [self._symbolic(x) for x in args]
+        if name == "randint" and self.bounds:
+            for index, argument in enumerate(schema):
+                if argument.name in self.bounds:
+                    formula = self.bounds[argument.name]._formula
+                    values[index] = weak(self.number(formula, torch.int64))
+        options = {key: self._symbolic(x) for key, x in kwargs.items()}
+        real = op(*args, **kwargs)
+        result, changed = lower(self.graph, op, tuple(values), options)
+        for key, index, value in changed:
+            target = named[key] if index is None else named[key][index]
+            if target.is_sparse:
+                target.copy_(_sized_like(target, value))
+            memory.write(target, value)
+        if isinstance(result, Sparse) and not changed:
+            real = _sized_like(real, result)
+        self._define(real, result)
+        if is_random(op):
+            self.draws += [memory.read(tensor) for tensor in tensors_in(real)]
+        return real
+
+    def _symbolic(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.memory.read(value)
+        return [self._symbolic(x) for x in value] if isinstance(value, list | tuple) else value
+
+    def _define(self, real: Any, value: Any) -> None:
+        if isinstance(real, torch.Tensor):
+            require_supported(real)
+            if value is not None:
+                self.memory.define(real, value)
+            else:
+                self.memory.block(real, "made")
+        elif isinstance(real, list | tuple):
+            for pair in zip(real, value, strict=True):
+                self._define(*pair)
+        elif real is not None:
+            self.refuse_read()
+
+    def _use_generator(self, generator: torch.Generator | None) -> None:
+        if generator is not None:  # each dispatch wraps it anew
+            known = (x for x, _ in self.reach.seen.values() if isinstance(x, torch.Generator))
+            generator = next((x for x in known if x._cdata == generator._cdata), None)  # type: ignore[attr-defined]
+            if generator is None:
+                raise RefusalError("draws from a new generator", "Make it outside the function.")
+        if generator not in self.generators:
+            self.generators[generator] = None if generator is None else generator.get_state()
+        if len(self.generators) > 1:
+            raise RefusalError(
+                "draws from more than one generator",
+                "Give every draw the same generator=, or none.",
+            )
+
+    def _assertion(self, tensor: torch.Tensor) -> Any:
+        """Allow a test of a tensor whose only other outcome is an exception."""
+        frame = caller()
+        wanted = asserted(frame)
+        if wanted is None:
+            self.refuse_read()
+        flag = self.graph.cast(self.memory.read(tensor), torch.bool)
+        what = "An assertion fails"
+        if "distributions" in frame.f_code.co_filename and "self" in frame.f_locals:
+            kind, parameter = type(frame.f_locals["self"]).__name__, frame.f_locals.get("param")
+            what = f"A value is outside the support of {kind}"
+            if parameter is not None:
+                what = f"The {parameter} of {kind} is invalid"
+        self.graph.check(flag if wanted else ~flag, f"{what} ({self.graph.place})")
+        if bool(tensor.item()) != wanted:
+            self.watch.refusal = self.watch.refusal or RefusalError("fails", f"{what}.", bad=True)
+        return tensor.item()
+
+
+def failed(error: Exception) -> RefusalError:
+    refusal = RefusalError("fails", f"{type(error).__name__}: {error}", bad=True)
+    refusal.__cause__ = error
+    return refusal
+
+
+def _sized_like(real: torch.Tensor, value: Any) -> torch.Tensor:
+    """A sparse tensor with as many rows as `value`: torch merges some rows, by their ids."""
+    ids = real._indices().new_zeros((1, *value.ids.shape))
+    rows = real._values().new_zeros(value.rows.shape)
+    return torch.sparse_coo_tensor(ids, rows, real.shape, check_invariants=False)
