@@ -17,6 +17,7 @@ function rehearse(recorded::Program)::Nothing
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
     Engine.Plan(program; threads = 2)
+    IR.atomic_stablehlo(program)
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end

@@ -12,6 +12,7 @@ from hotloop._errors import (
 )
 from hotloop._host import julia
 from hotloop._sac import SAC
+from hotloop._xla.exported import Exported
 
 __all__ = [
     "SAC",
@@ -19,6 +20,7 @@ __all__ = [
     "Collector",
     "DivergenceError",
     "Embedding",
+    "Exported",
     "HotloopError",
     "InputError",
     "InputTypeError",

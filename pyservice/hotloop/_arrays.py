@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -16,6 +17,20 @@ from hotloop._errors import InputError, InputTypeError
 Array = NDArray[Any]
 
 _CACHE_LINE = 64
+_TENSOR_TYPES = frozenset(
+    {
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+    }
+)
 _from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
 
 
@@ -30,8 +45,16 @@ def address_of(array: Array) -> int:
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Zeros that start on a cache line. The system supplies their memory as it is first used."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return _aligned(np.empty, shape, dtype)
+
+
+def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    block = np.zeros(size + _CACHE_LINE, np.uint8)
+    block = allocate(size + _CACHE_LINE, np.uint8)
     start = -address_of(block) % _CACHE_LINE
     return block[start : start + size].view(dtype).reshape(shape)
 
@@ -42,18 +65,40 @@ def padded_size(count: int) -> int:
     return power * 3 // 4 if power > 128 and count <= power * 3 // 4 else power
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def dtype_name(tensor: Any) -> str:
+    """A tensor's dtype as NumPy spells it."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def empty_like(array: Any, shape: tuple[int, ...]) -> Any:
+    """An array or tensor of the same kind, dtype and device."""
+    return np.empty(shape, array.dtype) if isinstance(array, np.ndarray) else array.new_empty(shape)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor holds real numbers or bools in the usual way."""
+    return str(tensor.layout) == "torch.strided" and dtype_name(tensor) in _TENSOR_TYPES
+
+
+def converted(tensor: Any, dtype: DTypeLike) -> Any:
+    """A tensor as `dtype`, on its own device and outside autograd."""
+    return tensor.detach().to(getattr(sys.modules["torch"], np.dtype(dtype).name))
+
+
 def _from_tensor(name: str, tensor: Any) -> Array:
-    if tensor.device.type != "cpu":
-        raise InputError(
-            f"{name} is on {tensor.device}, but the native engine reads the CPU's memory. "
-            f"Pass {name}.cpu()."
-        )
     tensor = tensor.detach()
+    if not tensor.is_cpu:
+        if not tensor.is_cuda:
+            raise InputError(
+                f"{name} is on {tensor.device}, but hotloop reads the CPU's memory or a CUDA "
+                f"GPU's. Pass {name}.cpu()."
+            )
+        tensor = tensor.cpu()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()  # NumPy has no bfloat16
     array: Array = tensor.resolve_neg().numpy()
@@ -66,7 +111,7 @@ def as_array(name: str, value: object) -> Array:
         array = value
     else:
         try:
-            if _is_tensor(value):
+            if is_tensor(value):
                 array = _from_tensor(name, value)
             elif np.ma.is_masked(value):
                 raise InputError(f"{name} has masked entries. Fill them, or leave them out.")
@@ -127,8 +172,14 @@ def as_ids(name: str, value: object, rows: int, owner: str = "the table") -> Arr
     return array.astype(np.int64, order="C", copy=False)
 
 
-def _unchanged(array: Array) -> Any:
+def unchanged(array: Array) -> Any:
     return array
+
+
+def _as_tensor(like: Any, result: Any) -> Any:
+    if isinstance(result, np.ndarray | np.generic):
+        result = sys.modules["torch"].from_numpy(np.asarray(result))
+    return result.to(like.device) if like.is_cuda or result.is_cuda else result
 
 
 def kind_of(*values: object) -> Callable[[Array], Any]:
@@ -136,10 +187,9 @@ def kind_of(*values: object) -> Callable[[Array], Any]:
     for value in values:
         if type(value) is np.ndarray or isinstance(value, np.ndarray | np.generic):
             continue
-        if _is_tensor(value):
-            from_numpy = sys.modules["torch"].from_numpy
-            return lambda array: from_numpy(np.asarray(array))
+        if is_tensor(value):
+            return functools.partial(_as_tensor, value)
         if hasattr(value, "__array_namespace__"):
             convert: Callable[[Array], Any] = value.__array_namespace__().asarray
             return convert
-    return _unchanged
+    return unchanged

@@ -109,9 +109,10 @@ class Program:
                 call[name] = array
         return call
 
-    def stablehlo(self) -> str:
-        """One step as a StableHLO module."""
-        return str(_library().request("stablehlo", {"handle": self.handle})["text"])
+    def stablehlo(self, *, atomic: bool = False) -> str:
+        """One step as a StableHLO module. `julia/src/ir/atomic.jl` describes the `atomic` form."""
+        fields = {"handle": self.handle, "atomic": atomic}
+        return str(_library().request("stablehlo", fields)["text"])
 
 
 @functools.lru_cache(maxsize=128)

@@ -8,12 +8,11 @@ import os
 import secrets
 import stat
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from hotloop._arrays import Array
 from hotloop._errors import CheckpointError, HotloopError, InputError, InputTypeError
@@ -28,9 +27,6 @@ def write(
     path: StrPath, kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
     """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON."""
-    target = Path(os.path.realpath(_as_path(path)))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
         "format": FORMAT,
@@ -39,15 +35,26 @@ def write(
         "options": json.dumps(options, sort_keys=True),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
+    write_atomically(path, lambda file: file.writelines(_serialise(metadata, arrays)))
+
+
+def write_atomically(path: StrPath, fill: Callable[[BinaryIO], object]) -> None:
+    """Replace `path` in one step by what `fill` writes."""
+    target = Path(os.path.realpath(as_path(path)))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
     try:
-        _replace(target, _serialise(metadata, arrays))
+        _replace(target, fill)
     except OSError as error:
         raise HotloopError(f"Could not save to {path}: {error.strerror}.") from error
 
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
     """The options and arrays that `write` stored. The arrays are writable copies."""
-    source = _as_path(path)
+    # Here, so that an exported program runs where only NumPy and jaxlib are installed.
+    from safetensors import SafetensorError, safe_open
+
+    source = as_path(path)
     try:
         if not stat.S_ISREG(source.stat().st_mode):
             raise CheckpointError(f"{path} is not a regular file. Name the file that save() wrote.")
@@ -74,7 +81,7 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
     return options, arrays
 
 
-def _as_path(path: object) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise InputTypeError(f"path is {type(path).__name__}, but it must be a str or a Path.")
     text = os.fsdecode(path)
@@ -134,13 +141,13 @@ def _serialise(
     return [len(text).to_bytes(8, "little"), text, *(_bytes_of(a) for _, a in widest_first)]
 
 
-def _replace(target: Path, parts: Iterable[bytes | memoryview]) -> None:
+def _replace(target: Path, fill: Callable[[BinaryIO], object]) -> None:
     draft = target.with_name(f".hotloop-{secrets.token_hex(8)}.partial")
     try:
         with draft.open("xb") as file:
             with contextlib.suppress(OSError):  # a private file stays private
                 draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            file.writelines(parts)
+            fill(file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

@@ -1,15 +1,26 @@
-"""A model's lock, which a forked child can't hang on."""
+"""Keeping a model whole: a lock that a forked child can't hang on, and writes that finish."""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 from hotloop._errors import HotloopError
 
 _locks: weakref.WeakSet[ModelLock] = weakref.WeakSet()
+
+
+def to_completion(write: Callable[..., None], *arguments: Any) -> None:
+    """Call `write`, which must be safe to repeat, so that Ctrl-C can't leave it half done."""
+    try:
+        write(*arguments)
+    except BaseException:
+        write(*arguments)
+        raise
 
 
 class ModelLock:

@@ -6,9 +6,11 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from hotloop._arrays import Array, aligned_zeros
+from hotloop._arrays import aligned_zeros
 from hotloop._errors import InputError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -34,9 +36,15 @@ def require_memory(size: int, what: str, remedy: str = "Use a smaller size.") ->
         )
 
 
-def reserve(shape: tuple[int, ...], dtype: str, what: str, remedy: str) -> Array:
-    """Aligned zeros, or an `InputError` if the system refuses them."""
+def reserve(
+    shape: tuple[int, ...],
+    dtype: str,
+    what: str,
+    remedy: str,
+    zeros: Callable[[tuple[int, ...], str], Any] = aligned_zeros,
+) -> Any:
+    """Zeros, or an `InputError` if the system refuses them."""
     try:
-        return aligned_zeros(shape, dtype)
+        return zeros(shape, dtype)
     except MemoryError as error:
         raise InputError(f"There is not enough memory for {what}. {remedy}") from error

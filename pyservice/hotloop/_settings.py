@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
+import re
 from typing import Any
 
 import numpy as np
 
 from hotloop._errors import InputError, InputTypeError
 
+BACKENDS = ("auto", "native", "xla", "reactant")
 MAX_THREADS = 64  # the engine's limit
 
 
@@ -57,9 +59,24 @@ def check_threads(threads: object) -> int | None:
     return None if threads is None else whole("threads", threads, 1, MAX_THREADS)
 
 
-def check_backend(backend: object) -> None:
-    if choice("backend", backend, ("auto", "native", "xla")) == "xla":
-        raise InputError("backend is 'xla', which is not available in this release. Use 'native'.")
+def check_backend(backend: object, device: Any = None) -> tuple[str, str | None]:
+    """The back end, and the device as `None`, "cpu" or "cuda:N". Nothing is started."""
+    name = choice("backend", backend, BACKENDS)
+    if device is None:
+        return name, None
+    rule = f"device is {device!r}, but it must be 'cpu', 'cuda' or such as 'cuda:1'."
+    if not isinstance(device, str) and type(device).__module__ != "torch":
+        raise InputTypeError(rule)
+    if (found := re.fullmatch(r"cpu(?::0)?|cuda(?::([0-9]{1,3}))?", str(device))) is None:
+        raise InputError(rule)
+    place = "cpu" if found[0].startswith("cpu") else f"cuda:{int(found[1] or 0)}"
+    if name == "native" and place != "cpu":
+        raise InputError(f"device is {device!r}, but backend is 'native', which is for the CPU.")
+    if name == "reactant" and place not in ("cpu", "cuda:0"):
+        raise InputError(
+            f"device is {device!r}, but Reactant takes the first GPU. Set CUDA_VISIBLE_DEVICES."
+        )
+    return name, place
 
 
 @functools.cache

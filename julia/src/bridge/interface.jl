@@ -49,7 +49,8 @@ function answer(request::Options)::Options
         return load(differentiate(RECIPES[request["recipe"]](request["options"])::Program), threads)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        return Options("text" => IR.stablehlo(loaded.program))
+        printed = get(request, "atomic", false) ? IR.atomic_stablehlo : IR.stablehlo
+        return Options("text" => printed(loaded.program))
     elseif action == "info"
         return Options(
             "julia" => string(VERSION),

@@ -17,6 +17,9 @@ include("rewrite.jl")
 include("gradient.jl")
 include("program.jl")
 include("print.jl")
+include("first_position.jl")
+include("branches.jl")
+include("atomic.jl")
 include("parse.jl")
 
 end

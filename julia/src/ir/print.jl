@@ -21,7 +21,11 @@ struct Printer
     objectives::Vector{Objective}
     values::Dict{Node, Tensor}
     count::Base.RefValue{Int}
+    "Whether the text is for XLA to run. Enzyme's has only what `parse_stablehlo` reads back."
+    runs::Bool
 end
+
+Printer(runs::Bool) = Printer(IOBuffer(), Objective[], Dict{Node, Tensor}(), Ref(0), runs)
 
 tensor_type(type::DataType, dims::Shape)::String = string(
     "tensor<",
@@ -128,6 +132,8 @@ function print_matmul(p::Printer, node::Node)::Tensor
     axes = rank == 2 ?
         "contracting_dims = [1] x [0]" :
         "batching_dims = [0] x [0], contracting_dims = [2] x [1]"
+    # Left to itself, a GPU rounds the operands to TF32.
+    p.runs && (axes *= ", precision = [HIGHEST, HIGHEST]")
     return emit(
         p,
         "stablehlo.dot_general $(names_of(args)), $axes",
@@ -201,6 +207,7 @@ function print_node(p::Printer, node::Node)::Tensor
     op === :slice && return print_slice(p, node)
     op === :pad && return print_pad(p, node)
     op === :matmul && return print_matmul(p, node)
+    op === :first_position && return print_first_position(p, node)
     op === :gradient && return print_gradient(p, node)
     op === :result &&
         return Tensor("$(p.values[node.args[1]].name)#$(node.attrs[1] - 1)", type, dims)
@@ -220,6 +227,9 @@ function print_node(p::Printer, node::Node)::Tensor
     throw(HotLoopError("`$op` has no StableHLO form."))
 end
 
+"Up to this many ids, comparing every two is quicker than sorting them."
+const MOST_IDS_COMPARED = 256
+
 "Spell out the operations that StableHLO lacks."
 function portable(node::Node, ::Dict{Node, Int})::Node
     if node.op === :mix
@@ -228,7 +238,7 @@ function portable(node::Node, ::Dict{Node, Int})::Node
             z = apply(:multiply, apply(:xor, z, apply(:shift_right, z, shift)), factor)
         end
         return z
-    elseif node.op === :first_position
+    elseif node.op === :first_position && length(node) <= MOST_IDS_COMPARED
         ids, n = node.args[1], length(node)
         same = apply(:equal, ids, reshape_to(ids, [1, n]))
         places = select(same, iota(node.graph, [1, n]), constant(node.graph, Int64, n))
@@ -241,9 +251,7 @@ function print_function(p::Printer, head::String, body::Body, shapes::Vector{Sha
     parameters = Tensor[fresh(p, x.type, dims) for (x, dims) in zip(body.parameters, shapes)]
     merge!(empty!(p.values), Dict{Node, Tensor}(zip(body.parameters, parameters)))
     values = rewrite(portable, body.results)
-    for node in reachable(values)
-        node.op === :input || (p.values[node] = print_node(p, node))
-    end
+    p.runs ? print_with_branches(p, values) : print_nodes(p, reachable(values))
     result_shapes = shapes[(length(parameters) + 1):end]
     results = Tensor[reshaped(p, p.values[x], dims) for (x, dims) in zip(values, result_shapes)]
     signature = join(String["$(x.name): $(tensor_type(x))" for x in parameters], ", ")
@@ -255,7 +263,7 @@ own_shapes(body::Body)::Vector{Shape} = Shape[x.dims for x in Node[body.paramete
 
 "A module whose `@main` is `body`. `shapes` gives the rank of each parameter, then of each result."
 function stablehlo(body::Body, shapes::Vector{Shape} = own_shapes(body))::String
-    p = Printer(IOBuffer(), Objective[], Dict{Node, Tensor}(), Ref(0))
+    p = Printer(false)
     functions = [print_function(p, "@main", body, shapes)]
     while length(functions) <= length(p.objectives)
         inner = p.objectives[length(functions)].body

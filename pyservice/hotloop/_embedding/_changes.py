@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array
+from hotloop._backend import on_host
 from hotloop._embedding._model import Embedding
 
 
 def everything(model: Embedding) -> tuple[dict[str, Any], dict[str, Array]]:
-    return model._saved_options(), dict(model._state)
+    return model._saved_options(), on_host(model._state)
 
 
 def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> Embedding:
     model = Embedding.__new__(Embedding)
+    model._place(options.get("backend", "auto"), options.get("device"))
     model._restore(options, arrays, options.get("threads"))
     return model
 
@@ -26,7 +28,7 @@ def after_train(model: Embedding, center_ids: Array, context_ids: Array) -> dict
     given = {"center.places": center_ids, "context.places": context_ids}
     changes = {name: np.unique(ids).astype(np.int64) for name, ids in given.items()}
     for name, array in model._state.items():
-        changes[name] = array[changes[_places(name)]] if array.ndim else array
+        changes[name] = array[changes[_places(name)]] if array.ndim else np.asarray(array)
     return changes
 
 

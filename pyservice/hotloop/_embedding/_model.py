@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
-from hotloop import _checkpoint
+import numpy as np
+
+from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, kind_of, require_finite
+from hotloop._backend import Backend, on_host
 from hotloop._embedding import _training
+from hotloop._embedding._limits import MAX_PAIRS
 from hotloop._embedding._options import check_lr, check_options
-from hotloop._embedding._pairs import as_pairs
+from hotloop._embedding._pairs import as_held_pairs, as_pairs
 from hotloop._embedding._state import initial_state, restored_state
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock
@@ -27,8 +31,10 @@ class Embedding:
         lr: the learning rate. SGD's is per pair, as in word2vec.
         seed: fixes the starting tables. `None` draws fresh ones.
         dtype: float32 or float64.
-        backend: "auto" or "native".
-        threads: the most threads to use. Results don't depend on it.
+        backend: "auto", "native", "xla" or "reactant". "auto" is XLA on a GPU, and else native.
+        device: "cpu", "cuda" or such as "cuda:1". If it is left out, "auto" and "xla" start on the
+            CPU, and move to the GPU of the first CUDA tensor that `train` is given.
+        threads: the most threads that the native engine uses. Results don't depend on it.
     """
 
     def __init__(
@@ -41,14 +47,15 @@ class Embedding:
         *,
         dtype: object = "float32",
         backend: str = "auto",
+        device: Any = None,
         threads: int | None = None,
     ) -> None:
-        check_backend(backend)
+        self._place(backend, device)
         seed = None if seed is None else whole("seed", seed, 0, 2**64 - 1)
         self._options = check_options(vocab, dim, optimizer, dtype)
         self._lr = check_lr(lr)
         self._threads = check_threads(threads)
-        self._state = initial_state(self._options, seed)
+        self._state = initial_state(self._options, seed, self._backend)
         self._lock = ModelLock()
 
     def train(self, center_ids: object, context_ids: object, labels: object) -> Any:
@@ -58,15 +65,27 @@ class Embedding:
         that is not finite raises `DivergenceError`; after that or Ctrl-C, finished steps stand.
         """
         vocab, dtype = self.vocab, self._state["center"].dtype
-        pairs = as_pairs(center_ids, context_ids, labels, 2, vocab, vocab, dtype)
+        given = center_ids, context_ids, labels
         with self._lock.held():
-            losses = _training.train(self._options, self._state, pairs, self._lr, self._threads)
-        return kind_of(center_ids, context_ids, labels)(losses)
+            backend = self._backend.following(
+                center_ids=center_ids, context_ids=context_ids, labels=labels
+            )
+            checked = as_held_pairs if backend.holds(*given) else as_pairs
+            pairs = checked(*given, 2, vocab, vocab, dtype)
+            if backend is not self._backend:
+                self._move(backend)
+            losses = _training.train(
+                backend, self._options, self._state, pairs, self._lr, self._threads
+            )
+        return kind_of(*given)(losses)
 
     @property
     def center(self) -> Array:
-        """A writable `[vocab, dim]` view of the center vectors. Assigning copies values in."""
-        return self._state["center"].view()
+        """The `[vocab, dim]` center vectors: a writable view, or on XLA a read-only copy.
+
+        Assigning copies values in.
+        """
+        return self._table("center")
 
     @center.setter
     def center(self, values: object) -> None:
@@ -74,8 +93,8 @@ class Embedding:
 
     @property
     def context(self) -> Array:
-        """A writable `[vocab, dim]` view of the context vectors. Assigning copies values in."""
-        return self._state["context"].view()
+        """The context vectors, likewise."""
+        return self._table("context")
 
     @context.setter
     def context(self, values: object) -> None:
@@ -106,6 +125,16 @@ class Embedding:
         return self._options.optimizer
 
     @property
+    def backend(self) -> str:
+        """The back end in use: "native", "xla" or "reactant"."""
+        return self._backend.name
+
+    @property
+    def device(self) -> str | None:
+        """Where the model runs: "cpu" or such as "cuda:0". `None` if Reactant chooses."""
+        return self._backend.device
+
+    @property
     def steps(self) -> int:
         """The steps taken so far, those of a call that was stopped included."""
         return int(self._state["center.steps"])
@@ -113,17 +142,28 @@ class Embedding:
     def save(self, path: _checkpoint.StrPath) -> None:
         """Write the options, tables and optimiser state to one file, atomically."""
         with self._lock.held():
-            _checkpoint.write(path, _KIND, self._saved_options(), self._state)
+            _checkpoint.write(path, _KIND, self._saved_options(), on_host(self._state))
+
+    def export(self, path: _checkpoint.StrPath, *, batch: int) -> None:
+        """Write training on `batch` pairs a step, and the state, for `hotloop.Exported`."""
+        batch = whole("batch", batch, 1, MAX_PAIRS)
+        with self._lock.held():
+            _training.export(path, self._options, self._state, batch, self._lr)
 
     @classmethod
     def load(
-        cls, path: _checkpoint.StrPath, *, backend: str = "auto", threads: int | None = None
+        cls,
+        path: _checkpoint.StrPath,
+        *,
+        backend: str = "auto",
+        device: Any = None,
+        threads: int | None = None,
     ) -> Self:
-        """The model that `save` wrote, which continues bit for bit."""
-        check_backend(backend)
+        """The model that `save` wrote, on any back end. On the same it continues bit for bit."""
+        model = cls.__new__(cls)
+        model._place(backend, device)
         threads = check_threads(threads)
         options, arrays = _checkpoint.read(path, _KIND)
-        model = cls.__new__(cls)
         try:
             model._restore(options, arrays, threads)
         except (InputError, InputTypeError) as error:
@@ -134,9 +174,11 @@ class Embedding:
         with self._lock.held():
             # Copies, since pickle reads them after the lock is released.
             arrays = {name: array.copy() for name, array in self._state.items()}
-            return {"options": self._saved_options(), "arrays": arrays, "threads": self._threads}
+            machine = {"threads": self._threads, "placement": self._placement}
+            return {"options": self._saved_options(), "arrays": arrays, **machine}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._place(*state.get("placement", ("auto", None)))
         self._restore(state["options"], state["arrays"], state["threads"])
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -157,8 +199,22 @@ class Embedding:
         self._options = check_options(*map(options.get, ("vocab", "dim", "optimizer", "dtype")))
         self._lr = check_lr(options.get("lr"))
         self._threads = threads
-        self._state = restored_state(self._options, arrays)
+        self._state = restored_state(self._options, arrays, self._backend)
         self._lock = ModelLock()
+
+    def _place(self, backend: object, device: object) -> None:
+        self._placement = check_backend(backend, device)
+        self._backend = _backend.select(*self._placement)
+
+    def _move(self, backend: Backend) -> None:
+        state = restored_state(self._options, on_host(self._state), backend)
+        vars(self).update(_state=state, _backend=backend, _placement=(backend.name, backend.device))
+
+    def _table(self, name: str) -> Array:
+        table: Array = np.asarray(self._state[name]).view()
+        # Writing to a copy would be lost without a word.
+        table.flags.writeable = self._backend.on_host
+        return table
 
     def _assign(self, name: str, values: object) -> None:
         table, array = self._state[name], as_array(name, values)
@@ -167,4 +223,4 @@ class Embedding:
         array = as_floats(name, array, table.dtype)
         require_finite(name, array)
         with self._lock.held():
-            table[...] = array
+            self._state[name][...] = array

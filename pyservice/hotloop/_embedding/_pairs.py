@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._arrays import Array, as_array, as_ids, describe_first
+from hotloop._arrays import Array, as_array, as_ids, converted, describe_first, dtype_name, is_dense
 from hotloop._errors import InputError
 from hotloop._memory import require_memory
 
-Pairs = tuple[Array, Array, Array]
+Pairs = tuple[Any, Any, Any]
+"""NumPy arrays, or tensors that the back end holds."""
 NAMES = ("center_ids", "context_ids", "labels")
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
@@ -45,6 +46,29 @@ def as_pairs(
         _as_ids("context_ids", j, contexts),
         _as_labels(y, dtype),
     )
+
+
+def as_held_pairs(
+    center_ids: Any,
+    context_ids: Any,
+    labels: Any,
+    ndim: int,
+    centers: int,
+    contexts: int,
+    dtype: np.dtype[Any],
+) -> Pairs:
+    """The same for tensors, checked on their device. The host names any fault."""
+    i, j, y = given = center_ids, context_ids, labels
+    if (
+        all(map(is_dense, given))
+        and all("int" in dtype_name(ids) for ids in (i, j))
+        and (i.ndim == ndim and i.numel() and i.shape == j.shape == y.shape)
+    ):
+        i, j = converted(i, _INT64), converted(j, _INT64)
+        valid = (i >= 0) & (i < centers) & (j >= 0) & (j < contexts) & (y >= 0) & (y <= 1)
+        if valid.all().item():
+            return i, j, converted(y, dtype)
+    return as_pairs(*given, ndim, centers, contexts, dtype)
 
 
 def pad(padded: Array, given: Array) -> None:

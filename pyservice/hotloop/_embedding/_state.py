@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop._arrays import Array, aligned_zeros
+from hotloop._backend import Backend, Stored
 from hotloop._embedding._options import SLOTS, Options
 from hotloop._errors import InputError
 from hotloop._memory import require_memory
@@ -34,7 +35,7 @@ def _layout(options: Options) -> dict[str, _Entry]:
     return layout
 
 
-def initial_state(options: Options, seed: int | None) -> dict[str, Array]:
+def initial_state(options: Options, seed: int | None, backend: Backend) -> dict[str, Stored]:
     """Tables uniform within ±0.5 / dim, as word2vec's input vectors are, and a fresh optimiser."""
     layout = _layout(options)
     what = f"vocab {options.vocab} and dim {options.dim} with {options.optimizer}"
@@ -49,11 +50,13 @@ def initial_state(options: Options, seed: int | None) -> dict[str, Array]:
         generator.random(dtype=table.dtype, out=table)
         table -= 0.5
         table /= options.dim
-    return state
+    return {name: backend.place(array) for name, array in state.items()}
 
 
-def restored_state(options: Options, saved: Mapping[str, Array]) -> dict[str, Array]:
-    """Aligned copies of saved arrays, which must be those that `options` call for."""
+def restored_state(
+    options: Options, saved: Mapping[str, Array], backend: Backend
+) -> dict[str, Stored]:
+    """Copies of saved arrays, which must be those that `options` call for."""
     layout, state = _layout(options), {}
     if saved.keys() != layout.keys():
         raise InputError(f"Its arrays are {sorted(saved)}, not {sorted(layout)}.")
@@ -61,11 +64,11 @@ def restored_state(options: Options, saved: Mapping[str, Array]) -> dict[str, Ar
         array = saved[name]
         if array.shape != shape or array.dtype != dtype:
             raise InputError(f"{name} is {array.dtype} {array.shape}, not {dtype} {shape}.")
-        state[name] = aligned_zeros(shape, dtype)
+        state[name] = backend.zeros(shape, dtype)
         state[name][...] = array
     return state
 
 
-def by_port(options: Options, state: Mapping[str, Array]) -> dict[str, Array]:
+def by_port(options: Options, state: Mapping[str, Stored]) -> dict[str, Stored]:
     """The same arrays, by the names that the training program gives them."""
     return {entry.port: state[name] for name, entry in _layout(options).items()}

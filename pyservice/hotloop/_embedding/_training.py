@@ -3,41 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from hotloop._arrays import Array, padded_size
-from hotloop._bridge import compile_program
+from hotloop._arrays import Array, empty_like, padded_size
+from hotloop._backend import Backend, Stored
+from hotloop._bridge import Option, compile_program
+from hotloop._checkpoint import StrPath
 from hotloop._embedding._limits import require_batch
 from hotloop._embedding._options import Options
 from hotloop._embedding._pairs import NAMES, Pairs, changed_during_call, pad
 from hotloop._embedding._state import by_port
 from hotloop._errors import DivergenceError, HotloopError
+from hotloop._xla import archive
 
 # Pairs padded at a time: about 1 MB, however long the run.
 _CHUNK_PAIRS = 2**16
 
 
+def _recipe(options: Options, size: int) -> dict[str, Option]:
+    shapes = {"centers": options.vocab, "contexts": options.vocab, "dim": options.dim, "size": size}
+    return {**shapes, "optimizer": options.optimizer, "dtype": options.dtype}
+
+
+def _ports(options: Options, state: Mapping[str, Stored], lr: float, count: int) -> dict[str, Any]:
+    hyper = {"hyper.lr": np.array(lr, np.float64), "hyper.count": np.array(count, np.int64)}
+    return by_port(options, state) | hyper
+
+
+def export(
+    path: StrPath, options: Options, state: Mapping[str, Stored], batch: int, lr: float
+) -> None:
+    require_batch(batch, options.dim)
+    program = compile_program("embedding_train", None, **_recipe(options, batch))
+    archive.export(path, program, _ports(options, state, lr, batch))
+
+
 def train(
-    options: Options, state: Mapping[str, Array], pairs: Pairs, lr: float, threads: int | None
-) -> Array:
+    backend: Backend,
+    options: Options,
+    state: Mapping[str, Stored],
+    pairs: Pairs,
+    lr: float,
+    threads: int | None,
+) -> Any:
     """Update `state` in place, one step for each row of `pairs`, and return the losses."""
     steps, count = pairs[0].shape
     require_batch(count, options.dim)
     size = padded_size(count)
-    program = compile_program(
-        "embedding_train",
-        threads,
-        centers=options.vocab,
-        contexts=options.vocab,
-        dim=options.dim,
-        optimizer=options.optimizer,
-        dtype=options.dtype,
-        size=size,
-    )
-    hyper = {"hyper.lr": np.array(lr, np.float64), "hyper.count": np.array(count, np.int64)}
-    call = program.bind(by_port(options, state) | hyper)
-    losses = np.empty(steps, options.dtype)
+    program = backend.compile("embedding_train", threads, **_recipe(options, size))
+    call = program.bind(_ports(options, state, lr, count))
+    losses = empty_like(pairs[2], (steps,))
     for start, chunk in _padded_chunks(pairs, size):
         for name, array in zip(NAMES, chunk, strict=True):
             call[f"data.{name}"] = array
@@ -54,7 +71,7 @@ def _padded_chunks(pairs: Pairs, size: int) -> Iterator[tuple[int, list[Array]]]
         yield 0, list(pairs)
         return
     length = min(steps, max(1, _CHUNK_PAIRS // size))
-    buffers = [np.empty((length, size), array.dtype) for array in pairs]
+    buffers = [empty_like(array, (length, size)) for array in pairs]
     for start in range(0, steps, length):
         chunk = [buffer[: steps - start] for buffer in buffers]
         for padded, given in zip(chunk, pairs, strict=True):

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from hotloop import _checkpoint
+from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, as_ids, kind_of, require_finite
 from hotloop._errors import CheckpointError, InputError, InputTypeError
-from hotloop._lock import ModelLock
-from hotloop._sac import snapshot
+from hotloop._lock import ModelLock, to_completion
+from hotloop._sac import export, snapshot
 from hotloop._sac.gradients import batch_fields, gradients
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import SETTINGS, Options, check_decay, widths
 from hotloop._sac.policy import Policy
-from hotloop._sac.replay import Replay, to_completion
+from hotloop._sac.replay import Replay
 from hotloop._sac.torch_policy import deterministic_policy
-from hotloop._settings import check_assignable, flag, real, whole
+from hotloop._settings import check_assignable, choice, flag, real, whole
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +30,14 @@ if TYPE_CHECKING:
 MAX_STEPS = 10**9
 
 _KIND = "SAC"
+_MACHINE = ("backend", "device", "tf32", "threads")  # the options that checkpoints leave out
 _RATES = ("actor_lr", "critic_lr", "alpha_lr")
+
+
+def _parts(options: Options) -> tuple[Learner, Policy, Replay]:
+    backend = _backend.select(options.backend, options.device, tf32=options.tf32)
+    replay, learner = Replay(options, backend), Learner(options, backend)
+    return learner, Policy(learner), replay
 
 
 class _Setting:
@@ -67,7 +74,11 @@ class SAC:
         lr: Adam's rate, unless `actor_lr`, `critic_lr` or `alpha_lr` gives it.
         max_grad_norm: A limit on the norm of the actor's gradient, and on that of the critics'.
         weight_decay: Decoupled, as in AdamW, on the actor and the critics.
-        threads: The most threads that one call uses. Results don't depend on it.
+        backend: "auto", "native", "xla" or "reactant". "auto" is XLA on a GPU, and else native.
+        device: "cpu", "cuda" or such as "cuda:1". If it is left out, "auto" and "xla" start on the
+            CPU, and move to the GPU of the first CUDA tensor that they are given.
+        tf32: Whether XLA may round the operands of matrix products to TF32 on a GPU.
+        threads: The most threads that a call of the native engine uses. Results don't depend on it.
     """
 
     gamma = _Setting()
@@ -110,6 +121,8 @@ class SAC:
         weight_decay: float = 0.0,
         dtype: str = "float32",
         backend: str = "auto",
+        device: Any = None,
+        tf32: bool = False,
         threads: int | None = None,
     ) -> None:
         shared, lr = widths("hidden", hidden), real("lr", lr, *SETTINGS["actor_lr"])
@@ -144,15 +157,23 @@ class SAC:
             weight_decay=weight_decay,
             dtype=dtype,
             backend=backend,
+            device=device,
+            tf32=tf32,
             threads=threads,
         )
         self._assemble(options)
 
     def _assemble(self, options: Options) -> None:
-        self._replay = Replay(options)
-        self._learner = Learner(options)
-        self._policy = Policy(self._learner)
+        self._learner, self._policy, self._replay = _parts(options)
         self._lock = ModelLock()
+
+    def _follow(self, **values: object) -> None:
+        """Move to the GPU of any CUDA tensor, if the options allow it. The lock must be held."""
+        old = self._learner.backend
+        if (backend := old.following(**values)) is not old:
+            parts = _parts(Options(**self.options | {"device": backend.device}))
+            snapshot.restore(*parts, snapshot.arrays_of(self._learner, self._policy, self._replay))
+            vars(self).update(zip(("_learner", "_policy", "_replay"), parts, strict=True))
 
     def __setattr__(self, name: str, value: object) -> None:
         if type(self) is SAC:  # a subclass may keep its own arguments under these names
@@ -170,6 +191,16 @@ class SAC:
     @property
     def action_dim(self) -> int:
         return self._learner.options.action_dim
+
+    @property
+    def backend(self) -> str:
+        """The back end in use: "native", "xla" or "reactant"."""
+        return self._learner.backend.name
+
+    @property
+    def device(self) -> str | None:
+        """Where the agent runs: "cpu" or such as "cuda:0". `None` if Reactant chooses."""
+        return self._learner.backend.device
 
     @property
     def options(self) -> dict[str, Any]:
@@ -231,6 +262,8 @@ class SAC:
         `next_obs` differs from this `obs`.
         """
         with self._lock.held():
+            if type(obs) is not np.ndarray:
+                self._follow(obs=obs, action=action, next_obs=next_obs)
             self._replay.add(obs, action, reward, next_obs, terminated, truncated, env_ids)
 
     def act(self, obs: Any, deterministic: bool = False) -> Any:
@@ -238,8 +271,12 @@ class SAC:
         if type(deterministic) is not bool:
             deterministic = flag("deterministic", deterministic)
         with self._lock.held():
-            action = self._policy.act(obs, deterministic)
-        return action if type(obs) is np.ndarray else kind_of(obs)(action)
+            if type(obs) is np.ndarray:
+                return self._policy.act(obs, deterministic)
+            self._follow(obs=obs)
+            policy, held = self._policy, self._learner.backend.holds(obs)
+            action = (policy.act_on_device if held else policy.act)(obs, deterministic)
+        return kind_of(obs)(action)
 
     def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> dict[str, Any]:
         """Run `steps` updates, and return "critic_loss", "actor_loss" and "alpha" for each.
@@ -252,8 +289,9 @@ class SAC:
         """
         if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
             steps = whole("steps", steps, 0, MAX_STEPS)
-        replay, ids, draws = self._replay, None, None
+        ids = draws = None
         with self._lock.held():
+            replay = self._replay
             if steps and not replay.total:
                 raise InputError("The replay buffer is empty. Call add() before update().")
             if indices is not None:
@@ -298,6 +336,7 @@ class SAC:
         rows = self._replay.packer.pack(*fields)
         draws = self._checked_noise(noise, (2, len(rows)), "2, batch")
         with self._lock.held():
+            self._follow(obs=fields[0])
             losses, grads = gradients(self._learner, rows, draws)
         convert = kind_of(*fields, noise)
         return (
@@ -332,7 +371,7 @@ class SAC:
 
         def write() -> None:
             for key, array in arrays.items():
-                params[key][...] = array
+                self._learner.params[key][...] = array
 
         with self._lock.held():
             to_completion(write)
@@ -340,27 +379,56 @@ class SAC:
     def to_torch(self) -> torch.nn.Sequential:
         """A copy of the deterministic policy as a plain torch module, from `obs` to `action`."""
         with self._lock.held():
-            return deterministic_policy(self._learner.options, self._learner.params)
+            return deterministic_policy(
+                self._learner.options, _backend.on_host(self._learner.params)
+            )
 
     def save(self, path: str | os.PathLike[str], *, buffer: bool = True) -> None:
         """Write all that training needs to go on bit for bit. `buffer=False` leaves that out."""
-        replay = self._replay if flag("buffer", buffer) else None
+        buffer = flag("buffer", buffer)
         with self._lock.held():
-            options = self.options
-            del options["backend"], options["threads"]  # they belong to the machine
+            options = {name: x for name, x in self.options.items() if name not in _MACHINE}
+            replay = self._replay if buffer else None
             arrays = snapshot.arrays_of(self._learner, self._policy, replay)
             _checkpoint.write(path, _KIND, options, arrays)
 
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        program: str = "act",
+        *,
+        batch: int = 1,
+        deterministic: bool = True,
+    ) -> None:
+        """Write a program and the present state for `hotloop.Exported`, which needs no Julia.
+
+        "act" maps `batch` observations to actions. "update" trains on the buffer as it is now.
+        """
+        program = choice("program", program, ("act", "update"))
+        acting = whole("batch", batch, 1, 2**20), flag("deterministic", deterministic)
+        with self._lock.held():
+            if program == "act":
+                export.acting(path, self._learner, self._policy, *acting)
+            else:
+                export.updating(path, self._learner, self._replay)
+
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, backend: str = "auto", threads: int | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        device: Any = None,
+        tf32: bool = False,
+        threads: int | None = None,
     ) -> Self:
-        """The agent that `save` wrote to `path`."""
-        Options(1, 1, backend=backend, threads=threads)  # faults in these are not the file's
+        """The agent that `save` wrote to `path`, on any back end."""
+        machine: dict[str, Any] = dict(zip(_MACHINE, (backend, device, tf32, threads), strict=True))
+        Options(1, 1, **machine)  # faults in these are not the file's
         options, arrays = _checkpoint.read(path, _KIND)
         agent = cls.__new__(cls)
         try:
-            agent._restore({**options, "backend": backend, "threads": threads}, arrays)
+            agent._restore(options | machine, arrays)
         except (InputError, TypeError) as error:
             raise CheckpointError(f"{path} can't be loaded as a SAC agent: {error}") from error
         return agent

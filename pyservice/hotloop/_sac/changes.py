@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array
+from hotloop._backend import on_host
 from hotloop._sac import snapshot
 from hotloop._sac.agent import SAC
 
@@ -24,11 +25,11 @@ def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> SAC:
 
 
 def after_update(agent: SAC) -> dict[str, Array]:
-    return agent._learner.state()
+    return on_host(agent._learner.state())
 
 
 def after_act(agent: SAC) -> dict[str, Array]:
-    return {"rng.act": agent._policy.rng}
+    return on_host({"rng.act": agent._policy.rng})
 
 
 def before_add(agent: SAC) -> Callable[[], dict[str, Array]]:
@@ -57,6 +58,6 @@ def apply(agent: SAC, changes: Mapping[str, Array]) -> None:
         replay.total = int(changes["replay.total"])
         replay.open_ends = changes["replay.open_ends"].copy()
     else:
-        state = snapshot.arrays_of(agent._learner, agent._policy, None)
+        state = snapshot.stored(agent._learner, agent._policy)
         for name, array in changes.items():
             state[name][...] = array

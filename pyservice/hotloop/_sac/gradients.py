@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from hotloop._arrays import Array, aligned_zeros, padded_size
-from hotloop._bridge import compile_program
 from hotloop._errors import DivergenceError, InputError, InputTypeError
 from hotloop._memory import require_memory
 from hotloop._sac.learner import Learner, working_bytes
@@ -37,7 +36,9 @@ def gradients(
     options, count = learner.options, len(rows)
     size, dtype = padded_size(count), options.dtype
     require_memory(working_bytes(options, size), f"A batch of {count}", "Split the batch.")
-    program = compile_program("sac_grad", options.threads, **options.loss_recipe(), size=size)
+    program = learner.backend.compile(
+        "sac_grad", options.threads, **options.loss_recipe(), size=size
+    )
 
     transitions = aligned_zeros((size, options.row_width), dtype)
     padded_noise = aligned_zeros((2, size, options.action_dim), dtype)

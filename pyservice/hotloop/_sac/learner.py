@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from hotloop._arrays import Array, aligned_zeros
-from hotloop._bridge import Call, compile_program
+from hotloop._backend import NATIVE, Backend, Call, Stored
+from hotloop._bridge import Option
 from hotloop._errors import DivergenceError
 from hotloop._memory import require_memory, reserve
 from hotloop._sac.layout import LOG_ALPHA, parameters
@@ -35,6 +36,7 @@ class Learner:
     """Weights, optimisers and clocks. One thread at a time.
 
     Every array stays bound to the programs, so change it in place: `settings["tau"][()] = 0.01`.
+    Those of `state` are the back end's.
 
     - `params`, and Adam's `m` and `v`: by `state_dict` key, in torch's layout.
     - `adam_steps`: the step counts of "actor", "critic" and "log_ent_coef".
@@ -46,7 +48,9 @@ class Learner:
       `clip(reward * reward_scale, ±reward_limit)`.
     """
 
-    def __init__(self, options: Options, *, normalises: bool = False) -> None:
+    def __init__(
+        self, options: Options, backend: Backend = NATIVE, *, normalises: bool = False
+    ) -> None:
         require_memory(
             working_bytes(options, options.batch_size),
             f"Networks of {options.actor_hidden} and {options.critic_hidden} with "
@@ -54,15 +58,15 @@ class Learner:
             "Make hidden, n_critics or batch_size smaller.",
         )
         self.options, self.normalises, dtype = options, normalises, options.dtype
-        self.layout = parameters(options)
-        self.params = {p.key: aligned_zeros(p.shape, dtype) for p in self.layout}
+        self.backend, self.layout, zeros = backend, parameters(options), backend.zeros
+        self.params = {p.key: zeros(p.shape, dtype) for p in self.layout}
         trained = [p for p in self.layout if p.key.partition(".")[0] in _OPTIMISERS]
-        self.m = {p.key: aligned_zeros(p.shape, dtype) for p in trained}
-        self.v = {p.key: aligned_zeros(p.shape, dtype) for p in trained}
-        self.adam_steps = {name: np.zeros((), np.int64) for name in _OPTIMISERS}
-        self.latest_losses = {name: np.zeros((), dtype) for name in ("actor", "alpha")}
-        self.updates, self.target_clock = np.zeros((), np.int64), np.zeros((), np.int64)
-        self.rng = np.array([options.seed, 0], np.int64)
+        self.m = {p.key: zeros(p.shape, dtype) for p in trained}
+        self.v = {p.key: zeros(p.shape, dtype) for p in trained}
+        self.adam_steps = {name: zeros((), np.int64) for name in _OPTIMISERS}
+        self.latest_losses = {name: zeros((), dtype) for name in ("actor", "alpha")}
+        self.updates, self.target_clock = zeros((), np.int64), zeros((), np.int64)
+        self.rng = backend.place(np.array([options.seed, 0], np.int64))
         self.settings = {
             name: np.array(value, np.float64)
             for name in SETTINGS
@@ -77,7 +81,7 @@ class Learner:
         }
         self._oldest, self._count = np.zeros((), np.int64), np.zeros((), np.int64)
         self._metrics = {name: aligned_zeros((_SHORT_RUN,), dtype) for name in METRICS}
-        self._usual: tuple[Array, Call] | None = None
+        self._usual: tuple[Stored, Call] | None = None
         self._initialise()
 
     def _initialise(self) -> None:
@@ -93,7 +97,7 @@ class Learner:
         alpha = self.options.alpha
         self.params[LOG_ALPHA][...] = math.log(alpha) if alpha else _LOG_OF_ZERO
 
-    def state(self) -> dict[str, Array]:
+    def state(self) -> dict[str, Stored]:
         """Every array that updates change, not copied, under the names that checkpoints use."""
         groups = {
             "params": self.params,
@@ -106,7 +110,8 @@ class Learner:
         }
         return {f"{group}.{key}": x for group, named in groups.items() for key, x in named.items()}
 
-    def _ports(self) -> dict[str, Array]:
+    def ports(self) -> dict[str, Stored]:
+        """The arrays by the names that the update program gives them."""
         agent = {"updates": self.updates, "target_clock": self.target_clock}
         agent |= {f"losses.{name}": x for name, x in self.latest_losses.items()}
         agent |= {f"optimisers.{_OPTIMISERS[n]}.steps": x for n, x in self.adam_steps.items()}
@@ -125,25 +130,26 @@ class Learner:
             "hyper.count": self._count,
         }
 
+    def recipe(
+        self, capacity: int, indices: bool = False, noise: bool = False
+    ) -> dict[str, Option]:
+        """The update program's options, for a buffer and for what the caller gives."""
+        given = {"given_indices": indices, "given_noise": noise}
+        own = {"capacity": capacity, "normalises": self.normalises}
+        return {**self.options.update_recipe(), **own, **given}
+
     def _bind(
-        self, buffer: Array, metrics: dict[str, Array], indices: Array | None, noise: Array | None
+        self, buffer: Stored, metrics: dict[str, Array], indices: Array | None, noise: Array | None
     ) -> Call:
-        program = compile_program(
-            "sac_update",
-            self.options.threads,
-            **self.options.update_recipe(),
-            capacity=len(buffer),
-            normalises=self.normalises,
-            given_indices=indices is not None,
-            given_noise=noise is not None,
-        )
+        recipe = self.recipe(len(buffer), indices is not None, noise is not None)
+        program = self.backend.compile("sac_update", self.options.threads, **recipe)
         given = {"hyper.buffer": buffer, "data.indices": indices, "data.noise": noise}
-        arrays = self._ports() | {f"output.{name}": x for name, x in metrics.items()}
+        arrays = self.ports() | {f"output.{name}": x for name, x in metrics.items()}
         return program.bind(arrays | {name: x for name, x in given.items() if x is not None})
 
     def update(
         self,
-        buffer: Array,
+        buffer: Stored,
         oldest: int,
         count: int,
         steps: int,
@@ -167,7 +173,7 @@ class Learner:
         self._oldest[()], self._count[()] = oldest, count
         if (failure := call.run(steps)) is not None:
             raise DivergenceError(
-                f"Training diverged at step {failure.step} of this call, after {self.updates} "
+                f"Training diverged at step {failure.step} of this call, after {int(self.updates)} "
                 f"updates in all: {failure.message}. That step stored nothing, and those before "
                 "it stand. Lower the learning rates, scale the observations and rewards, or set "
                 "max_grad_norm."

@@ -93,6 +93,8 @@ class Options:
     weight_decay: float = 0.0
     dtype: str = "float32"
     backend: str = "auto"
+    device: str | None = None
+    tf32: bool = False
     threads: int | None = None
 
     def __post_init__(self) -> None:
@@ -101,7 +103,7 @@ class Options:
             fields[name] = whole(name, fields[name], least, most)
         for name in ("actor_hidden", "critic_hidden"):
             fields[name] = widths(name, fields[name])
-        for name in ("layer_norm", "learn_alpha"):
+        for name in ("layer_norm", "learn_alpha", "tf32"):
             fields[name] = flag(name, fields[name])
         if self.target_critics is not None:
             fields["target_critics"] = whole(
@@ -125,7 +127,7 @@ class Options:
         choice("actor_q", self.actor_q, ("min", "mean"))
         choice("activation", self.activation, ACTIVATIONS)
         fields["dtype"] = float_name(self.dtype)
-        check_backend(self.backend)
+        fields["backend"], fields["device"] = check_backend(self.backend, self.device)
 
     @property
     def row_width(self) -> int:

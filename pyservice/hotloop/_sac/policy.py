@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop._arrays import Array, aligned_zeros, as_floats, padded_size, require_finite
-from hotloop._bridge import Call, compile_program
+from hotloop._backend import Call, Stored
 from hotloop._errors import DivergenceError, InputError
+from hotloop._sac import tensors
 from hotloop._sac.learner import Learner
 
 # Larger batches go through in pieces, which bounds both memory and the number of programs.
@@ -25,6 +26,13 @@ def _all_finite(array: Array) -> bool:
     return 0 not in np.isfinite(array).tobytes()  # on a few numbers, several times `all`'s speed
 
 
+def _overflow(obs: Any) -> DivergenceError:
+    return DivergenceError(
+        f"The actor overflowed on obs, whose largest magnitude is {float(abs(obs).max()):g}. "
+        "Scale the observations, or go back to weights from before training diverged."
+    )
+
+
 class Policy:
     """Draws actions with a random counter of its own, `rng`. One thread at a time."""
 
@@ -33,7 +41,7 @@ class Policy:
         self._dtype = np.dtype(learner.options.dtype)
         self._row = (learner.options.obs_dim,)
         # Seeds are not negative, so this stream is no agent's stream of updates.
-        self.rng = np.array([~learner.options.seed, 0], np.int64)
+        self.rng = learner.backend.place(np.array([~learner.options.seed, 0], np.int64))
         self._bound: dict[tuple[int, bool], _Bound] = {}
 
     def act(self, observations: object, deterministic: bool = False) -> Array:
@@ -56,24 +64,53 @@ class Policy:
                 count = len(rows)
                 action[start : start + count] = self._run(rows, count, deterministic)[:count]
         if not _all_finite(action):
-            raise DivergenceError(
-                f"The actor overflowed on obs, whose largest magnitude is {np.abs(obs).max():g}. "
-                "Scale the observations, or go back to weights from before training diverged."
-            )
+            raise _overflow(obs)
         return action
 
-    def _run(self, obs: Array, count: int, deterministic: bool) -> Array:
+    def act_on_device(self, observations: Any, deterministic: bool) -> Any:
+        """The same for a tensor that the back end holds, which gives a tensor beside it."""
+        options = self._learner.options
+        if (obs := tensors.observations(options, observations)) is None:
+            return self.act(observations, deterministic)
+        action = obs.new_empty((len(obs), options.action_dim))
+        for start in range(0, len(obs), _MOST_ROWS):
+            rows = obs[start : start + _MOST_ROWS]
+            count = len(rows)
+            bound = self._bound_for(count, deterministic)
+            padded, result = obs.new_zeros(bound.obs.shape), obs.new_empty(bound.action.shape)
+            padded[:count] = rows
+            try:
+                bound.call["hyper.obs"], bound.call["output.action"] = padded, result
+                bound.call.run()
+            finally:
+                bound.call["hyper.obs"], bound.call["output.action"] = bound.obs, bound.action
+            action[start : start + count] = result[:count]
+        if not action.isfinite().all().item():
+            raise _overflow(obs)
+        return action[0] if observations.ndim == 1 else action
+
+    def ports(self) -> dict[str, Stored]:
+        """The weights and the counter, by the names that the acting program gives them."""
+        params = self._learner.params
+        arrays = {f"hyper.{p.path}": params[p.key] for p in self._learner.layout}
+        return arrays | {"hyper.rng": self.rng}
+
+    def _bound_for(self, count: int, deterministic: bool) -> _Bound:
         key = (1 if count == 1 else padded_size(count), deterministic)
         bound = self._bound.get(key)
         if bound is None:
             bound = self._bound[key] = self._bind(*key)
+        return bound
+
+    def _run(self, obs: Array, count: int, deterministic: bool) -> Array:
+        bound = self._bound_for(count, deterministic)
         bound.obs[:count] = obs
         bound.call.run()
         return bound.action
 
     def _bind(self, size: int, deterministic: bool) -> _Bound:
         learner, options = self._learner, self._learner.options
-        program = compile_program(
+        program = learner.backend.compile(
             "sac_act",
             1 if size == 1 else options.threads,
             **options.actor_recipe(),
@@ -82,6 +119,5 @@ class Policy:
         )
         obs = aligned_zeros((size, options.obs_dim), self._dtype)
         action = aligned_zeros((size, options.action_dim), self._dtype)
-        arrays = {f"hyper.{p.path}": learner.params[p.key] for p in learner.layout}
-        arrays |= {"hyper.obs": obs, "hyper.rng": self.rng, "output.action": action}
+        arrays = self.ports() | {"hyper.obs": obs, "output.action": action}
         return _Bound(program.bind(arrays), obs, action)

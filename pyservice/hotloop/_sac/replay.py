@@ -8,13 +8,15 @@ point to them, so wrapping around needs no repair.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hotloop._arrays import Array, as_ids
+from hotloop._arrays import Array, as_array, as_ids
+from hotloop._backend import NATIVE, Backend
+from hotloop._lock import to_completion
 from hotloop._memory import require_memory, reserve
+from hotloop._sac import tensors
 from hotloop._sac.options import Options
 from hotloop._sac.transitions import BOOLS, LINK, TERMINATED, Packer, flags, per_row
 
@@ -25,15 +27,6 @@ CLOSED = -1
 _LONGEST_LINK = 2**24
 
 
-def to_completion(write: Callable[..., None], *arguments: Any) -> None:
-    """Call `write`, which must be safe to repeat, so that Ctrl-C can't leave it half done."""
-    try:
-        write(*arguments)
-    except BaseException:
-        write(*arguments)
-        raise
-
-
 class Replay:
     """One thread at a time.
 
@@ -42,12 +35,14 @@ class Replay:
     or `CLOSED`. Links and open ends are kept only if `n_steps > 1`.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, backend: Backend = NATIVE) -> None:
         self.capacity, self.total = options.buffer_size, 0
         what, remedy = f"buffer_size={self.capacity}", "Choose a smaller buffer_size."
         row_bytes = options.row_width * np.dtype(options.dtype).itemsize
         require_memory(self.capacity * row_bytes, what, remedy)
-        self.rows = reserve((self.capacity, options.row_width), options.dtype, what, remedy)
+        shape = (self.capacity, options.row_width)
+        self.rows = reserve(shape, options.dtype, what, remedy, backend.zeros)
+        self._options, self._backend = options, backend
         self.open_ends = np.full(1, CLOSED, np.int64)
         self.packer = Packer(options)
         self._links = options.n_steps > 1
@@ -78,18 +73,23 @@ class Replay:
             if row is not None:
                 self._add_one(row, bool(terminated or truncated))
                 return
-        rows = self.packer.pack(obs, action, reward, next_obs, terminated)
+        fields = (obs, action, reward, next_obs, terminated)
+        rows: Any = tensors.pack(self._options, *fields) if self._backend.holds(*fields) else None
+        if rows is None:
+            rows = self.packer.pack(*fields)
         count = len(rows)
-        ended = rows[:, LINK] == TERMINATED
+        cut: Array | bool = False
         if truncated is not None:
-            ended |= flags("truncated", truncated, count)
+            cut = flags("truncated", truncated, count)
         envs = None
         if env_ids is not None:
             listed = per_row("env_ids", env_ids, count)
             envs = as_ids("env_ids", listed, MAX_ENVS, "the table of environments")
         if not self._links:
             to_completion(self._write, rows, self.total)
-        elif count == 1 and (envs is None or envs[0] == 0):
+            return
+        ended = as_array("terminated", rows[:, LINK] == TERMINATED) | cut
+        if count == 1 and (envs is None or envs[0] == 0) and isinstance(rows, np.ndarray):
             self._add_one(rows[0], bool(ended[0]))
         else:
             self._add_linked(rows, ended, np.arange(count) if envs is None else envs)
@@ -113,7 +113,7 @@ class Replay:
                 self.rows[previous % self.capacity, LINK] = number - previous
             self.open_ends[0] = CLOSED if ended else number
 
-    def _write(self, rows: Array, first: int) -> None:
+    def _write(self, rows: Any, first: int) -> None:
         total, kept = first + len(rows), rows[-self.capacity :]
         start = (total - len(kept)) % self.capacity
         before_end = min(len(kept), self.capacity - start)
@@ -121,7 +121,7 @@ class Replay:
         self.rows[: len(kept) - before_end] = kept[before_end:]
         self.total = total
 
-    def _add_linked(self, rows: Array, ended: Array, envs: Array) -> None:
+    def _add_linked(self, rows: Any, ended: Array, envs: Array) -> None:
         first, count = self.total, len(rows)
         if (missing := int(envs.max()) + 1 - len(self.open_ends)) > 0:
             self.open_ends = np.concatenate([self.open_ends, np.full(missing, CLOSED, np.int64)])
@@ -137,10 +137,7 @@ class Replay:
         survives = previous >= max(first + count - self.capacity, 0)
         near = survives & (numbers - previous <= _LONGEST_LINK)
         sources, targets = previous[near], numbers[near]
-        left_at = self.rows[sources % self.capacity, self.packer.next_obs]
-        fresh = sources >= first
-        left_at[fresh] = rows[sources[fresh] - first, self.packer.next_obs]
-        joined = (left_at == rows[targets - first, self.packer.obs]).all(axis=1)
+        joined = self._joined(rows, sources, targets) if near.any() else near[:0]
         latest = np.append(~repeats, True)
 
         def write() -> None:
@@ -149,3 +146,11 @@ class Replay:
             self.open_ends[envs[latest]] = ends[latest]
 
         to_completion(write)
+
+    def _joined(self, rows: Any, sources: Array, targets: Array) -> Array:
+        """Whether each source left off where its target, one of the new `rows`, begins."""
+        first, stored = self.total, (sources % self.capacity, self.packer.next_obs)
+        left_at = self.rows[stored] if isinstance(rows, np.ndarray) else self.rows.tensor(*stored)
+        fresh = np.flatnonzero(sources >= first)
+        left_at[fresh] = rows[sources[fresh] - first, self.packer.next_obs]
+        return as_array("obs", (left_at == rows[targets - first, self.packer.obs]).all(1))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array, require_finite
+from hotloop._backend import Stored, on_host
 from hotloop._errors import InputError
 from hotloop._sac.learner import Learner
 from hotloop._sac.policy import Policy
@@ -24,9 +25,14 @@ def current_options(learner: Learner) -> dict[str, Any]:
     return dataclasses.asdict(learner.options) | settings
 
 
+def stored(learner: Learner, policy: Policy) -> dict[str, Stored]:
+    """The back end's own arrays, apart from the buffer."""
+    return learner.state() | {"rng.act": policy.rng}
+
+
 def arrays_of(learner: Learner, policy: Policy, replay: Replay | None) -> dict[str, Array]:
-    """The state, not copied."""
-    arrays = learner.state() | {"rng.act": policy.rng}
+    """The state, copied only if it is on a device."""
+    arrays = on_host(stored(learner, policy))
     if replay is not None and replay.total:
         arrays["replay.rows"] = replay.rows[: replay.count]
         arrays["replay.total"] = np.array(replay.total, np.int64)
@@ -36,9 +42,9 @@ def arrays_of(learner: Learner, policy: Policy, replay: Replay | None) -> dict[s
 
 def restore(learner: Learner, policy: Policy, replay: Replay, saved: Mapping[str, Array]) -> None:
     """Fill new parts from `saved`, or raise an `InputError` that says what is wrong with it."""
-    for name, array in arrays_of(learner, policy, None).items():
-        array[...] = _entry(saved, name, array.dtype, array.shape)
-        if name.startswith(("adam.v.", "adam.steps.", "clock.")) and array.min() < 0:
+    for name, array in stored(learner, policy).items():
+        array[...] = entry = _entry(saved, name, array.dtype, array.shape)
+        if name.startswith(("adam.v.", "adam.steps.", "clock.")) and entry.min() < 0:
             raise InputError(f"{name} is negative.")
     if any(name.startswith("replay.") for name in saved):
         _restore_replay(replay, saved)

@@ -1,0 +1,53 @@
+# A step that keeps its own promises, for a back end that only repeats it: a failed check stores
+# nothing, and a final output is worked out only when it is wanted.
+
+"`node`, a chain of scatters onto `old`, changing nothing unless `flag`. Otherwise `nothing`."
+function scattered_if(flag::Node, node::Node, old::Node)::Union{Node, Nothing}
+    node === old && return old
+    if node.op === :when && node.args[3] === old
+        return scattered_if(apply(:and, flag, node.args[1]), node.args[2], old)
+    end
+    node.op in (:reshape, :scatter, :scatter_add) || return nothing
+    table = scattered_if(flag, node.args[1], old)
+    table === nothing && return nothing
+    node.op === :reshape && return reshape_to(table, node.dims)
+    ids = node.args[2]
+    return scatter(
+        node.op,
+        table,
+        select(flag, ids, constant(ids.graph, ids.type, -1)),
+        node.args[3],
+    )
+end
+
+"A state after the step. Choosing between two whole tables would copy one, so their ids are chosen."
+function stored_if(flag::Node, port::Port)::Node
+    sparse = scattered_if(flag, port.update, port.node)
+    return sparse === nothing ? select(flag, port.update, port.node) : sparse
+end
+
+"""
+One step as a StableHLO module, with its products in full precision. `@main` takes the input ports,
+in order, and then whether this step is a run's last. It returns the new states and the outputs, in
+the order of their ports, and then the number of the first check that failed, or 0. If one failed,
+the states are as they were.
+"""
+function atomic_stablehlo(program::Program)::String
+    graph = program.ports[1].node.graph
+    is_last, verdict = input(graph, Bool, Int[]), constant(graph, Int32, 0)
+    for number in length(program.checks):-1:1
+        verdict = select(program.checks[number].flag, verdict, constant(graph, Int32, number))
+    end
+    passed = apply(:equal, verdict, 0)
+    inputs = filter(!is_output, program.ports)
+    written = filter(port -> is_output(port) || port.role === :state, program.ports)
+    results = map(written) do port
+        port.role === :state && return stored_if(passed, port)
+        port.role === :output && return port.node
+        return when(is_last, port.node, constant(graph, port.node.type, 0, port.node.dims))
+    end
+    body = Body(Node[Node[port.node for port in inputs]; is_last], Node[results; verdict])
+    shapes = Shape[port.dims for port in inputs]
+    append!(push!(shapes, Int[]), Shape[port.dims for port in written])
+    return print_function(Printer(true), "@main", body, push!(shapes, Int[]))
+end

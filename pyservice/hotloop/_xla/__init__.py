@@ -1,0 +1,1 @@
+"""The XLA back end. It needs jaxlib, which is imported when a device is first asked for."""

@@ -1,0 +1,56 @@
+"""XLA behind the seam of `hotloop._backend`."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hotloop import _bridge
+from hotloop._arrays import Array, is_tensor
+from hotloop._backend import Backend
+from hotloop._bridge import Option
+from hotloop._xla import modules, store
+from hotloop._xla.call import Program
+from hotloop._xla.compiled import compiled_for
+from hotloop._xla.device import Cell, Type, open_device
+from hotloop._xla.resident import Resident
+
+# Above this many bytes, compiling a fill is quicker than sending zeros.
+_MOST_SENT = 2**24
+
+
+class Xla(Backend):
+    """One for each model, whose residents share its lock."""
+
+    name = "xla"
+    on_host = False
+
+    def __init__(self, device: str, *, movable: bool = False, tf32: bool = False) -> None:
+        super().__init__(device, movable=movable, tf32=tf32)
+        self._device, self._lock = open_device(device), threading.RLock()
+
+    def compile(self, recipe: str, threads: int | None, **options: Option) -> Program:
+        if (stored := store.find(self._device, recipe, self._tf32, options)) is not None:
+            return Program(stored, self._lock)
+        return self.load(_bridge.compile_program(recipe, threads, **options))
+
+    def load(self, program: _bridge.Program) -> Program:
+        return Program(compiled_for(program, self._device, self._tf32), self._lock)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Resident:
+        kind, cell = Type(shape, np.dtype(dtype)), Cell()
+        if math.prod(shape) * kind.dtype.itemsize <= _MOST_SENT:
+            return self.place(np.zeros(shape, dtype))
+        self._device.compile(modules.zeros(kind), [kind]).run([], [cell])
+        return Resident(self._device, self._lock, cell.buffer, kind)
+
+    def place(self, array: Array) -> Resident:
+        buffer = self._device.put(array)
+        return Resident(self._device, self._lock, buffer, Type(array.shape, array.dtype))
+
+    def holds(self, *values: Any) -> bool:
+        return all(is_tensor(x) and str(x.device) == self.device for x in values)

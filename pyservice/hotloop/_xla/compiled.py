@@ -1,0 +1,81 @@
+"""A program as XLA takes it, and its executables on a device."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hotloop import _bridge
+from hotloop._bridge import Port
+from hotloop._xla import modules
+from hotloop._xla.device import Device, Executable, Type
+
+# As long as the native engine keeps control: Ctrl-C is seen between two executions.
+_SLICE_SECONDS = 0.05
+
+
+class Source(NamedTuple):
+    ports: dict[str, Port]
+    checks: list[str]
+    capacity: int
+    forms: Mapping[str, str | bytes]
+    """The "loop" module, and "once" too if the program has no per-step ports."""
+
+
+def source_of(program: _bridge.Program, *, tf32: bool = False) -> Source:
+    ports, step = program.ports, program.stablehlo(atomic=True)
+    if tf32:
+        step = step.replace("precision = [HIGHEST, HIGHEST]", "precision = [HIGH, HIGH]")
+    capacity = modules.capacity_for(ports)
+    forms = {"loop": modules.loop(ports, step, capacity)}
+    if not any(map(modules.is_per_step, ports.values())):
+        forms["once"] = modules.once(ports, step)
+    return Source(ports, program.checks, capacity, forms)
+
+
+class Compiled:
+    """Holds no state, so any number of models and threads can share it."""
+
+    def __init__(self, source: Source, device: Device) -> None:
+        self.source, self.device, ports = source, device, source.ports
+        self.inputs, self.results = modules.inputs_of(ports), modules.results_of(ports)
+        self.types = {name: modules.type_of(x, source.capacity) for name, x in ports.items()}
+        self.pace = 1
+        """How many steps to run in one execution."""
+        self._executables: dict[object, Executable] = {}
+        self._compiling = threading.Lock()
+
+    def executable(self, form: str) -> Executable:
+        """Each form is compiled when it is first needed."""
+        if form not in self._executables:
+            results = [*map(self.types.__getitem__, self.results), modules.STATUS]
+            self._compile(form, self.source.forms[form], results)
+        return self._executables[form]
+
+    def copier(self, kinds: tuple[Type, ...]) -> Executable:
+        if kinds not in self._executables:
+            self._compile(kinds, modules.copies(kinds), list(kinds))
+        return self._executables[kinds]
+
+    def _compile(self, key: object, module: str | bytes, results: list[Type]) -> None:
+        with self._compiling:
+            if key not in self._executables:
+                self._executables[key] = self.device.compile(module, results)
+
+    def took(self, steps: int, seconds: float) -> None:
+        fitting = int(_SLICE_SECONDS * steps / max(seconds, 1e-9))
+        self.pace = max(1, min(self.source.capacity, fitting))
+
+
+_compiled: weakref.WeakKeyDictionary[_bridge.Program, dict[tuple[str, bool], Compiled]]
+_compiled = weakref.WeakKeyDictionary()
+
+
+def compiled_for(program: _bridge.Program, device: Device, tf32: bool) -> Compiled:
+    """Kept for as long as `program` is."""
+    known, key = _compiled.setdefault(program, {}), (device.name, tf32)
+    if key not in known:
+        known.setdefault(key, Compiled(source_of(program, tf32=tf32), device))
+    return known[key]

@@ -1,0 +1,161 @@
+"""One XLA device: its buffers and executables. Only jaxlib is used, in 64 bits as well as 32."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from hotloop._arrays import Array
+from hotloop._errors import HotloopError
+from hotloop._xla import clients
+
+Buffer: TypeAlias = Any
+
+_buffer_of = operator.attrgetter("buffer")
+_opening = threading.Lock()
+
+
+class Type(NamedTuple):
+    """An array's type, with the attributes that jaxlib reads from one of JAX's."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    weak_type: bool = False
+
+
+class Cell:
+    """Holds a buffer. Donating one deletes it, so others refer to its cell."""
+
+    buffer: Buffer = None
+
+
+class _Memory:
+    """Lends a CPU buffer's memory to NumPy, which keeps this, and so the buffer, alive."""
+
+    def __init__(self, buffer: Buffer, kind: Type) -> None:
+        self._buffer = buffer
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": kind.shape,
+            "typestr": kind.dtype.str,
+            "data": (buffer.unsafe_buffer_pointer(), False),
+        }
+
+
+class Device:
+    """`name` is "cpu" or "cuda:N". Any thread may use it."""
+
+    def __init__(self, name: str) -> None:
+        platform, _, index = name.partition(":")
+        self.name, self.is_cuda, self._process = name, platform == "cuda", os.getpid()
+        self.jax = clients.jaxlib("_jax")
+        if self.is_cuda:
+            self._client = clients.cuda_client(int(index))
+            self.handle = self._client.device_from_local_hardware_id(int(index))
+        else:
+            self._client = clients.cpu_client()
+            self.handle = self._client.local_devices()[0]
+        whole = clients.jaxlib("xla_client").HloSharding.replicate()
+        # JAX adds these to the class when it is imported, which it may never be.
+        added = {"memory_kind": None, "_to_xla_hlo_sharding": lambda *_: whole}
+        self._sharding = type("OneDevice", (self.jax.SingleDeviceSharding,), added)(self.handle)
+        self._semantics = self.jax.HostBufferSemantics.ZERO_COPY
+
+    def guard(self) -> None:
+        """XLA's threads don't exist in a forked child, which would wait for them for ever."""
+        if os.getpid() != self._process:
+            raise HotloopError(
+                "This process was forked after XLA had started, so it can't use XLA. Use the "
+                "'spawn' start method."
+            )
+
+    def failure(self, error: Exception) -> HotloopError:
+        """What to raise for one of XLA's errors."""
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return HotloopError(
+                f"There is not enough memory on {self.name}. Free some, or use a smaller model, "
+                f"buffer or batch. XLA says: {error}"
+            )
+        return HotloopError(f"XLA failed on {self.name}: {error}")
+
+    def put(self, array: Array, *, borrow: bool = False) -> Buffer:
+        """A buffer with these values. One that may `borrow` the memory can't be donated."""
+        self.guard()
+        kind, where = Type(array.shape, array.dtype), [self.handle]
+        try:
+            return self.jax.batched_device_put(
+                kind, self._sharding, [array], where, True, not borrow, self._semantics, True
+            )
+        except self.jax.JaxRuntimeError as error:
+            raise self.failure(error) from error
+
+    def view(self, buffer: Buffer) -> Array:
+        """The values, read-only. While this lives, donating a CPU buffer copies it instead."""
+        self.guard()
+        try:
+            array: Array = buffer._single_device_array_to_np_array_did_copy()[0]
+        except self.jax.JaxRuntimeError as error:
+            raise self.failure(error) from error
+        return array
+
+    def take(self, buffer: Buffer, kind: Type) -> Array:
+        """A writable array from a finished buffer that nothing else uses."""
+        return self.view(buffer).copy() if self.is_cuda else np.asarray(_Memory(buffer, kind))
+
+    def compile(self, module: str | bytes, results: Sequence[Type]) -> Executable:
+        """`module` is StableHLO text or a portable artifact."""
+        self.guard()
+        options = clients.compile_options(self.handle.id, cuda=self.is_cuda)
+        try:
+            loaded = self._client.compile_and_load(module, [self.handle], options)
+        except self.jax.JaxRuntimeError as error:
+            raise self.failure(error) from error
+        return Executable(self, loaded, [self._handler(kind) for kind in results])
+
+    def _handler(self, kind: Type) -> Any:
+        make = functools.partial(self.jax.array_result_handler, kind, self._sharding, True)
+        try:
+            return make(_skip_checks=True)
+        except TypeError:  # from jaxlib 0.11 on, there are no checks that need JAX
+            return make()
+
+
+class Executable:
+    def __init__(self, device: Device, loaded: Any, handlers: list[Any]) -> None:
+        self._device, self.loaded = device, loaded
+        self._wrap = operator.methodcaller("consume_with_handlers", handlers)
+
+    def run(self, arguments: Iterable[Cell], results: Iterable[Cell]) -> None:
+        """Start it on the buffers of `arguments`, and put its own in `results`."""
+        self._device.guard()
+        # No bytecode runs between reading the cells and filling them, so neither does a signal
+        # handler. Ctrl-C there would lose the state, whose old buffers have been donated.
+        started = map(self.loaded.execute_sharded, map(list, [map(_buffer_of, arguments)]))
+        buffers = itertools.chain.from_iterable(map(self._wrap, started))
+        try:
+            collections.deque(map(setattr, results, itertools.repeat("buffer"), buffers), 0)
+        except self._device.jax.JaxRuntimeError as error:
+            raise self._device.failure(error) from error
+
+
+def cell_of(buffer: Buffer) -> Cell:
+    cell = Cell()
+    cell.buffer = buffer
+    return cell
+
+
+_open = functools.cache(Device)
+
+
+def open_device(name: str) -> Device:
+    """The process's one `Device` of that name."""
+    with _opening:
+        return _open(name)
