@@ -1,6 +1,7 @@
 """The two embedding workloads, in hotloop, JAX and torch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,14 +10,15 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import hotloop
-from benchmarks._measure import Contender, Workload
+from benchmarks._cuda_graphs import graphed
+from benchmarks._measure import Contender, Setup, Workload, finished
 
 LR = 0.025
 
 Arrays = Sequence[np.ndarray]
 
 
-def gradient(vocab: int, dim: int, batch: int, steps: int) -> Workload:
+def gradient(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Workload:
     """The loss and both dense gradients, one call each."""
     arrays = _problem(vocab, dim, (batch,))
 
@@ -24,22 +26,42 @@ def gradient(vocab: int, dim: int, batch: int, steps: int) -> Workload:
         def run() -> None:
             for _ in range(steps):
                 call()
+            finished(None, setup.device)
 
         return Contender(run, steps, call)
 
-    return {
-        "hotloop": repeated(lambda: hotloop.embedding_grad(*arrays), steps),
-        "JAX": repeated(_jax_gradient(arrays), steps),
-        "torch eager": repeated(_torch_gradient(arrays), steps // 4),
+    contenders = {
+        name: repeated(partial(hotloop.embedding_grad, *_placed(arrays, where), **where), steps)
+        for name, where in setup.backends().items()
     }
+    contenders["JAX"] = repeated(_jax_gradient(arrays), steps)
+    for name, as_graph in setup.torch_forms().items():
+        call, count = _torch_gradient(arrays, setup.device), steps // 4
+        graph = Contender(graphed(call, setup.device, count), count, call)
+        contenders[name] = graph if as_graph else repeated(call, count)
+    return contenders
 
 
-def sgd(vocab: int, dim: int, batch: int, steps: int) -> Workload:
+def sgd(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Workload:
     """Row-sparse SGD. Each contender has tables of its own, and returns them after the losses."""
     arrays = _problem(vocab, dim, (steps, batch))
-    builders = {"hotloop": _hotloop_sgd, "JAX": _jax_sgd, "torch eager": _torch_sgd}
-    runs = {name: build(arrays) for name, build in builders.items()}
-    return {name: Contender(run, steps, run) for name, run in runs.items()}
+    contenders = {name: _hotloop_sgd(arrays, where) for name, where in setup.backends().items()}
+    for form, options in setup.jax_forms().items():
+        run = _jax_sgd(arrays, options)
+        contenders[f"JAX{form}"] = Contender(run, steps, run)
+    for name, as_graph in setup.torch_forms().items():
+        run = _torch_sgd(arrays, setup.device)
+        contenders[name] = Contender(_timed(run, setup.device, as_graph), steps, run)
+    return contenders
+
+
+def _timed(run: Callable[[], object], device: str, as_graph: bool) -> Callable[[], object]:
+    return graphed(run, device) if as_graph else lambda: finished(run(), device)
+
+
+def _placed(arrays: Arrays, where: dict[str, str]) -> Sequence[Any]:
+    """On XLA's device, as JAX's and torch's inputs are on theirs."""
+    return [torch.tensor(x, device=where["device"]) for x in arrays] if where else arrays
 
 
 def _problem(vocab: int, dim: int, shape: tuple[int, ...]) -> Arrays:
@@ -49,11 +71,12 @@ def _problem(vocab: int, dim: int, shape: tuple[int, ...]) -> Arrays:
     return *tables, *rng.integers(vocab, size=(2, *shape)), labels
 
 
-def _hotloop_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+def _hotloop_sgd(arrays: Arrays, where: dict[str, str]) -> Contender:
     center, context, *pairs = arrays
-    model = hotloop.Embedding(*center.shape, optimizer="sgd", lr=LR)
+    model = hotloop.Embedding(*center.shape, optimizer="sgd", lr=LR, **where)
     model.center, model.context = center, context
-    return lambda: (model.train(*pairs), model.center, model.context)
+    run = partial(model.train, *_placed(pairs, where))
+    return Contender(run, len(pairs[0]), lambda: (run(), model.center, model.context))
 
 
 def _jax_loss(centers: jax.Array, contexts: jax.Array, labels: jax.Array) -> jax.Array:
@@ -72,14 +95,14 @@ def _jax_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
     return lambda: jax.block_until_ready(gradient(*placed))
 
 
-def _jax_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+def _jax_sgd(arrays: Arrays, options: dict[str, Any]) -> Callable[[], Sequence[Any]]:
     def step(tables: Any, pairs: Any) -> Any:
         (center, context), (i, j, labels) = tables, pairs
         loss, (a, b) = jax.value_and_grad(_jax_loss, (0, 1))(center[i], context[j], labels)
         rate = LR * len(labels)  # LR is per pair, and the loss is a mean
         return (center.at[i].add(-rate * a), context.at[j].add(-rate * b)), loss
 
-    loop = jax.jit(lambda tables, pairs: jax.lax.scan(step, tables, pairs), donate_argnums=0)
+    loop = jax.jit(partial(jax.lax.scan, step), donate_argnums=0, compiler_options=options)
     tables, pairs = tuple(map(jax.numpy.array, arrays[:2])), jax.device_put(arrays[2:])
 
     def run() -> Sequence[Any]:
@@ -90,8 +113,8 @@ def _jax_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
     return run
 
 
-def _torch_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
-    center, context, i, j, labels = map(torch.tensor, arrays)
+def _torch_gradient(arrays: Arrays, device: str) -> Callable[[], Sequence[Any]]:
+    center, context, i, j, labels = (torch.tensor(x, device=device) for x in arrays)
     tables = center.requires_grad_(), context.requires_grad_()
 
     def gradient() -> Sequence[Any]:
@@ -102,8 +125,8 @@ def _torch_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
     return gradient
 
 
-def _torch_sgd(arrays: Arrays) -> Callable[[], Sequence[Any]]:
-    center, context, *pairs = map(torch.tensor, arrays)
+def _torch_sgd(arrays: Arrays, device: str) -> Callable[[], Sequence[Any]]:
+    center, context, *pairs = (torch.tensor(x, device=device) for x in arrays)
 
     def step(i: torch.Tensor, j: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         a = center.index_select(0, i).requires_grad_()

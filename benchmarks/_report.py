@@ -10,6 +10,7 @@ from statistics import median
 
 import torch
 
+from benchmarks._measure import Setup
 from hotloop import _bridge
 
 
@@ -30,11 +31,14 @@ def table(results: Mapping[str, Mapping[str, list[float]]]) -> str:
     return "\n".join(lines)
 
 
-def setting(rounds: int) -> str:
+def setting(setup: Setup, rounds: int) -> str:
     """What the figures were measured on."""
-    engine = _bridge.info()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "numpy"))
+    if not setup.native:
+        device = _processor() if setup.device == "cpu" else torch.cuda.get_device_name()
+        return f"Medians of {rounds} rounds, float32. {device}. {libraries}."
+    engine = _bridge.info()
     return (
         f"Medians of {rounds} rounds, float32. {_processor()}, {cores} cores, "
         f"{32 * int(engine['vector_width'])}-bit vectors.\n"

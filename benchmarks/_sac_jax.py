@@ -26,7 +26,7 @@ class _Learned(NamedTuple):
         return _Learned(optax.apply_updates(self.params, updates), adam)
 
 
-def contender(problem: sac.Problem, vmapped: bool) -> Contender:
+def contender(problem: sac.Problem, vmapped: bool, options: dict[str, Any]) -> Contender:
     """`vmapped` stacks the two critics' weights. Which form is faster depends on the size."""
     actor, critics = jax.tree.map(lambda x: jnp.array(x.T), (problem.actor, problem.critics))
     if vmapped:
@@ -35,7 +35,7 @@ def contender(problem: sac.Problem, vmapped: bool) -> Contender:
     state = (*learned, jax.tree.map(jnp.copy, critics))
     transitions, key = jax.device_put(problem.transitions), jax.random.key(0)
 
-    @partial(jax.jit, donate_argnums=0)
+    @partial(jax.jit, donate_argnums=0, compiler_options=options)
     def loop(state: Any, transitions: Any, draws: Any) -> Any:
         return jax.lax.scan(partial(_update, transitions), state, draws)
 

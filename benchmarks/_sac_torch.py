@@ -1,30 +1,37 @@
-"""SAC in eager torch, with fused Adam and no modules."""
+"""SAC in torch, eager or as a CUDA graph, with fused Adam and no modules."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks import _sac_problem as sac
-from benchmarks._measure import Contender
+from benchmarks._cuda_graphs import graphed
+from benchmarks._measure import Contender, finished
 
 Network = list[Tensor]  # weight, bias, weight, bias, …
 
 
-def contender(problem: sac.Problem, steps: int) -> Contender:
-    agent = _Agent(problem)
-    indices, noise = torch.tensor(problem.indices), torch.tensor(problem.noise)
+def contender(problem: sac.Problem, steps: int, device: str, as_graph: bool) -> Contender:
+    with torch.device(device):
+        agent = _Agent(problem, capturable=as_graph and device != "cpu")
+        indices, noise = torch.tensor(problem.indices), torch.tensor(problem.noise)
+
+    def step() -> None:
+        agent.update(torch.randint_like(indices[0], sac.ROWS), torch.randn_like(noise[0]))
 
     def run() -> None:
         for _ in range(steps):
-            agent.update(torch.randint_like(indices[0], sac.ROWS), torch.randn_like(noise[0]))
+            step()
+        finished(None, device)
 
     def answer() -> list[Tensor]:
         metrics = [agent.update(indices[t], noise[t]) for t in range(sac.CHECKED_STEPS)]
         return [torch.stack(series).detach() for series in zip(*metrics, strict=True)]
 
-    return Contender(run, steps, answer)
+    return Contender(graphed(step, device, steps) if as_graph else run, steps, answer)
 
 
 def _tensors(layers: sac.Layers, learned: bool) -> Network:
@@ -55,15 +62,16 @@ def _values(critics: Iterable[Network], obs: Tensor, action: Tensor) -> Tensor:
 
 
 class _Agent:
-    def __init__(self, problem: sac.Problem) -> None:
+    def __init__(self, problem: sac.Problem, capturable: bool) -> None:
         self.actor = _tensors(problem.actor, learned=True)
         self.critics = [_tensors(critic, learned=True) for critic in problem.critics]
         self.targets = [_tensors(critic, learned=False) for critic in problem.critics]
         # The critics' memory outside autograd, so that the actor's loss takes no gradient in it.
         self.frozen = [[tensor.detach() for tensor in critic] for critic in self.critics]
         self.log_alpha = torch.zeros((), requires_grad=True)
-        self.actor_adam = torch.optim.Adam([*self.actor, self.log_alpha], sac.LR, fused=True)
-        self.critic_adam = torch.optim.Adam(_flat(self.critics), sac.LR, fused=True)
+        adam = partial(torch.optim.Adam, lr=sac.LR, fused=True, capturable=capturable)
+        self.actor_adam = adam([*self.actor, self.log_alpha])
+        self.critic_adam = adam(_flat(self.critics))
         self.transitions = [torch.tensor(field) for field in problem.transitions]
 
     def update(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:

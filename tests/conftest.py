@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support.backends import backend  # noqa: F401 (a fixture)
 from support.pythoncall import juliacall_variables
 
 

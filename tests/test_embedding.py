@@ -15,6 +15,7 @@ import hotloop
 from hotloop import _checkpoint
 from hotloop._bridge import compile_program
 from support import processes
+from support.backends import on_both
 
 VOCAB, DIM = 40, 8
 OPTIMISERS = ["sgd", "adagrad", "adam"]
@@ -52,6 +53,10 @@ def torch_train(optimizer, lr, center, context, center_ids, context_ids, labels)
     return losses, *(table.detach().numpy() for table in tables)
 
 
+def with_row(table, value):
+    return np.concatenate([np.full((1, DIM), value), table[1:]])
+
+
 def assert_same(a, b):
     assert (a.steps, a.lr) == (b.steps, b.lr)
     assert a.center.tobytes() == b.center.tobytes()
@@ -61,6 +66,7 @@ def assert_same(a, b):
 @pytest.mark.parametrize("optimizer", OPTIMISERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-11)])
 @pytest.mark.parametrize("batch", [19, 32])
+@on_both
 def test_twenty_steps_match_torch(optimizer, dtype, tolerance, batch):
     model, data = hotloop.Embedding(VOCAB, DIM, optimizer, lr=0.05, dtype=dtype), pairs(20, batch)
     expected = torch_train(optimizer, 0.05, model.center, model.context, *data)
@@ -71,6 +77,7 @@ def test_twenty_steps_match_torch(optimizer, dtype, tolerance, batch):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMISERS)
+@on_both
 def test_learns_clustered_pairs_with_defaults(optimizer):
     center_ids, context_ids, _ = pairs(2000, 32)
     model, cluster = hotloop.Embedding(VOCAB, DIM, optimizer), np.arange(VOCAB) % 4
@@ -81,6 +88,7 @@ def test_learns_clustered_pairs_with_defaults(optimizer):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMISERS)
+@on_both
 def test_only_named_rows_move_even_with_momentum_elsewhere(optimizer):
     model = hotloop.Embedding(VOCAB, DIM, optimizer)
     model.train(*pairs(20, 32))
@@ -93,6 +101,7 @@ def test_only_named_rows_move_even_with_momentum_elsewhere(optimizer):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMISERS)
+@on_both
 def test_splitting_a_run_into_calls_changes_nothing(optimizer):
     whole, split = (hotloop.Embedding(VOCAB, DIM, optimizer) for _ in range(2))
     data = pairs(5000, 7)  # several chunks of padding
@@ -111,6 +120,7 @@ def test_threads_change_no_bit(optimizer):
     assert_same(one, two)
 
 
+@on_both
 def test_new_batch_sizes_steps_and_rates_compile_nothing():
     model = hotloop.Embedding(VOCAB, DIM)
     model.train(*pairs(1, 32))
@@ -137,6 +147,7 @@ def test_pairs_are_not_copied_whole(batch, most_bytes):
     assert peak < most_bytes
 
 
+@on_both
 def test_the_seed_fixes_small_random_tables():
     first, again, other = (hotloop.Embedding(VOCAB, DIM, seed=seed) for seed in (1, 1, 2))
     assert_same(first, again)
@@ -159,9 +170,10 @@ def test_tables_are_live_views_and_can_be_assigned():
     assert (model.context == 1).all()
 
 
+@on_both
 def test_divergence_names_the_step_and_keeps_those_before_it():
     model, data = hotloop.Embedding(VOCAB, DIM), pairs(3000, 7, low=2)
-    model.center[0] = model.context[0] = 1e30
+    model.center, model.context = with_row(model.center, 1e30), with_row(model.context, 1e30)
     data[0][2500, 3] = data[1][2500, 3] = 0
     expected = copy.deepcopy(model)
     expected.train(*(x[:2500] for x in data))
@@ -170,6 +182,7 @@ def test_divergence_names_the_step_and_keeps_those_before_it():
     assert_same(model, expected)
 
 
+@on_both
 def test_too_high_a_rate_leaves_finite_tables():
     model = hotloop.Embedding(VOCAB, DIM, lr=1e6)
     with pytest.raises(hotloop.DivergenceError):
@@ -178,6 +191,7 @@ def test_too_high_a_rate_leaves_finite_tables():
     assert np.isfinite(model.context).all()
 
 
+@on_both
 def test_an_interrupt_leaves_whole_steps_and_counts_them():
     model, replayed = (hotloop.Embedding(VOCAB, DIM, "adam") for _ in range(2))
     data = pairs(50_000, 31)
@@ -196,6 +210,7 @@ def test_an_interrupt_leaves_whole_steps_and_counts_them():
     assert_same(model, replayed)
 
 
+@on_both
 def test_calls_from_several_threads_take_turns():
     shared, alone = (hotloop.Embedding(VOCAB, DIM, "adam") for _ in range(2))
     data = pairs(2000, 32)
@@ -238,6 +253,7 @@ def through_file(model, folder):
     [through_file, lambda m, _: pickle.loads(pickle.dumps(m)), lambda m, _: copy.deepcopy(m)],
     ids=["file", "pickle", "deepcopy"],
 )
+@on_both
 def test_a_copy_continues_bit_for_bit(optimizer, clone, tmp_path):
     model = hotloop.Embedding(VOCAB, DIM, optimizer)
     model.train(*pairs(10, 20))
@@ -247,6 +263,7 @@ def test_a_copy_continues_bit_for_bit(optimizer, clone, tmp_path):
     assert_same(model, other)
 
 
+@on_both
 def test_a_version_1_checkpoint_loads_and_trains_on():
     model, second = hotloop.Embedding.load(VERSION_1), ([[1, 0, 2]], [[3, 3, 2]], [[1, 1, 0]])
     model.train(*second)
@@ -277,6 +294,7 @@ def test_a_checkpoint_whose_options_do_not_fit_is_refused(change, tmp_path):
         (2, np.float32("nan"), r"labels\[299, 4\] is nan"),
     ],
 )
+@on_both
 def test_a_fault_in_the_last_step_changes_nothing(position, value, message):
     model, data = hotloop.Embedding(VOCAB, DIM), list(pairs(300, 20))
     data[position] = data[position].astype(type(value))
@@ -317,7 +335,9 @@ def test_wrong_shapes_are_refused(data, message):
         ({"seed": -1}, ValueError, "seed is -1"),
         ({"dtype": np.float16}, ValueError, "dtype is 'float16'"),
         ({"dtype": torch.int64}, ValueError, "dtype is 'int64'"),
-        ({"backend": "xla"}, ValueError, "not available"),
+        ({"device": "gpu"}, ValueError, "device is 'gpu'"),
+        ({"device": 0}, TypeError, "device is 0"),
+        ({"backend": "native", "device": "cuda"}, ValueError, "for the CPU"),
         ({"backend": "gpu"}, ValueError, "backend is 'gpu'"),
         ({"threads": 0}, ValueError, "threads is 0"),
     ],
@@ -334,9 +354,10 @@ def test_assigning_a_fixed_option_is_refused(name):
         setattr(hotloop.Embedding(4, 2), name, 2)
 
 
+@on_both
 def test_finite_loss_with_an_overflowing_step_stores_nothing():
     model = hotloop.Embedding(40, 8, lr=100)
-    model.center[0], model.context[0] = 1e37, 1e-3
+    model.center, model.context = with_row(model.center, 1e37), with_row(model.context, 1e-3)
     before = model.context.copy()
     with pytest.raises(hotloop.DivergenceError, match="norm"):
         model.train([[0]], [[0]], [[0]])

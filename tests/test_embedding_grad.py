@@ -10,6 +10,7 @@ import torch
 
 import hotloop
 from hotloop._bridge import compile_program
+from support.backends import on_both
 
 CENTERS, CONTEXTS, DIM = 11, 7, 5
 
@@ -39,6 +40,7 @@ def assert_close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * np.abs(y).max())
 
 
+@on_both
 def test_one_pair_worked_on_paper():
     args = problem()
     args["center"][3], args["context"][4] = [2, 0, 0, 0, 0], [0, 6, 0, 0, 0]
@@ -53,6 +55,7 @@ def test_one_pair_worked_on_paper():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
 @pytest.mark.parametrize("scale", [1, 30, 1e6])
+@on_both
 def test_matches_torch_with_repeated_ids_at_any_logit(dtype, tolerance, scale):
     for count in (20, 32, 9, 31, 150):
         args = problem(count, dtype, seed=count)
@@ -69,6 +72,7 @@ def test_matches_torch_at_awkward_shapes(shape):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@on_both
 def test_sparse_gives_distinct_ids_and_summed_rows(dtype):
     for count in (1, 5, 32, 20):
         args = problem(count, dtype, seed=count)
@@ -79,6 +83,7 @@ def test_sparse_gives_distinct_ids_and_summed_rows(dtype):
         assert_close((loss, d_center, d_context), (expected[0], expected[1][i], expected[2][j]))
 
 
+@on_both
 def test_rows_that_no_pair_names_are_not_read():
     args = problem()
     args["center_ids"] = args["center_ids"].clip(1, CENTERS - 2)
@@ -110,6 +115,7 @@ def test_tables_are_not_copied(wrap):
 
 
 @pytest.mark.parametrize("count", [20, 32])
+@on_both
 def test_keeps_none_of_the_callers_arrays(count):
     args = problem(count)
     _, *grads = hotloop.embedding_grad(**args)
@@ -118,6 +124,7 @@ def test_keeps_none_of_the_callers_arrays(count):
     assert all(reference() is None for reference in references)
 
 
+@on_both
 def test_a_later_call_leaves_earlier_results_alone():
     first = hotloop.embedding_grad(**problem(seed=1))
     hotloop.embedding_grad(**problem(seed=2))
@@ -146,6 +153,7 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
+@on_both
 def test_each_argument_may_have_another_form(convert):
     args = problem(32)
     for name, array in args.items():
@@ -154,6 +162,7 @@ def test_each_argument_may_have_another_form(convert):
 
 @pytest.mark.parametrize("ids", [np.uint8, np.int16, np.int32, np.uint64])
 @pytest.mark.parametrize("labels", [bool, np.int64, np.float16])
+@on_both
 def test_other_integer_and_label_types_are_converted(ids, labels):
     args = problem()
     args["labels"] = args["labels"].round()
@@ -166,6 +175,7 @@ def test_negative_zero_is_a_label():
     assert_close(hotloop.embedding_grad(**args), torch_grad(**args))
 
 
+@on_both
 def test_tensors_give_tensors_whatever_torchs_defaults():
     args = problem()
     tensors = {name: torch.from_numpy(array) for name, array in args.items()}
@@ -184,6 +194,7 @@ def test_tensors_give_tensors_whatever_torchs_defaults():
     assert_close(dense, torch_grad(**args))
 
 
+@on_both
 def test_threads_at_once_get_their_own_results():
     problems = [problem(10 + seed % 23, seed=seed) for seed in range(200)]
     with ThreadPoolExecutor(4) as pool:
@@ -225,10 +236,11 @@ HUGE = np.broadcast_to(np.float32(0), (2**40, DIM))
         ("context", np.zeros((7, 4)), ValueError, r"context has shape \(7, 4\)"),
         ("context", [[1.0], [1.0, 2.0]], ValueError, "context can't be read"),
         ("sparse", "no", TypeError, "sparse is 'no'"),
-        ("backend", "xla", ValueError, "not available"),
+        ("backend", "jax", ValueError, "backend is 'jax'"),
         ("threads", 0, ValueError, "threads is 0"),
     ],
 )
+@on_both
 def test_bad_input_is_refused_by_name(name, value, error, message):
     with pytest.raises(hotloop.HotloopError, match=message) as caught:
         hotloop.embedding_grad(**problem(2) | {name: value})

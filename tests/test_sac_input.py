@@ -55,6 +55,8 @@ def agent():
         ("dtype", "float16"),
         ("dtype", None),
         ("backend", "cuda"),
+        ("device", "cuda:-1"),
+        ("tf32", "yes"),
         ("threads", 0),
     ],
     ids=lambda x: str(x)[:16],
@@ -62,11 +64,6 @@ def agent():
 def test_a_bad_option_is_refused_by_name(name, value):
     with pytest.raises(REFUSED, match=name):
         hotloop.SAC(**{"obs_dim": 3, "action_dim": 1, name: value})
-
-
-def test_xla_is_said_to_be_unavailable():
-    with pytest.raises(hotloop.InputError, match="not available"):
-        new_agent(backend="xla")
 
 
 @pytest.mark.parametrize(("name", "value"), [("lr", np.nan), ("gamma", 2), ("tau", "small")])

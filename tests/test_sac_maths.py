@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 import hotloop
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import Options
+from support.backends import on_both
 from support.sac_data import ACT, BATCH, CAPACITY, OBS, filled_agent, new_agent, transitions
 from support.sac_reference import Reference, splitmix64
 
@@ -104,6 +105,7 @@ def test_float32_gradients_stay_accurate_as_actions_saturate(mean):
     assert_same_gradients(agent, reference_for(agent), data, noise, 1e-5)
 
 
+@on_both
 def test_no_gradient_passes_a_clamped_log_std():
     agent = new_agent()
     agent.load_state_dict(agent.state_dict() | {"actor.log_std.bias": [-30.0, 10.0]})
@@ -126,6 +128,7 @@ def test_float32_updates_on_a_wrapped_buffer_match_torch(name):
     assert_same_run(agent, reference_for(agent, **OPTIONS[name]), kept, 20, 1e-5)
 
 
+@on_both
 def test_settings_change_between_calls_without_compiling():
     agent, data = filled_agent(dtype="float64"), transitions(50)
     reference = reference_for(agent)

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import hotloop
 from hotloop._sac.replay import Replay
+from support.backends import on_both
 from support.sac_data import ACT, BATCH, OBS, filled_agent, new_agent, transitions, whole_state
 
 pytestmark = pytest.mark.host_independent
@@ -69,6 +70,7 @@ class Environments:
 
 
 @pytest.mark.parametrize("seed", range(30))
+@on_both
 def test_n_step_returns_follow_each_episode_around_the_ring(seed):
     random, agent, history = np.random.default_rng(seed), constant_critic_agent(), []
     count = random.choice([1, 2, 5, RING - 1, RING, RING + 7])
@@ -95,6 +97,7 @@ def test_time_limit_still_bootstraps():
 
 @pytest.mark.parametrize("n_steps", [1, 3])
 @pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist, torch.from_numpy])
+@on_both
 def test_one_at_a_time_stores_the_same_as_a_batch(n_steps, convert):
     agent = new_agent(n_steps=n_steps)
     for step in zip(*map(convert, transitions(150).values()), strict=True):
@@ -102,6 +105,7 @@ def test_one_at_a_time_stores_the_same_as_a_batch(n_steps, convert):
     assert whole_state(agent) == whole_state(filled_agent(150, n_steps=n_steps))
 
 
+@on_both
 def test_indices_count_from_the_oldest_transition():
     wrapped, plain = filled_agent(100), new_agent()
     plain.add(**{name: x[-wrapped.stored :] for name, x in transitions(100).items()})
@@ -110,6 +114,7 @@ def test_indices_count_from_the_oldest_transition():
     assert_array_equal(ours["critic_loss"], expected["critic_loss"])
 
 
+@on_both
 def test_the_buffer_keeps_copies():
     agent = new_agent()
     data = {name: torch.tensor(x).float() for name, x in transitions(50).items()}
@@ -133,6 +138,7 @@ def test_memory_is_within_a_tenth_of_the_raw_data():
 
 
 @pytest.mark.parametrize("method", ["_write", "_write_one"])
+@on_both
 def test_an_interrupted_add_is_finished(monkeypatch, method):
     data = {name: x[0] if method == "_write_one" else x for name, x in transitions(30, 1).items()}
     agent, expected, write = (

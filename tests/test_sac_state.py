@@ -17,22 +17,24 @@ from safetensors.numpy import load_file
 
 import hotloop
 from hotloop import _checkpoint
-from support.sac_data import ACT, BATCH, OBS, filled_agent, new_agent, transitions, whole_state
+from support.backends import on_both
+from support.sac_data import (
+    ACT,
+    BATCH,
+    BUSY,
+    OBS,
+    filled_agent,
+    new_agent,
+    transitions,
+    whole_state,
+)
 
-BUSY = {
-    "n_critics": 3,
-    "target_critics": 2,
-    "dropout": 0.1,
-    "layer_norm": True,
-    "policy_delay": 4,
-    "target_update_interval": 3,
-    "n_steps": 3,
-}
 DATA = Path(__file__).parent / "data"
 
 
 @pytest.mark.parametrize("options", [{}, BUSY], ids=["defaults", "busy"])
 @pytest.mark.parametrize("parts", [(1, 9, 20), (256, 0, 257, 1)])
+@on_both
 def test_splitting_a_run_changes_no_bit(options, parts):
     whole, split = filled_agent(**options), filled_agent(**options)
     expected, pieces = whole.update(sum(parts)), [split.update(steps) for steps in parts]
@@ -52,6 +54,7 @@ def test_the_thread_count_changes_no_bit(options):
     assert states[0] == states[1] == states[2]
 
 
+@on_both
 def test_seeds_differ_in_weights_batches_and_actions():
     first, second = filled_agent(seed=0), filled_agent(seed=1)
     assert (first.state_dict()["actor.mu.bias"] != second.state_dict()["actor.mu.bias"]).all()
@@ -60,6 +63,7 @@ def test_seeds_differ_in_weights_batches_and_actions():
     assert first.update(1)["critic_loss"] != second.update(1)["critic_loss"]
 
 
+@on_both
 def test_acting_never_changes_updates():
     quiet, acting = filled_agent(), filled_agent()
     for _ in range(5):
@@ -67,6 +71,7 @@ def test_acting_never_changes_updates():
         assert quiet.update(1) == acting.update(1)
 
 
+@on_both
 def test_grad_and_state_dict_change_nothing():
     agent = filled_agent(**BUSY)
     before = whole_state(agent)
@@ -78,6 +83,7 @@ def test_grad_and_state_dict_change_nothing():
     assert whole_state(agent) == before
 
 
+@on_both
 def test_later_calls_leave_earlier_results_alone():
     agent = filled_agent()
     results = [agent.act(np.ones(OBS)), agent.update(1)["critic_loss"]]
@@ -86,6 +92,7 @@ def test_later_calls_leave_earlier_results_alone():
     assert all(map(np.array_equal, results, expected))
 
 
+@on_both
 def test_results_come_in_the_callers_kind():
     agent, data = filled_agent(), {name: torch.tensor(x) for name, x in transitions(4).items()}
     losses, grads = agent.grad(data, torch.ones(2, 4, ACT))
@@ -109,6 +116,7 @@ COPIERS = {
 
 @pytest.mark.parametrize("how", COPIERS)
 @pytest.mark.parametrize("count", [40, 100], ids=["filling", "wrapped"])
+@on_both
 def test_a_copy_continues_bit_for_bit(how, count, tmp_path):
     steps = list(zip(*transitions(count + 30).values(), strict=True))
     agent = new_agent(seed=3, **BUSY)
@@ -128,6 +136,7 @@ def test_a_copy_continues_bit_for_bit(how, count, tmp_path):
     assert go_on(agent) == go_on(other)
 
 
+@on_both
 def test_a_checkpoint_can_leave_out_the_buffer(tmp_path):
     agent = filled_agent()
     agent.update(3)
@@ -143,6 +152,7 @@ def test_options_make_an_agent_like_this_one():
     assert whole_state(hotloop.SAC(**agent.options)) == whole_state(agent)
 
 
+@on_both
 def test_a_checkpoint_of_the_first_format_still_opens_and_trains():
     path = DATA / "sac-v1.safetensors"
     agent, saved = hotloop.SAC.load(path), load_file(path)
@@ -194,6 +204,7 @@ def test_cut_and_foreign_files_are_refused(tmp_path):
             hotloop.SAC.load(tmp_path / name)
 
 
+@on_both
 def test_divergence_names_the_step_and_keeps_the_steps_before():
     agent, expected = filled_agent(), filled_agent()
     for each in (agent, expected):
@@ -207,6 +218,7 @@ def test_divergence_names_the_step_and_keeps_the_steps_before():
 
 
 @pytest.mark.parametrize("rate", ["lr", "actor_lr", "critic_lr", "alpha_lr"])
+@on_both
 def test_a_huge_learning_rate_leaves_finite_weights(rate):
     agent = filled_agent(target_entropy=100, **{rate: 1e30})
     with pytest.raises(hotloop.DivergenceError):
@@ -214,6 +226,7 @@ def test_a_huge_learning_rate_leaves_finite_weights(rate):
     assert all(np.isfinite(x).all() for x in agent.__getstate__()["arrays"].values())
 
 
+@on_both
 def test_ctrl_c_stops_between_two_updates():
     agent, expected = filled_agent(), filled_agent()
     agent.update(1)
@@ -235,6 +248,7 @@ def test_ctrl_c_stops_between_two_updates():
     assert whole_state(agent) == whole_state(expected)
 
 
+@on_both
 def test_threads_that_share_an_agent_take_turns():
     agent, expected = filled_agent(), filled_agent()
 

@@ -12,6 +12,7 @@ module HotLoopTests
 
     include("support.jl")
     include("random_graph.jl")
+    include("random_loop.jl")
 
     const TOPICS = [
         "operations",

@@ -7,7 +7,7 @@ It reads them by `np.asarray` or an index, and writes them by assigning to an in
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +20,22 @@ from hotloop._settings import check_backend
 
 Stored: TypeAlias = Any
 """A NumPy array, or a `Resident` one on an XLA device."""
+
+
+class Placement(NamedTuple):
+    """The `backend` and `device` arguments of a model."""
+
+    backend: str = "auto"
+    device: str | None = None
+
+    def unless(self, backend: str) -> Placement:
+        """These, unless a model names a back end of its own."""
+        if backend == "auto":
+            return self
+        return Placement(backend, None if backend == "native" else self.device)
+
+
+ANYWHERE = Placement()
 
 
 class Call(Protocol):

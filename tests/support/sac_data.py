@@ -5,6 +5,15 @@ import numpy as np
 import hotloop
 
 OBS, ACT, BATCH, CAPACITY = 5, 2, 12, 64
+BUSY = {
+    "n_critics": 3,
+    "target_critics": 2,
+    "dropout": 0.1,
+    "layer_norm": True,
+    "policy_delay": 4,
+    "target_update_interval": 3,
+    "n_steps": 3,
+}
 
 
 def new_agent(**options):

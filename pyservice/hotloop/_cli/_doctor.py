@@ -9,15 +9,16 @@ import numpy as np
 
 import hotloop
 
-from .. import _bridge, _host, _toolchain
+from .. import _backend, _bridge, _host, _toolchain
 from .._errors import SetupError
+from . import _placement
 
-_PACKAGES = ("numpy", "juliacall", "torch", "jax", "stable-baselines3")
+_PACKAGES = ("numpy", "juliacall", "torch", "jax", "jaxlib", "stable-baselines3")
 _TOLERANCE = 1e-5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """There are no options."""
+    _placement.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,7 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
     _show("host", f"{host.name}, because {host.reason}")
     facts = _bridge.info().items()
     _show("engine", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts))
-    _show("self-check", f"ok: a gradient is within {_gradient_error():.0e} of NumPy's")
+    placement = _placement.read(arguments)
+    backend = _backend.select(*placement)
+    _show("back end", f"{backend.name} on {backend.device or 'its default device'}")
+    _show("self-check", f"ok: a gradient is within {_gradient_error(placement):.0e} of NumPy's")
     return 0
 
 
@@ -49,13 +53,15 @@ def _version(distribution: str) -> str:
         return "(not installed)"
 
 
-def _gradient_error() -> float:
+def _gradient_error(placement: _backend.Placement) -> float:
     """Compare `embedding_grad` with its closed form, on ids that repeat."""
     random = np.random.default_rng(0)
     center, context = random.standard_normal((2, 20, 8), dtype=np.float32)
     center_ids, context_ids = random.integers(20, size=(2, 64))
     labels = random.integers(2, size=64).astype(np.float32)
-    found = hotloop.embedding_grad(center, context, center_ids, context_ids, labels)
+    found = hotloop.embedding_grad(
+        center, context, center_ids, context_ids, labels, **placement._asdict()
+    )
 
     u, v = center[center_ids].astype(np.float64), context[context_ids].astype(np.float64)
     logits = (u * v).sum(-1)

@@ -8,9 +8,10 @@ import socket
 import sys
 from pathlib import Path
 
-from .. import _host
+from .. import _backend, _host
 from .._errors import HotloopError, InputError
 from .._service.settings import Limits, Settings
+from . import _placement
 
 
 def _positive(text: str) -> int:
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-unauthenticated", action="store_true", help="serve a network with no token")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a name that clients use")
+    _placement.configure(parser)
     limits = parser.add_argument_group("limits")
     for name, default in dataclasses.asdict(Limits()).items():
         option, text = "--" + name.replace("_", "-"), f"{default:,} by default"
@@ -69,7 +71,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     token = os.environ.get("HOTLOOP_TOKEN", "").strip() or None
     limits = Limits(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Limits)})
-    settings = Settings(arguments.state_dir, token, (arguments.host, *arguments.allow_host), limits)
+    placement, hosts = _placement.read(arguments), (arguments.host, *arguments.allow_host)
+    _backend.select(*placement)  # a missing GPU ends the command here
+    settings = Settings(arguments.state_dir, token, hosts, limits, placement)
     anywhere = token is not None or arguments.allow_unauthenticated
     with _listen(arguments.host, arguments.port, anywhere=anywhere) as listener:
         models = LocalModels(settings)

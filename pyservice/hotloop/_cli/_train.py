@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import HotloopError, SetupError
 from .._train.settings import Settings, flag, read_record
+from . import _placement
 
 _RUN_OPTIONS: dict[str, tuple[type, str]] = {
     "steps": (int, "environment steps in all, those before a resumption included"),
@@ -50,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, (kind, text) in _RUN_OPTIONS.items():
         described = f"{text} (default: {getattr(Settings, name):g})"
         parser.add_argument(flag(name), type=kind, metavar="N", help=described)
+    _placement.configure(parser)
     agent = parser.add_argument_group("the agent", "Defaults are those of hotloop.SAC.")
     for name, details in _AGENT_OPTIONS.items():
         agent.add_argument(flag(name), **details)
@@ -81,7 +83,7 @@ def _train(arguments: argparse.Namespace, folder: Path) -> int:
     else:
         settings, progress = Settings(arguments.env_id, **options, agent=agent), None
 
-    with Run(folder, settings, progress) as training:
+    with Run(folder, settings, progress, _placement.read(arguments)) as training:
         finished = training.train(quiet=arguments.quiet)
     steps, seconds = training.progress.steps, training.progress.seconds
     if not finished:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._arrays import Array
-from hotloop._backend import on_host
+from hotloop._backend import Stored, on_host
 from hotloop._embedding._model import Embedding
 
 
@@ -21,6 +21,11 @@ def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> Embeddin
     model._place(options.get("backend", "auto"), options.get("device"))
     model._restore(options, arrays, options.get("threads"))
     return model
+
+
+def tables(model: Embedding) -> tuple[Stored, Stored]:
+    """`center` and `context` where they are, which `embedding_grad` reads in place."""
+    return model._state["center"], model._state["context"]
 
 
 def after_train(model: Embedding, center_ids: Array, context_ids: Array) -> dict[str, Array]:

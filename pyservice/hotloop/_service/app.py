@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hotloop import _bridge
+from hotloop import _backend, _bridge
 from hotloop._service import http, openapi, wire
 from hotloop._service.local import LocalModels
 from hotloop._service.messages import Call, Models, Refusal, Reply
@@ -56,7 +56,10 @@ def _choose(methods: dict[str, Route], method: str) -> Route:
 class _Service:
     def __init__(self, settings: Settings, models: Models) -> None:
         self._settings, self._models = settings, models
-        self._stateless, self._bodies = Stateless(settings.limits), http.Bodies(settings.limits)
+        self._stateless = Stateless(settings.limits, settings.placement)
+        self._bodies = http.Bodies(settings.limits)
+        backend = _backend.select(*settings.placement)
+        self._where = {"backend": backend.name, "device": backend.device or "default"}
         self._metrics = Metrics()
         self._unready: Reply | None = Refusal(503, "unavailable", "Julia is starting.").reply
         self._versions = {
@@ -64,6 +67,8 @@ class _Service:
             "python": platform.python_version(),
             "numpy": np.__version__,
         }
+        if backend.name == "xla":
+            self._versions["jaxlib"] = importlib.metadata.version("jaxlib")
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -141,7 +146,7 @@ class _Service:
                 return wire.encode({"models": await self._models.names()})
             case "info":
                 limits = dataclasses.asdict(self._settings.limits)
-                return wire.encode({"versions": self._versions, "device": "cpu", "limits": limits})
+                return wire.encode({"versions": self._versions, **self._where, "limits": limits})
         gauges = {
             "hotloop_models": len(await self._models.names()),
             "hotloop_buffered_bytes": self._bodies.held,

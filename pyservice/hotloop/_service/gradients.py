@@ -11,6 +11,7 @@ import numpy as np
 
 from hotloop import SAC, embedding_grad
 from hotloop._arrays import Array, padded_size, require_finite
+from hotloop._backend import Placement, Stored
 from hotloop._errors import DivergenceError, InputError
 from hotloop._sac.learner import working_bytes
 from hotloop._sac.options import Options
@@ -34,22 +35,29 @@ def sac_options(arguments: Mapping[str, Any], limits: Limits) -> Options:
     return options
 
 
-def require_pairs(pairs: int, table: Array, limits: Limits) -> None:
+def require_pairs(pairs: int, table: Stored, limits: Limits) -> None:
     """The engine keeps a few sets of the rows that a batch gathers."""
     size = 8 * padded_size(pairs) * table.shape[-1] * max(4, table.itemsize)
     limits.require("max_model_bytes", size, "center_ids", "Split the batch.")
 
 
 def of_embedding(
-    center: Array, context: Array, body: schemas.PairsGrad, limits: Limits
+    center: Stored, context: Stored, body: schemas.PairsGrad, limits: Limits, placement: Placement
 ) -> dict[str, Any]:
     if center.ndim == 2:
         require_pairs(body.center_ids.size, center, limits)
     pairs = body.center_ids, body.context_ids, body.labels
-    loss, *grads = embedding_grad(center, context, *pairs, sparse=body.sparse)
+    loss, *grads = embedding_grad(
+        center,
+        context,
+        *pairs,
+        sparse=body.sparse,
+        backend=placement.backend,
+        device=placement.device,
+    )
     if not np.isfinite(loss):
-        require_finite("center", center)
-        require_finite("context", context)
+        require_finite("center", np.asarray(center))
+        require_finite("context", np.asarray(context))
         raise DivergenceError("The loss overflowed. Scale center and context down.")
     if body.sparse:
         grads = [{"ids": ids, "rows": rows} for ids, rows in grads]
@@ -85,24 +93,24 @@ def _architecture(params: Mapping[str, Array]) -> dict[str, Any]:
     }
 
 
-def handle(call: Call, limits: Limits) -> Reply:
+def handle(call: Call, limits: Limits, placement: Placement) -> Reply:
     """Answer "embedding_grad" or "sac_grad". Any number of threads may call this."""
     fields = wire.decode(call, limits)
     if call.operation == "embedding_grad":
         given = wire.check(schemas.EmbeddingGrad, fields)
-        result = of_embedding(given.center, given.context, given, limits)
+        result = of_embedding(given.center, given.context, given, limits, placement)
     else:
-        result = _of_params(wire.check(schemas.SacGrad, fields), limits)
+        result = _of_params(wire.check(schemas.SacGrad, fields), limits, placement)
     if call.accept == JSON:
         wire.require_short(result, limits)
     return wire.encode(result, call.accept)
 
 
-def _of_params(body: schemas.SacGrad, limits: Limits) -> dict[str, Any]:
+def _of_params(body: schemas.SacGrad, limits: Limits, placement: Placement) -> dict[str, Any]:
     arguments = _architecture(body.params) | vars(body.options)
     arguments |= {"batch_size": 1, "buffer_size": 1}
     options = sac_options(arguments, limits)
     limits.require("max_model_bytes", working_bytes(options, 1), "params", "Use smaller networks.")
-    agent = SAC(**arguments)
+    agent = SAC(**arguments, **placement._asdict())
     agent.load_state_dict(body.params)
     return of_sac(agent, options, body, limits)

@@ -13,6 +13,7 @@ import numpy as np
 
 from hotloop import SAC, Embedding
 from hotloop._arrays import Array, as_floats, require_finite
+from hotloop._backend import Placement
 from hotloop._embedding import _changes as table_changes
 from hotloop._embedding._options import SLOTS, check_options
 from hotloop._errors import InputError
@@ -48,8 +49,14 @@ class Agent:
         buffer = options.buffer_size * options.row_width * np.dtype(options.dtype).itemsize
         return buffer + working_bytes(options, options.batch_size)
 
-    def __init__(self, arguments: Fields, limits: Limits, saved: Saved | None = None) -> None:
-        self._agent = SAC(**arguments) if saved is None else agent_changes.restore(*saved)
+    def __init__(
+        self, arguments: Fields, limits: Limits, placement: Placement, saved: Saved | None = None
+    ) -> None:
+        where = placement.unless(arguments["backend"])._asdict()
+        if saved is None:
+            self._agent = SAC(**{**arguments, **where})
+        else:
+            self._agent = agent_changes.restore({**saved.options, **where}, saved.arrays)
         self._limits, self._arguments = limits, arguments
         self.changed: Callable[[], dict[str, Array]] | None = None
 
@@ -114,8 +121,15 @@ class Tables:
         arrays = 2 * (1 + len(SLOTS[options.optimizer]))
         return arrays * options.vocab * options.dim * np.dtype(options.dtype).itemsize
 
-    def __init__(self, arguments: Fields, limits: Limits, saved: Saved | None = None) -> None:
-        self._model = Embedding(**arguments) if saved is None else table_changes.restore(*saved)
+    def __init__(
+        self, arguments: Fields, limits: Limits, placement: Placement, saved: Saved | None = None
+    ) -> None:
+        self._placement = placement.unless(arguments["backend"])
+        where = self._placement._asdict()
+        if saved is None:
+            self._model = Embedding(**{**arguments, **where})
+        else:
+            self._model = table_changes.restore({**saved.options, **where}, saved.arrays)
         self._limits, self._arguments = limits, arguments
         self.changed: Callable[[], dict[str, Array]] | None = None
 
@@ -134,15 +148,16 @@ class Tables:
         if body.center_ids.ndim == 2:
             steps, batch = body.center_ids.shape
             self._limits.require("max_steps", steps, "center_ids", "Send several requests.")
-            gradients.require_pairs(batch, model.center, self._limits)
+            gradients.require_pairs(batch, table_changes.tables(model)[0], self._limits)
         self.changed = lambda: table_changes.after_train(model, body.center_ids, body.context_ids)
         return {"loss": model.train(**vars(body))}
 
     def grad(self, fields: Fields) -> Result:
-        body, model = check(schemas.PairsGrad, fields), self._model
+        body = check(schemas.PairsGrad, fields)
+        center, context = table_changes.tables(self._model)
         if not body.sparse:
-            self._limits.require("max_body_bytes", 2 * model.center.nbytes, "sparse", "Set it.")
-        return gradients.of_embedding(model.center, model.context, body, self._limits)
+            self._limits.require("max_body_bytes", 2 * center.nbytes, "sparse", "Set it.")
+        return gradients.of_embedding(center, context, body, self._limits, self._placement)
 
     def get_state(self, fields: Fields) -> Result:
         return self._tables()

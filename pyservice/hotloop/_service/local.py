@@ -55,6 +55,7 @@ class LocalModels:
 
     def __init__(self, settings: Settings) -> None:
         self._limits, self._root = settings.limits, settings.state_dir
+        self._placement = settings.placement
         self._seats: dict[str, _Seat] = {}
         self._lock: BinaryIO | None = None
         self._creating = asyncio.Lock()
@@ -89,7 +90,7 @@ class LocalModels:
         return None if self._root is None else self._root / "models" / name
 
     def _seat(self, name: str) -> _Seat:
-        owner = Owner(name, self._folder(name), self._limits)
+        owner = Owner(name, self._folder(name), self._limits, self._placement)
         return self._seats.setdefault(name, _Seat(owner, self._limits.max_queue))
 
     async def call(self, name: str, call: Call) -> Reply:

@@ -6,6 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from hotloop._backend import ANYWHERE, Placement
 from hotloop._errors import DivergenceError, InputError, InputTypeError
 from hotloop._service import schemas, wire
 from hotloop._service.journal import Journal, Record
@@ -21,8 +22,10 @@ class Owner:
     `size` is the model's bytes, or 0 if there is none. With no folder, nothing is stored.
     """
 
-    def __init__(self, name: str, folder: Path | None, limits: Limits) -> None:
-        self._name, self._limits = name, limits
+    def __init__(
+        self, name: str, folder: Path | None, limits: Limits, placement: Placement = ANYWHERE
+    ) -> None:
+        self._name, self._limits, self._placement = name, limits, placement
         self._journal = None if folder is None else Journal(folder)
         self._recover()
 
@@ -35,7 +38,9 @@ class Owner:
                 self._model.apply(arrays)
             elif identity := note.get("model"):
                 saved, self._identity = Saved(note["options"], arrays), identity
-                self._model = KINDS[identity["kind"]](identity["arguments"], self._limits, saved)
+                self._model = KINDS[identity["kind"]](
+                    identity["arguments"], self._limits, self._placement, saved
+                )
             self._receipts.add([Receipt(*fields) for fields in note["receipts"]])
         self.size: int = self._identity.get("bytes", 0)
         self._stale = False
@@ -147,7 +152,7 @@ class Owner:
                 f"or max_total_bytes ({limits.max_total_bytes:,}). Delete a model."
             )
             raise Refusal(422, "limit", message, "name")
-        self._model = KINDS[kind](arguments, limits)
+        self._model = KINDS[kind](arguments, limits, self._placement)
         self._identity = {"kind": kind, "arguments": arguments, "bytes": size}
         return self._replace(call, self._describe(self._model, 201))
 

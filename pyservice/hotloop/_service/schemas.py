@@ -102,6 +102,8 @@ def _constructor(kind: str, model: Any) -> type[Strict]:
     listed: dict[Any, Any] = {Sequence[int]: list[int], Sequence[int] | None: list[int] | None}
     fields: dict[str, Any] = {"kind": (Literal[kind], ...)}
     for name, parameter in inspect.signature(model).parameters.items():
+        if name == "device":  # the server's to choose
+            continue
         default = ... if parameter.default is parameter.empty else parameter.default
         default = list(default) if isinstance(default, tuple) else default
         fields[name] = (listed.get(hints[name], hints[name]), default)
@@ -165,6 +167,7 @@ class Status(Strict):
 
 class Info(Strict):
     versions: dict[str, str]
+    backend: str
     device: str
     limits: dict[str, int]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hotloop._backend import ANYWHERE, Placement
 from hotloop._memory import machine_bytes
 from hotloop._service.messages import Refusal
 
@@ -40,3 +41,4 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     """Names for `Host` besides localhost and IP addresses. With a token, any is accepted."""
     limits: Limits = field(default_factory=Limits)
+    placement: Placement = ANYWHERE

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from hotloop import embedding_grad
+from hotloop._backend import Placement
 from hotloop._bridge import compile_program
 from hotloop._service import gradients, tensors
 from hotloop._service.messages import BINARY, Call, Refusal, Reply
@@ -71,15 +72,16 @@ class Quick:
 class Stateless:
     """Runs the routes that keep nothing."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._handle = functools.partial(gradients.handle, limits=limits)
+    def __init__(self, limits: Limits, placement: Placement) -> None:
+        self._handle = functools.partial(gradients.handle, limits=limits, placement=placement)
+        self._gradient = functools.partial(embedding_grad, **placement._asdict())
         self._queue, self._quick = Queue(limits.max_queue), Quick()
         self._threads = ThreadPoolExecutor(min(16, max(4, os.cpu_count() or 1)), "hotloop-grad")
 
     async def warm_up(self) -> None:
         """Start Julia, and compile and run a first program."""
         arguments = [[0.0]], [[0.0]], [0], [0], [1]
-        await asyncio.wrap_future(self._threads.submit(embedding_grad, *arguments))
+        await asyncio.wrap_future(self._threads.submit(self._gradient, *arguments))
 
     async def call(self, call: Call) -> Reply:
         if (shape := Quick.shape(call)) in self._quick:

@@ -12,11 +12,13 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from hotloop import SAC
+from hotloop._backend import ANYWHERE, Placement
 from hotloop._collector import Collector
 from hotloop._errors import DivergenceError, InputError
 from hotloop._train.log import Log
@@ -62,7 +64,13 @@ def _claimed(folder: Path) -> Iterator[None]:
 class Run(contextlib.ExitStack):
     """A run in `folder`, new or resumed from `progress`. Use it in a `with` block."""
 
-    def __init__(self, folder: Path, settings: Settings, progress: Progress | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        progress: Progress | None,
+        placement: Placement = ANYWHERE,
+    ) -> None:
         super().__init__()
         self.folder, self.settings, self.progress = folder, settings, progress or Progress()
         with contextlib.ExitStack() as stack:
@@ -72,7 +80,8 @@ class Run(contextlib.ExitStack):
                     f"{folder} already holds a run. Continue it with --resume, or choose another "
                     "folder with -o."
                 )
-            self.agent = SAC.load(folder / AGENT) if progress else self._new_agent()
+            where = placement._asdict()
+            self.agent = SAC.load(folder / AGENT, **where) if progress else self._new_agent(where)
             stack.enter_context(_claimed(folder))
             envs = stack.enter_context(
                 contextlib.closing(make_envs(settings.env_id, settings.envs))
@@ -85,10 +94,10 @@ class Run(contextlib.ExitStack):
         self._returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._metrics = dict.fromkeys(_METRICS, math.nan)
 
-    def _new_agent(self) -> SAC:
+    def _new_agent(self, where: dict[str, Any]) -> SAC:
         spaces = (self._env.observation_space, self._env.action_space)
         obs_dim, action_dim = (math.prod(space.shape or ()) for space in spaces)
-        return SAC(obs_dim, action_dim, seed=self.settings.seed, **self.settings.agent)
+        return SAC(obs_dim, action_dim, seed=self.settings.seed, **self.settings.agent, **where)
 
     def train(self, *, quiet: bool) -> bool:
         """Train, then save. Returns whether the run reached its last step."""

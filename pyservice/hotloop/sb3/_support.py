@@ -46,7 +46,7 @@ def _name(kind: Any) -> str:
 def cpu_device(device: torch.device | str) -> str:
     """`"auto"` means the CPU here, where the engine runs."""
     if device != "auto" and get_device(device).type != "cpu":
-        refuse(f"device={str(device)!r}", "it trains on the CPU")
+        refuse(f"device={str(device)!r}", "it trains on the CPU, while hotloop.SAC takes a GPU")
     return "cpu"
 
 

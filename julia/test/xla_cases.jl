@@ -1,0 +1,76 @@
+# julia --project=julia julia/test/xla_cases.jl FILE COUNT
+#
+# Writes programs and what the native engine makes of them, for tests/test_xla_graphs.py.
+module XLACases
+
+    # This code runs once, so compiling it would only cost time.
+    Base.Experimental.@compiler_options compile = min optimize = 0 infer = false
+
+    using HotLoop
+    using HotLoop: Bridge, IR
+    using Random
+    using Test
+
+    include("support.jl")
+    include("random_graph.jl")
+    include("random_loop.jl")
+
+    hex(x) = bytes2hex(reinterpret(UInt8, flat(x)))
+
+    "Run a step, and describe it with each port's array before and after."
+    function case(name, step, state, data, hyper, steps)
+        loop = compile_loop(step, state; data, hyper, threads = 1)
+        ports = Bridge.describe.(loop.program.ports)
+        foreach((port, x) -> port["before"] = hex(x), ports, leaves((state, data, hyper)))
+        result = result_or_failure(() -> run!(loop, state; data, hyper, steps))
+        foreach((port, x) -> port["after"] = hex(x), ports, leaves(state))
+        failed = result isa CheckError
+        if !failed
+            outputs = filter(port -> !haskey(port, "before"), ports)
+            foreach((port, x) -> port["after"] = hex(x), outputs, leaves(result))
+        end
+        return Dict(
+            "name" => name,
+            "text" => IR.atomic_stablehlo(loop.program),
+            "ports" => ports,
+            "checks" => String[check.message for check in loop.program.checks],
+            "steps" => steps,
+            "failure" => failed ? Any[result.step - 1, result.message] : Any[],
+        )
+    end
+
+    function random_case(seed)
+        loop = random_loop(seed, [1, 2, 3, 17])
+        steps = plain_run(loop)[3]
+        data = Any[x[:, :, :, 1:steps] for x in loop.data]
+        return case("random $seed", loop.step, loop.state, data, loop.hyper, steps)
+    end
+
+    "Every operation of the table on one type, with every pair of some awkward values."
+    function operations_case(T)
+        awkward = T === Bool ? [false, true] : T[0, 1, -1, 2, -7, 31, typemin(T), typemax(T)]
+        T <: AbstractFloat && append!(awkward, T[NaN, 0.5, -2.5, 1.0e-3])
+        xs = Any[repeat(awkward; inner = length(awkward)), repeat(awkward; outer = length(awkward))]
+        names = sort!([op for (op, operation) in IR.OPERATIONS if T in operation.types])
+        function step(state, _, xs)
+            results = Tuple(applied(op, xs[1:IR.OPERATIONS[op].arity]) for op in names)
+            extremes = (; highest = maximum(xs[1]), lowest = minimum(xs[1]))
+            return state, last_step(merge(NamedTuple{Tuple(names)}(results), extremes))
+        end
+        return case("operations $T", step, (;), (;), xs, 1)
+    end
+
+    function repeated_ids_case()
+        ids = Any[rand(Xoshiro(n), -40:40, n) for n in (7, IR.MOST_IDS_COMPARED + 1)]
+        step(state, _, ids) = state, last_step(map(first_position, ids))
+        return case("repeated ids", step, (;), (;), ids, 1)
+    end
+
+    function main(file, count)
+        cases = Any[operations_case.(IR.ALL_TYPES); repeated_ids_case(); random_case.(1:count)]
+        open(io -> Bridge.TOML.print(io, Dict("cases" => cases)), file, "w")
+    end
+
+end
+
+XLACases.main(ARGS[1], parse(Int, ARGS[2]))
