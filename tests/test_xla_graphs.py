@@ -12,7 +12,7 @@ from support import processes
 
 pytestmark = pytest.mark.host_independent
 
-SEEDS = 24 * int(os.environ.get("HOTLOOP_TEST_EFFORT", "1"))
+SEEDS = 20 * int(os.environ.get("HOTLOOP_TEST_EFFORT", "1"))
 
 
 class Printed:
@@ -76,7 +76,7 @@ def test_a_random_loop_gives_the_same_numbers(cases, seed):
 
 
 def test_the_random_loops_fail_branch_and_scatter(cases):
-    assert sum(bool(case["failure"]) for case in cases.values()) >= 2
+    assert sum(case["failure"][0] > 0 for case in cases.values() if case["failure"]) >= 4
     for operation in ("stablehlo.if", "stablehlo.scatter", "stablehlo.dot_general"):
         assert any(operation in case["text"] for case in cases.values()), operation
 

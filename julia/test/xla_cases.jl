@@ -39,11 +39,17 @@ module XLACases
         )
     end
 
+    "A random loop. With an even seed, one more check stops it on its last step."
     function random_case(seed)
         loop = random_loop(seed, [1, 2, 3, 17])
         steps = plain_run(loop)[3]
         data = Any[x[:, :, :, 1:steps] for x in loop.data]
-        return case("random $seed", loop.step, loop.state, data, loop.hyper, steps)
+        goes_on = [isodd(seed) || t < steps for t in 1:steps]
+        function step(state, (batch, allowed), hyper)
+            check(allowed, "stopped")
+            return loop.step(state, batch, hyper)
+        end
+        return case("random $seed", step, loop.state, (data, goes_on), loop.hyper, steps)
     end
 
     "Every operation of the table on one type, with every pair of some awkward values."

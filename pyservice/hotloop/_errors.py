@@ -5,7 +5,7 @@ HotloopError
 │   └── CheckpointError   a file is cut, foreign or of a newer format
 ├── InputTypeError    also a TypeError: an argument is of a wrong kind
 ├── DivergenceError   training met a value that is not finite, and stopped
-└── SetupError        Julia or Enzyme could not be found, installed or started
+└── SetupError        Julia, Enzyme, jaxlib or a GPU could not be found, installed or started
 """
 
 
@@ -30,4 +30,4 @@ class DivergenceError(HotloopError):
 
 
 class SetupError(HotloopError):
-    """Julia or Enzyme could not be found, installed or started."""
+    """Julia, Enzyme, jaxlib or a GPU could not be found, installed or started."""

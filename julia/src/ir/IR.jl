@@ -19,6 +19,7 @@ include("program.jl")
 include("print.jl")
 include("first_position.jl")
 include("branches.jl")
+include("norms.jl")
 include("atomic.jl")
 include("parse.jl")
 

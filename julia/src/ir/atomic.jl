@@ -46,7 +46,10 @@ function atomic_stablehlo(program::Program)::String
         port.role === :output && return port.node
         return when(is_last, port.node, constant(graph, port.node.type, 0, port.node.dims))
     end
-    body = Body(Node[Node[port.node for port in inputs]; is_last], Node[results; verdict])
+    body = Body(
+        Node[Node[port.node for port in inputs]; is_last],
+        with_joined_norms(Node[results; verdict]),
+    )
     shapes = Shape[port.dims for port in inputs]
     append!(push!(shapes, Int[]), Shape[port.dims for port in written])
     return print_function(Printer(true), "@main", body, push!(shapes, Int[]))

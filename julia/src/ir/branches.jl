@@ -58,6 +58,7 @@ end
 "Print all that `results` need, in stages. A stage ends with its `when`s, which only later ones read."
 function print_with_branches(p::Printer, results::Vector{Node})::Nothing
     nodes = reachable(results)
+    union!(p.scattered, Node[x.args[1] for x in nodes if x.op in (:scatter, :scatter_add)])
     flags, stages = governing_flags(nodes, results), Dict{Node, Int}()
     is_branch(node::Node) = node.op === :when && !haskey(flags, node)
     for node in nodes

@@ -23,9 +23,18 @@ struct Printer
     count::Base.RefValue{Int}
     "Whether the text is for XLA to run. Enzyme's has only what `parse_stablehlo` reads back."
     runs::Bool
+    "If so, the tables that are scattered into."
+    scattered::Set{Node}
 end
 
-Printer(runs::Bool) = Printer(IOBuffer(), Objective[], Dict{Node, Tensor}(), Ref(0), runs)
+Printer(runs::Bool) = Printer(
+    IOBuffer(),
+    Objective[],
+    Dict{Node, Tensor}(),
+    Ref(0),
+    runs,
+    Set{Node}(),
+)
 
 tensor_type(type::DataType, dims::Shape)::String = string(
     "tensor<",
@@ -171,7 +180,11 @@ function print_indexed(p::Printer, node::Node)::Tensor
             "#stablehlo.scatter<$SCATTER_AXES>}> ({\n  ^bb0(%old: $type, %new: $type):\n" *
             "    $combine : $type\n  })"
     end
-    return emit(p, text, args, node.type, at_rank(node.dims, 2))
+    result = emit(p, text, args, node.type, at_rank(node.dims, 2))
+    (node.op === :gather && node.args[1] in p.scattered) || return result
+    # For a GPU, XLA would fuse this read into another table's scatter, and then copy this table on
+    # every step to keep what it read.
+    return emit(p, "stablehlo.optimization_barrier $(result.name)", result.type, result.dims)
 end
 
 function print_gradient(p::Printer, node::Node)::Tensor

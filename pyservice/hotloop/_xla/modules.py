@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -53,6 +54,15 @@ def _zeros(kind: Type) -> str:
     return f"stablehlo.constant dense<{zero}> : {_text(kind)}"
 
 
+def _reshape(new: str, old: str, before: Type | Port, after: Type | Port) -> str:
+    return f"{new} = stablehlo.reshape {old} : ({_text(before)}) -> {_text(after)}"
+
+
+def _trimmed(port: Port) -> Type:
+    """The shape in which a step computes. In any other, XLA would not update a state in place."""
+    return Type(tuple(itertools.dropwhile(lambda n: n == 1, port.shape)), port.dtype)
+
+
 def _function(parameters: Iterable[str], body: Iterable[str], results: Mapping[str, Type]) -> str:
     types = _listed(map(_text, results.values()))
     head = f"func.func @main({_listed(parameters)}) -> ({types}) {{"
@@ -83,11 +93,11 @@ class _Wrapper:
             f" : ({given}) -> ({gives})"
         )
 
-    def module(self, extra: list[str], body: list[str], values: str, tried: str) -> str:
+    def module(self, extra: list[str], body: list[str], values: list[str], tried: str) -> str:
         """`values` names the results and then the verdict, after `tried` steps."""
         donated = {k: _donated(n) for n, k in enumerate(self.results)}
         parameters = [f"%in{k}: {_text(self.types[k])}{donated.get(k, '')}" for k in self.inputs]
-        verdict, one = f"{values}#{len(self.results)}", "tensor<1xi32>"
+        verdict, one = values[-1], "tensor<1xi32>"
         lines = [
             f"%zero = stablehlo.constant dense<0> : {_INT}",
             f"%one = stablehlo.constant dense<1> : {_INT}",
@@ -99,7 +109,7 @@ class _Wrapper:
             f"%status = stablehlo.concatenate %first, %second, dim = 0 : ({one}, {one})"
             f" -> {_text(STATUS)}",
         ]
-        results = {f"{values}#{n}": self.types[k] for n, k in enumerate(self.results)}
+        results = {values[n]: self.types[k] for n, k in enumerate(self.results)}
         return _function(parameters + extra, lines, results | {"%status": STATUS}) + self.step
 
 
@@ -110,13 +120,13 @@ def once(ports: Mapping[str, Port], step: str) -> str:
         f"%last = stablehlo.constant dense<true> : {_FLAG}",
         wrapper.call([f"%in{k}" for k in wrapper.inputs]),
     ]
-    return wrapper.module([], body, "%new", "%one")
+    return wrapper.module([], body, [f"%new#{n}" for n in range(len(wrapper.results) + 1)], "%one")
 
 
 def loop(ports: Mapping[str, Port], step: str, capacity: int) -> str:
     """One `while` of up to `capacity` steps. It takes the inputs and then the number of steps."""
     wrapper = _Wrapper(ports, step, capacity)
-    before, body, arguments, carried, initial = [], [], [], [], []
+    before, body, after, arguments, carried, initial, kinds = [], [], [], [], [], [], []
 
     def row(k: int) -> tuple[Type, str, str]:
         """The type of one step's slice of port `k`, and its start with their types."""
@@ -126,31 +136,40 @@ def loop(ports: Mapping[str, Port], step: str, capacity: int) -> str:
 
     for k in wrapper.inputs:
         port = wrapper.ports[k]
-        arguments.append({"state": f"%old{k}", "hyper": f"%in{k}", "data": f"%now{k}"}[port.role])
-        if port.role == "data":
+        arguments.append(f"%in{k}" if port.role == "hyper" else f"%now{k}")
+        if port.role == "state":
+            body.append(_reshape(f"%now{k}", f"%old{k}", _trimmed(port), port))
+        elif port.role == "data":
             one, start, ints = row(k)
             body += [
                 f"%row{k} = stablehlo.dynamic_slice %in{k}, {start}, sizes = [{_listed(one.shape)}]"
                 f" : ({_text(wrapper.types[k])}, {ints}) -> {_text(one)}",
-                f"%now{k} = stablehlo.reshape %row{k} : ({_text(one)}) -> {_text(port)}",
+                _reshape(f"%now{k}", f"%row{k}", one, port),
             ]
     body.append(wrapper.call(arguments))
     for n, k in enumerate(wrapper.results):
-        port, whole = wrapper.ports[k], _text(wrapper.types[k])
-        initial.append(f"%old{k} = %in{k}")
-        carried.append(f"%all{k}" if port.role == "output" else f"%new#{n}")
-        if port.role != "state":
-            before.append(f"%in{k} = {_zeros(wrapper.types[k])}")
+        port, whole = wrapper.ports[k], wrapper.types[k]
+        kind = whole if port.role == "output" else _trimmed(port)
+        kinds.append(_text(kind))
+        initial.append(f"%old{k} = %start{k}")
+        carried.append(f"%next{k}")
+        after.append(_reshape(f"%out{k}", f"%end#{n}", kind, whole))
+        if port.role == "state":
+            before.append(_reshape(f"%start{k}", f"%in{k}", whole, kind))
+        else:
+            before.append(f"%start{k} = {_zeros(kind)}")
         if port.role == "output":
             one, start, ints = row(k)
             body += [
-                f"%row{k} = stablehlo.reshape %new#{n} : ({_text(port)}) -> {_text(one)}",
-                f"%all{k} = stablehlo.dynamic_update_slice %old{k}, %row{k}, {start}"
-                f" : ({whole}, {_text(one)}, {ints}) -> {whole}",
+                _reshape(f"%row{k}", f"%new#{n}", port, one),
+                f"%next{k} = stablehlo.dynamic_update_slice %old{k}, %row{k}, {start}"
+                f" : ({_text(whole)}, {_text(one)}, {ints}) -> {_text(whole)}",
             ]
+        else:
+            body.append(_reshape(f"%next{k}", f"%new#{n}", port, kind))
 
     count, compares = len(wrapper.results), f": ({_INT}, {_INT}) -> {_FLAG}"
-    types = _listed([*(_text(wrapper.types[k]) for k in wrapper.results), _INT, _INT])
+    types = _listed([*kinds, _INT, _INT])
     initial += ["%verdict = %zero", "%i = %zero"]
     lines = [
         *before,
@@ -166,8 +185,10 @@ def loop(ports: Mapping[str, Port], step: str, capacity: int) -> str:
         *body,
         f"stablehlo.return {_listed([*carried, f'%new#{count}', '%next'])} : {types}",
         "}",
+        *after,
     ]
-    return wrapper.module([f"%steps: {_INT}"], lines, "%end", f"%end#{count + 1}")
+    values = [*(f"%out{k}" for k in wrapper.results), f"%end#{count}"]
+    return wrapper.module([f"%steps: {_INT}"], lines, values, f"%end#{count + 1}")
 
 
 def copies(kinds: Sequence[Type]) -> str:
