@@ -3,7 +3,7 @@ module Bridge
 
 using Random: randn
 using TOML: TOML
-using ..HotLoop: HotLoopError, differentiate
+using ..HotLoop: HotLoop, HotLoopError, differentiate
 using ..Engine: Engine
 using ..IR: IR, Program
 using ..Models: Models
@@ -11,6 +11,7 @@ using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
 
 include("embedding.jl")
 include("sac.jl")
+include("profile.jl")
 include("interface.jl")
 
 end
