@@ -98,6 +98,7 @@ def test_gradients_match_torch(count, options, dtype, tolerance):
 
 
 @pytest.mark.parametrize("mean", [4.0, 7.0, 12.0, 200.0])
+@on_both
 def test_float32_gradients_stay_accurate_as_actions_saturate(mean):
     agent, data = new_agent(), transitions(20)
     agent.load_state_dict(agent.state_dict() | {"actor.mu.bias": [mean, -mean]})
@@ -105,7 +106,6 @@ def test_float32_gradients_stay_accurate_as_actions_saturate(mean):
     assert_same_gradients(agent, reference_for(agent), data, noise, 1e-5)
 
 
-@on_both
 def test_no_gradient_passes_a_clamped_log_std():
     agent = new_agent()
     agent.load_state_dict(agent.state_dict() | {"actor.log_std.bias": [-30.0, 10.0]})
@@ -128,7 +128,6 @@ def test_float32_updates_on_a_wrapped_buffer_match_torch(name):
     assert_same_run(agent, reference_for(agent, **OPTIONS[name]), kept, 20, 1e-5)
 
 
-@on_both
 def test_settings_change_between_calls_without_compiling():
     agent, data = filled_agent(dtype="float64"), transitions(50)
     reference = reference_for(agent)

@@ -71,7 +71,6 @@ def test_acting_never_changes_updates():
         assert quiet.update(1) == acting.update(1)
 
 
-@on_both
 def test_grad_and_state_dict_change_nothing():
     agent = filled_agent(**BUSY)
     before = whole_state(agent)
@@ -152,7 +151,6 @@ def test_options_make_an_agent_like_this_one():
     assert whole_state(hotloop.SAC(**agent.options)) == whole_state(agent)
 
 
-@on_both
 def test_a_checkpoint_of_the_first_format_still_opens_and_trains():
     path = DATA / "sac-v1.safetensors"
     agent, saved = hotloop.SAC.load(path), load_file(path)

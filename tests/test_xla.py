@@ -98,7 +98,6 @@ def test_jax_keeps_its_settings_and_a_forked_child_gets_an_error():
         def loss():
             return hotloop.embedding_grad(table, table, [0], [0], [0], backend="xla")[0]
         assert abs(loss() - np.logaddexp(0, 2 * table[0, 0] ** 2)) < 1e-14
-        assert "jax" not in sys.modules
         if os.fork() == 0:
             signal.alarm(20)
             try:
@@ -108,6 +107,8 @@ def test_jax_keeps_its_settings_and_a_forked_child_gets_an_error():
             os._exit(1)
         assert os.wait()[1] == 0
         import jax.numpy as jnp
+        from jax._src import xla_bridge
+        assert not xla_bridge.backends_are_initialized()
         assert loss().dtype == np.float64 and jnp.asarray(table).dtype == np.float32
         """,
         JAX_PLATFORMS="cpu",

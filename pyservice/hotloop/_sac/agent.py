@@ -171,7 +171,8 @@ class SAC:
         """Move to the GPU of any CUDA tensor, if the options allow it. The lock must be held."""
         old = self._learner.backend
         if (backend := old.following(**values)) is not old:
-            parts = _parts(Options(**self.options | {"device": backend.device}))
+            moved: dict[str, Any] = {"backend": backend.name, "device": backend.device}
+            parts = _parts(Options(**self.options | moved))
             snapshot.restore(*parts, snapshot.arrays_of(self._learner, self._policy, self._replay))
             vars(self).update(zip(("_learner", "_policy", "_replay"), parts, strict=True))
 

@@ -66,7 +66,7 @@ def cuda_client(index: int) -> Any:
         client = xla.make_c_api_client("cuda", cuda_options(index))
         client.device_from_local_hardware_id(index)
     except (RuntimeError, ValueError) as error:
-        raise SetupError(f"{missing}: {error}. {advice}") from error
+        raise SetupError(f"{missing}: {str(error).rstrip('.')}. {advice}") from error
     return client
 
 
