@@ -10,6 +10,7 @@ from hotloop._errors import (
     InputTypeError,
     SetupError,
 )
+from hotloop._fuse import fuse
 from hotloop._host import julia
 from hotloop._sac import SAC
 from hotloop._xla.exported import Exported
@@ -26,5 +27,6 @@ __all__ = [
     "InputTypeError",
     "SetupError",
     "embedding_grad",
+    "fuse",
     "julia",
 ]

@@ -21,6 +21,7 @@ include("first_position.jl")
 include("branches.jl")
 include("norms.jl")
 include("atomic.jl")
+include("ordered.jl")
 include("parse.jl")
 
 end

@@ -33,7 +33,7 @@ the order of their ports, and then the number of the first check that failed, or
 the states are as they were.
 """
 function atomic_stablehlo(program::Program)::String
-    graph = program.ports[1].node.graph
+    graph = isempty(roots(program)) ? Graph() : roots(program)[1].graph
     is_last, verdict = input(graph, Bool, Int[]), constant(graph, Int32, 0)
     for number in length(program.checks):-1:1
         verdict = select(program.checks[number].flag, verdict, constant(graph, Int32, number))
