@@ -4,8 +4,10 @@
 const LOOKAHEAD = 8
 
 @inline function prefetch_column(column::Ptr{T}, rows::Int) where {T}
-    for offset in 0:CACHE_LINE:(min(rows * sizeof(T), 1024) + CACHE_LINE - 2)
-        prefetch(Ptr{UInt8}(column) + offset)
+    line, stop = UInt(column) & ~UInt(CACHE_LINE - 1), UInt(column) + min(rows * sizeof(T), 1024)
+    while line < stop
+        prefetch(Ptr{UInt8}(line))
+        line += CACHE_LINE
     end
     return nothing
 end
@@ -68,20 +70,14 @@ function execute(kernel::Scatter{T, W, Adds}, frame::Frame, from::Int, to::Int) 
     table, ids, values = locate(T, frame, kernel.table),
         locate(Int64, frame, kernel.ids),
         locate(T, frame, kernel.values)
+    scales = locate(T, frame, kernel.scales.address)
     for j in 0:(count - 1)
         coming = unsafe_load(ids, min(j + LOOKAHEAD + 1, count))
         from <= coming < to && prefetch_column(ahead(table, coming * rows), rows)
         id = unsafe_load(ids, j + 1)
         from <= id < to || continue
         target, source = ahead(table, id * rows), ahead(values, j * rows)
-        scale = V(
-            Adds ?
-                unsafe_load(ahead(
-                    locate(T, frame, kernel.scales.address),
-                    j * kernel.scales.columns,
-                )) :
-                0,
-        )
+        scale = V(Adds ? unsafe_load(ahead(scales, j * kernel.scales.columns)) : 0)
         each_vector(Val(W), rows) do i, lanes
             value = load(V, ahead(source, i), lanes)
             store(
