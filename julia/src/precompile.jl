@@ -33,6 +33,8 @@ const REHEARSED = """
     dim = 4
     centers = 9
     contexts = 9
+    neighbours = 42
+    draws = 22
     sparse = false
     optimizer = "sgd"
     obs_dim = 3
@@ -73,6 +75,10 @@ function rehearse_all()::Nothing
     precompile(Bridge.profile, (Engine.Plan, Ptr{Ptr{UInt8}}, Int))
     precompile(Bridge.exports, ())
     precompile(Bridge.run, (Ptr{Int},))
+    precompile(Bridge.train_piece, (Ptr{Bridge.Trainer}, Ptr{Corpus.Piece}))
+    precompile(Bridge.scan_words, (Ptr{Int32}, Ptr{Corpus.Lexicon}, Ptr{UInt8}, Int, Int))
+    precompile(Bridge.print_rows, (Ptr{UInt8}, Ptr{Float32}, Int, Int))
+    precompile(Corpus.fill_buckets!, (Ptr{Corpus.Bucket}, Ptr{Float64}, Int))
     precompile(Bridge.request, (Cstring,))
     precompile(Engine.work_forever, (Ptr{Cvoid},))
     return nothing

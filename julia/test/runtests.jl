@@ -24,6 +24,7 @@ module HotLoopTests
         "resources",
         "random",
         "models",
+        "corpus",
         "errors",
         "docs",
         "extensions",

@@ -13,6 +13,7 @@ from hotloop._errors import (
 from hotloop._fuse import fuse
 from hotloop._host import julia
 from hotloop._sac import SAC
+from hotloop._words import WordVectors, embed
 
 __all__ = [
     "SAC",
@@ -24,6 +25,8 @@ __all__ = [
     "InputError",
     "InputTypeError",
     "SetupError",
+    "WordVectors",
+    "embed",
     "embedding_grad",
     "fuse",
     "julia",

@@ -90,6 +90,11 @@ def info() -> dict[str, str | int]:
     return _library().request("info", {})
 
 
+def cores() -> int:
+    """The cores that the process's affinity and its container's quota allow."""
+    return int(_library().request("cores", {})["cores"])
+
+
 class Program:
     """A compiled step. It holds no state, so any number of models and threads can share it."""
 
@@ -198,6 +203,11 @@ class Call:
     def arrays(self) -> dict[str, Array]:
         """What is bound, by port."""
         return dict(self._arrays)
+
+    @property
+    def address(self) -> int:
+        """For Julia code that fills the bound arrays and runs the program itself."""
+        return ctypes.addressof(self._words)
 
     @property
     def done(self) -> int:

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import stat
+import tempfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,9 +29,6 @@ def write(
     path: StrPath, kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
     """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON."""
-    target = Path(os.path.realpath(_as_path(path)))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
         "format": FORMAT,
@@ -39,15 +37,34 @@ def write(
         "options": json.dumps(options, sort_keys=True),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
+    replace_file(path, _serialise(metadata, arrays))
+
+
+def replace_file(path: StrPath, parts: Iterable[bytes | memoryview]) -> None:
+    """Write any file in the same way."""
     try:
-        _replace(target, _serialise(metadata, arrays))
+        _replace(_target(path), parts)
     except OSError as error:
         raise HotloopError(f"Could not save to {path}: {error.strerror}.") from error
 
 
+def require_writable(path: StrPath) -> None:
+    """Refuse now, before long work, a path that `replace_file` would fail on."""
+    target = _target(path)
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            target.open("r+b").close()  # fails if it is read-only, or its name too long
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"Can't write {path}: {error.strerror}. Name a file in a folder that exists and that "
+            "you may write in."
+        ) from error
+
+
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
     """The options and arrays that `write` stored. The arrays are writable copies."""
-    source = _as_path(path)
+    source = as_path(path)
     try:
         if not stat.S_ISREG(source.stat().st_mode):
             raise CheckpointError(f"{path} is not a regular file. Name the file that save() wrote.")
@@ -74,13 +91,20 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
     return options, arrays
 
 
-def _as_path(path: object) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise InputTypeError(f"path is {type(path).__name__}, but it must be a str or a Path.")
     text = os.fsdecode(path)
     if "\0" in text:
         raise InputError(f"path is {text!r}, but a file's name can't hold a null character.")
     return Path(text)
+
+
+def _target(path: StrPath) -> Path:
+    target = Path(os.path.realpath(as_path(path)))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
+    return target
 
 
 def _require_readable(path: StrPath, metadata: Mapping[str, str], kind: str) -> None:

@@ -4,12 +4,14 @@ module Bridge
 using Random: randn
 using TOML: TOML
 using ..HotLoop: HotLoop, HotLoopError, differentiate
+using ..Corpus: Corpus
 using ..Engine: Engine
 using ..IR: IR, Program
 using ..Models: Models
 using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
 
 include("embedding.jl")
+include("skipgram.jl")
 include("sac.jl")
 include("graph.jl")
 include("graph_optimisers.jl")

@@ -4,6 +4,7 @@ const RECIPES = Dict{String, Function}(
     "embedding_grad" => embedding_grad_program,
     "embedding_train" => embedding_train_program,
     "graph" => graph_program,
+    "skipgram" => skipgram_program,
     "sac_update" => sac_update_program,
     "sac_act" => sac_act_program,
     "sac_grad" => sac_grad_program,
@@ -76,6 +77,8 @@ function answer(request::Options)::Options
             Ptr{Ptr{UInt8}}(request["addresses"]::Int),
             request["steps"]::Int,
         )
+    elseif action == "cores"
+        return Options("cores" => usable_cores())
     elseif action == "info"
         return Options(
             "julia" => string(VERSION),
@@ -150,5 +153,6 @@ function exports()::String
         "release" => @cfunction(release, Cvoid, (Ptr{Cvoid},)),
         "run" => @cfunction(run, Cint, (Ptr{Int},)),
     ]
+    append!(functions, corpus_exports())
     return join(String["$name=$(UInt(address))" for (name, address) in functions], ",")
 end

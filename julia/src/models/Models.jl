@@ -21,6 +21,7 @@ using ..Tracer:
 include("layers.jl")
 include("optimisers.jl")
 include("embedding.jl")
+include("skipgram.jl")
 include("sac.jl")
 include("replay.jl")
 

@@ -9,9 +9,15 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import HotloopError
-from . import _doctor, _serve, _train
+from . import _doctor, _embed, _serve, _similar, _train
 
-_COMMANDS = {"doctor": _doctor, "serve": _serve, "train": _train}
+_COMMANDS = {
+    "doctor": _doctor,
+    "embed": _embed,
+    "serve": _serve,
+    "similar": _similar,
+    "train": _train,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

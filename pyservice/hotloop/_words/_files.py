@@ -1,0 +1,167 @@
+"""Finding files, and reading them in blocks, whatever their compression and encoding."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from hotloop._errors import InputError, InputTypeError
+
+BLOCK_BYTES = 1 << 18
+ENCODING_ERRORS = ("strict", "replace", "ignore")
+
+_COMPRESSIONS = {
+    re.compile(rb"\x1f\x8b"): gzip.open,
+    re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"): bz2.open,
+    re.compile(rb"\xfd7zXZ\0"): lzma.open,
+}
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def check_encoding(encoding: object) -> str | None:
+    if encoding is None:
+        return None
+    if not isinstance(encoding, str):
+        raise InputTypeError(f"encoding is {encoding!r}, but it must be a name, such as 'cp1252'.")
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"encoding is {encoding!r}, which is no text encoding that Python knows. "
+            "Try utf-8, cp1252, latin-1 or utf-16-le."
+        ) from None
+    return codecs.lookup(encoding).name
+
+
+def corpus_files(paths: Sequence[Path], outputs: Collection[Path]) -> list[Path]:
+    """Files as named, and those in folders by name, but for hidden ones and our own `outputs`."""
+    ours, files = {os.path.realpath(path) for path in outputs}, []
+    for path in paths:
+        if os.path.isdir(path):
+            with _reading(path):
+                found = [x for x in _walk(path, set()) if os.path.realpath(x) not in ours]
+            if not found:
+                raise InputError(f"The folder {path} holds no files, so the corpus is empty.")
+            files += found
+        elif os.path.realpath(path) in ours:
+            raise InputError(f"{path} is both the corpus and an output. Name another output.")
+        else:
+            files.append(path)
+    for path in files:
+        if not os.path.exists(path):
+            name = str(path)
+            hint = " A sentence goes in as a list of words." if " " in name else ""
+            raise InputError(f"There is no file or folder {name[:200]!r}.{hint}")
+        if not os.path.isfile(path):
+            raise InputError(
+                f"{path} is a pipe or a device, but the corpus is read once for each epoch. "
+                "Save it to a file, which may be compressed."
+            )
+    return files
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    seen.add(os.path.realpath(folder))
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            yield entry
+        elif os.path.realpath(entry) not in seen:
+            yield from _walk(entry, seen)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(
+                f"Could not read {error.filename or path}: {error.strerror}."
+            ) from error
+        raise InputError(f"{path} is cut short or damaged ({error}). Use another copy.") from error
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """A file's bytes, unpacked if they are gzip, bzip2 or xz."""
+    with _reading(path), contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        head, read = file.peek(10), file.read
+        for magic, unpack in _COMPRESSIONS.items():
+            if magic.match(head):
+                read = stack.enter_context(unpack(file)).read  # type: ignore[operator]
+        while block := read(BLOCK_BYTES):
+            yield block
+
+
+def decoded(
+    path: Path, source: Iterator[bytes], encoding: str | None, errors: str = "strict"
+) -> Iterator[str]:
+    """The text of `source`, which `path` holds. A byte-order mark overrules `encoding`."""
+    block, lines = next(source, b""), 1
+    marked = next((name for mark, name in _MARKS.items() if block.startswith(mark)), None)
+    encoding = marked or encoding or "utf-8"
+    if _is_binary(block) and not encoding.startswith(("utf-16", "utf-32")):
+        raise InputError(_not_text(path, block))
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    while True:
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            raise InputError(_undecodable(path, encoding, lines, error)) from error
+        if "\0" in text and errors == "strict":
+            line = lines + text.count("\n", 0, text.index("\0"))
+            raise InputError(
+                f"{path} has a null character on line {line:,}, so it is binary or damaged. "
+                "If the rest is text, pass --encoding-errors ignore."
+            )
+        # Files that were joined end to end have marks in the middle.
+        yield text.replace("\ufeff", "")
+        if not block:
+            return
+        block, lines = next(source, b""), lines + text.count("\n")
+
+
+def _is_binary(block: bytes) -> bool:
+    """Whether it has more control characters than a few strays."""
+    controls = len(block) - len(block.translate(None, bytes(range(9))))
+    return b"\0" in block and controls > 1 + len(block) // 100
+
+
+def _not_text(path: Path, block: bytes) -> str:
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        with contextlib.suppress(UnicodeError):
+            text = codecs.getincrementaldecoder(encoding)().decode(block)
+            if " " in text and not re.search("[\0-\x08]", text):
+                return f"{path} looks like {encoding} with no mark. Pass --encoding {encoding}."
+    return (
+        f"{path} is a binary file, not text. Text may be compressed with gzip, bzip2 or xz; "
+        "unpack a zip or tar archive first. For UTF-16 with no mark, pass --encoding utf-16-le."
+    )
+
+
+def _undecodable(path: Path, encoding: str, lines: int, error: UnicodeError) -> str:
+    found = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        line = lines + error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        found = f"line {line:,} has the byte 0x{error.object[error.start]:02x}"
+    return (
+        f"{path} is not {encoding} text: {found}. If it is text, name its encoding, as in "
+        "--encoding cp1252, or pass over such bytes with --encoding-errors replace."
+    )
