@@ -25,6 +25,7 @@ module HotLoopTests
         "resources",
         "random",
         "models",
+        "corpus",
         "errors",
         "docs",
         "extensions",

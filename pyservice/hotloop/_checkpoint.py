@@ -7,8 +7,9 @@ import json
 import os
 import secrets
 import stat
+import tempfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,18 +36,34 @@ def write(
         "options": json.dumps(options, sort_keys=True),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
-    write_atomically(path, lambda file: file.writelines(_serialise(metadata, arrays)))
+    replace_file(path, _serialise(metadata, arrays))
+
+
+def replace_file(path: StrPath, parts: Iterable[bytes | memoryview]) -> None:
+    """Write any file in the same way."""
+    write_atomically(path, lambda file: file.writelines(parts))
 
 
 def write_atomically(path: StrPath, fill: Callable[[BinaryIO], object]) -> None:
     """Replace `path` in one step by what `fill` writes."""
-    target = Path(os.path.realpath(as_path(path)))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
     try:
-        _replace(target, fill)
+        _replace(_target(path), fill)
     except OSError as error:
         raise HotloopError(f"Could not save to {path}: {error.strerror}.") from error
+
+
+def require_writable(path: StrPath) -> None:
+    """Refuse now, before long work, a path that `replace_file` would fail on."""
+    target = _target(path)
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            target.open("r+b").close()  # fails if it is read-only, or its name too long
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"Can't write {path}: {error.strerror}. Name a file in a folder that exists and that "
+            "you may write in."
+        ) from error
 
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -88,6 +105,13 @@ def as_path(path: object) -> Path:
     if "\0" in text:
         raise InputError(f"path is {text!r}, but a file's name can't hold a null character.")
     return Path(text)
+
+
+def _target(path: StrPath) -> Path:
+    target = Path(os.path.realpath(as_path(path)))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"path is {str(path)!r}, which is not a regular file. Name a file.")
+    return target
 
 
 def _require_readable(path: StrPath, metadata: Mapping[str, str], kind: str) -> None:
