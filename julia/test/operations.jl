@@ -3,7 +3,7 @@
 "The most that an operation may differ from the exact result, in units of the last place."
 const ULP_BOUNDS = Dict(
     op => 3
-    for op in (:exp, :expm1, :log, :log1p, :tanh, :sigmoid, :sin, :cos, :erf)
+    for op in (:exp, :expm1, :log, :log1p, :tanh, :sigmoid, :sin, :cos, :atan2, :erf)
 )
 
 samples(_, ::Type{Bool}) = [false, true]
