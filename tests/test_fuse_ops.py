@@ -16,6 +16,10 @@ pytestmark = pytest.mark.host_independent
 
 TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-10}
 
+# Long formulas get the dtype that shows a small slip in them. Moving elements needs only one.
+ONE_DTYPE = {"layers": [torch.float64], "losses": [torch.float64]}
+ONE_DTYPE |= {group: [torch.float32] for group in ("order", "layout", "forms")}
+
 
 def record(shadow, name, case, tensors):
     function, *bound = case if isinstance(case, tuple) else (case,)
@@ -37,7 +41,7 @@ def record(shadow, name, case, tensors):
 
 
 @functools.cache
-def outcomes(group, dtype):
+def outcomes(group, dtype, backend="native"):
     """For each case of a group, its error, or its pairs of results. One program holds them all."""
     shadow, errors = Shadow(), {}
     tensors = {
@@ -49,7 +53,7 @@ def outcomes(group, dtype):
             record(shadow, name, case, tensors)
         except Exception as error:
             errors[name] = error
-    failure, arrays = run(shadow.graph)
+    failure, arrays = run(shadow.graph, backend=backend)
     assert failure is None
     return {
         name: [
@@ -64,13 +68,21 @@ def outcomes(group, dtype):
     [
         (group, dtype, name)
         for group in cases.GROUPS
-        for dtype in TOLERANCES
+        for dtype in ONE_DTYPE.get(group, TOLERANCES)
         for name in cases.GROUPS[group]
     ],
     ids=str,
 )
 def test_operation_matches_eager(group, dtype, name):
-    outcome = outcomes(group, dtype)[name]
+    compare(outcomes(group, dtype)[name], dtype, name)
+
+
+@pytest.mark.parametrize("name", cases.GROUPS["order"])
+def test_sorts_and_scans_match_eager_on_xla(name):
+    compare(outcomes("order", torch.float32, "xla")[name], torch.float32, name)
+
+
+def compare(outcome, dtype, name):
     if isinstance(outcome, Exception):
         raise outcome
     for actual, expected in outcome:

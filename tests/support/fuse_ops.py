@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hotloop import _backend
 from hotloop._fuse.aten import lower, read_strided, write_strided
 from hotloop._fuse.graph import Graph, Sparse
 
@@ -80,14 +81,14 @@ class Shadow(TorchDispatchMode):
         return result
 
 
-def run(graph, arrays=None, steps=1, seed=0, load=lambda program: program):
+def run(graph, arrays=None, steps=1, seed=0, backend="native"):
     """The failure, if any, and every port's array after a run."""
     program, arrays = graph.compile(), {**graph.numbers(), **(arrays or {})}
     arrays["rng"] = np.stack([np.full(steps, seed), np.arange(steps) * graph.draws], 1)
     for name, (role, dtype, shape) in program.ports.items():
         if role in ("output", "final"):
             arrays[name] = np.zeros((steps, *shape) if role == "output" else shape, dtype)
-    return load(program).bind(arrays).run(steps), arrays
+    return _backend.select(backend).load(program).bind(arrays).run(steps), arrays
 
 
 def call(graph, op, *args, **kwargs):

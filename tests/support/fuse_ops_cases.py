@@ -230,19 +230,16 @@ REDUCTIONS |= {
     "renorm": lambda x: x.renorm(2, 0, 2.0),
     "aminmax": lambda x: (x.detach().aminmax(), x.detach().aminmax(dim=0)),
     "cummax ties": lambda ties: (ties.cummax(1), ties.cummin(0)),
+}
+
+ORDER = {
+    "running sums": lambda long, i, p: (long.cumsum(1), i.cumsum(0), p.detach().cumprod(1)),
     "sort": lambda t, long, s: (t.sort(1), t.sort(descending=True), long.sort(), s.sort()),
     "stable sort": lambda ties, m, small: [
         x.sort(stable=True, dim=-1, descending=d) for x in (ties, m, small) for d in (False, True)
     ],
     "NaN sorts last": lambda wild: [wild.sort(stable=True, descending=d) for d in (False, True)],
     "topk": lambda t, x: (t.topk(2), t.topk(1, 1, largest=False), x.kthvalue(2), x.argsort(0)),
-    "quantile": lambda x: x.quantile(0.3, dim=1),
-    "searchsorted": lambda long, ties, x: [
-        torch.searchsorted(edges.detach().sort()[0], values.detach(), right=right)
-        for edges, values in ((long[0], x), (long, long[:, :9]), (ties, ties), (ties[0], x))
-        for right in (False, True)
-    ],
-    "bucketize": lambda wild, v: torch.bucketize(wild.detach(), v.detach().sort()[0]),
 }
 
 LAYOUT = {
@@ -307,6 +304,14 @@ LAYOUT = {
     "assign by a mask": lambda x, m, n: (assigned(x, m, 0), assigned(x, (slice(None), n), 2.5)),
     "assign rows by a mask": lambda x, v, n: assigned(x, n[:4], v.detach()),
     "masked_scatter": lambda x, m, y: x.masked_scatter(m, y),
+    "bincount": lambda ids, v: (ids.bincount(minlength=6), ids.bincount(v[:4].detach(), 4)),
+    "quantile": lambda x: x.quantile(0.3, dim=1),
+    "searchsorted": lambda long, ties, x: [
+        torch.searchsorted(edges.detach().sort()[0], values.detach().contiguous(), right=right)
+        for edges, values in ((long[0], x), (long, long[:, :9]), (ties, ties), (ties[0], x))
+        for right in (False, True)
+    ],
+    "bucketize": lambda wild, v: torch.bucketize(wild.detach(), v.detach().sort()[0]),
     "one_hot": lambda pairs: F.one_hot(pairs, 5),
     "embedding": lambda w, pairs: (F.embedding(pairs, w), F.embedding(pairs.int(), w, 2)),
     "embedding by frequency": lambda w, pairs: F.embedding(pairs, w, scale_grad_by_freq=True),
@@ -334,6 +339,13 @@ LAYERS = {
         torch.cdist(x, w, 1),
         torch.cdist(long.T, x.T[:, :3]),
     ),
+    "pdist": lambda x, ties: (F.pdist(x), F.pdist(ties, 1)),
+    "inverse": lambda x, image: (x[:, :4].inverse(), image[0, :2, :3, :3].inverse()),
+    "solve": lambda x, y: [
+        torch.linalg.solve(x.detach()[:, :4], b.detach(), left=left)
+        for b, left in ((y, True), (y[:, 0], True), (y.T, False))
+    ],
+    "slogdet": lambda x, image: [a.detach().slogdet() for a in (x[:, 1:5], image[..., :3, :3])],
     "cholesky": lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(4)),
     "solve_triangular": lambda x, y: [
         torch.linalg.solve_triangular(x[:, :4] + 4 * torch.eye(4), y[:, :4], upper=up, left=left)
@@ -506,6 +518,7 @@ GROUPS = {
     "unary": UNARY,
     "binary": BINARY,
     "reductions": REDUCTIONS,
+    "order": ORDER,
     "layout": LAYOUT,
     "layers": LAYERS,
     "losses": LOSSES,

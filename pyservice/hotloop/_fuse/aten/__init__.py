@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     _convolution,
     _embedding,
     _factories,
+    _factorisations,
     _indexing,
     _layers,
     _linalg,

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from ..graph import Graph, Unsupported, Value
-from ._refusals import DATA_DEPENDENT, refusal
+from ._refusals import REFUSED, refusal
 from ._strided import read_strided
 
 Lower = Callable[[Graph, OpOverload, Sequence[Any], Mapping[str, Any]], tuple[Any, Sequence[Any]]]
@@ -101,7 +101,7 @@ def decompose(
     kwargs: Mapping[str, Any],
 ) -> Any:
     name, function = op.__name__.partition(".")[0], _decomposition(op)
-    if function is None or name in DATA_DEPENDENT or _open.get().count(op) > 2:
+    if function is None or name in REFUSED or _open.get().count(op) > 2:
         raise Unsupported(refusal(name))
     mode, token = _Lowering(graph, lower, name), _open.set((*_open.get(), op))
     try:

@@ -248,6 +248,20 @@ def masked_scatter_backward(grad: Value, mask: Value, shape: Sequence[int]) -> V
     return ops.reshape(ops.scatter(zeros, ids, ops.flatten(grad)), shape)
 
 
+@lowers("bincount")
+def bincount(ids: Value, weights: Value | None = None, minlength: int = 0) -> Value:
+    if not minlength:
+        raise Unsupported(refusal("bincount"))
+    message = "bincount needs ids from 0 up to its minlength, which fixes its shape"
+    ids.graph.require((ids >= 0) & (ids < minlength), message)
+    if weights is None:
+        weights = ids.graph.full((), 1, torch.int64)
+    elif not weights.is_float:
+        weights = weights.to(torch.float64)
+    zeros = ids.graph.full((minlength,), 0, weights.dtype)
+    return ops.scatter(zeros, ids.to(torch.int64), weights, add=True)
+
+
 @lowers("one_hot")
 def one_hot(ids: Value, num_classes: int = -1) -> Value:
     if num_classes < 0:

@@ -1,19 +1,15 @@
-"""Products, distances, and the triangular algebra of a multivariate normal."""
+"""Products and distances."""
 
 import math
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 
-from ..graph import Unsupported, Value, ops
+from ..graph import Value, ops
 from ..graph.ops import where
 from ._arithmetic import absolute, larger, power, scaled, sign, sqrt
 from ._reductions import norm, sum_
 from ._table import Number, is_exactly, lowers
-from ._views import tril
-
-# Factorisations are unrolled a row at a time.
-MAX_TRIANGLE = 64
 
 lowers("mm", "bmm")(ops.matmul)
 
@@ -94,59 +90,35 @@ def euclidean_dist(a: Value, b: Value) -> Value:
     return sqrt(larger(squares - 2 * product(a, ops.transposed(b)), 0))
 
 
-@lowers("_cdist_backward")
-def cdist_backward(grad: Value, a: Value, b: Value, order: float, distances: Value) -> Value:
-    if grad.size == 0:
-        return a.graph.full((*grad.shape[:-1], a.shape[-1]), 0, a.dtype)
-    gaps, distances = _differences(a, b), ops.unsqueeze(distances, distances.ndim)
+def _pulls(grad: Value, gaps: Value, order: float, distances: Value) -> Value:
+    """The gradient in `gaps` of their norms along the last axis."""
+    grad, distances = (ops.unsqueeze(x, x.ndim) for x in (grad, distances))
     if math.isinf(order):
-        slopes = absolute(gaps).eq(distances).to(a.dtype)
+        slopes = absolute(gaps).eq(distances).to(gaps.dtype)
     else:
         slopes = where(gaps.eq(0) | (order == 0), 0, power(absolute(gaps) / distances, order - 1))
-    return sum_(ops.unsqueeze(grad, grad.ndim) * sign(gaps) * slopes, -2)
+    return grad * sign(gaps) * slopes
 
 
-def _side(a: Value) -> int:
-    if a.shape[-1] > MAX_TRIANGLE:
-        raise Unsupported(
-            f"A triangular matrix of side {a.shape[-1]} is past the limit of {MAX_TRIANGLE}. For a "
-            "diagonal covariance, use Independent(Normal(mean, std), 1)."
-        )
-    return a.shape[-1]
+@lowers("_cdist_backward")
+def cdist_backward(grad: Value, a: Value, b: Value, order: float, distances: Value) -> Value:
+    return sum_(_pulls(grad, _differences(a, b), order, distances), -2)
 
 
-@lowers("linalg_cholesky_ex")
-def cholesky(a: Value, upper: bool = False, check_errors: bool = False) -> tuple[Value, Value]:
-    rest, last, columns = ops.transposed(a) if upper else a, a.ndim - 1, []
-    info = a.graph.full((*a.shape[:-2], 1, 1), 0, torch.int32)
-    for j in range(_side(a)):
-        column = ops.narrow(rest, last, j, 1)
-        pivot = ops.narrow(column, last - 1, j, 1)
-        info = where(info.eq(0) & ~(pivot > 0), j + 1, info)
-        columns.append(column / sqrt(pivot))
-        rest = rest - columns[-1] * ops.transposed(columns[-1])
-    factor, info = tril(ops.concatenate(columns or [a], last)), ops.reshape(info, a.shape[:-2])
-    if check_errors:
-        check_info(info, "linalg.cholesky_ex")
-    return ops.transposed(factor) if upper else factor, info
+def _pairs(x: Value) -> tuple[Value, Value]:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return x.graph.constant(first), x.graph.constant(second)
 
 
-@lowers("_linalg_check_errors")
-def check_info(info: Value, name: str, is_matrix: bool = False) -> None:
-    info.graph.require(info.eq(0), f"{name} got a matrix that it can't factorise")
+@lowers("_pdist_forward")
+def pdist(x: Value, order: float = 2) -> Value:
+    first, second = _pairs(x)
+    return norm(ops.gather(x, first) - ops.gather(x, second), order, 1)
 
 
-@lowers("linalg_solve_triangular")
-def solve_triangular(
-    a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Value:
-    if not left:
-        a, b = ops.transposed(a), ops.transposed(b)
-        return ops.transposed(solve_triangular(a, b, not upper, True, unitriangular))
-    side, rows = _side(a), {}
-    b = ops.broadcast(b, (*ops.joint_shape(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
-    for i in reversed(range(side)) if upper else range(side):
-        column, row = ops.narrow(a, a.ndim - 1, i, 1), ops.narrow(b, b.ndim - 2, i, 1)
-        rows[i] = row if unitriangular else row / ops.narrow(column, a.ndim - 2, i, 1)
-        b = b - column * rows[i]
-    return ops.concatenate([rows[i] for i in range(side)] or [b], b.ndim - 2)
+@lowers("_pdist_backward")
+def pdist_backward(grad: Value, x: Value, order: float, distances: Value) -> Value:
+    first, second = _pairs(x)
+    pulls = _pulls(grad, ops.gather(x, first) - ops.gather(x, second), order, distances)
+    total = ops.scatter(x.graph.full(x.shape, 0, x.dtype), first, pulls, add=True)
+    return ops.scatter(total, second, -pulls, add=True)

@@ -96,7 +96,7 @@ def _resampling_transposed(
 ) -> Value:
     """Each resampler is linear in one of the last axes. An identity matrix shows its weights."""
     for axis, resample in enumerate(resamplers, grad.ndim - len(resamplers)):
-        with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             identity = torch.eye(shape[axis], dtype=grad.dtype, device="cpu")
             matrix = resample(identity[None])[0].numpy()
         sources, results = matrix.nonzero()

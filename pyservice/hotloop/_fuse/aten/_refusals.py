@@ -8,19 +8,23 @@ _ADVICE = {
     "masked_select": f"{_SHAPE} {_MASK}",
     "Indexing with a mask": f"{_SHAPE} {_MASK} To assign, use torch.where(mask, new, x).",
     "repeat_interleave": f"with a tensor of counts {_SHAPE} Pass output_size.",
-    "bincount": f"{_SHAPE} Use torch.zeros(n).index_add_(0, ids, weights).",
+    "bincount": f"{_SHAPE} Pass a minlength that is greater than every id.",
     **dict.fromkeys(
         ("_unique", "_unique2", "unique_dim", "unique_consecutive"),
-        f"{_SHAPE} Count with torch.zeros(n).index_add_(0, ids, ones), or do it outside the step.",
+        f"{_SHAPE} Count with torch.bincount(ids, minlength=n), or do it outside the step.",
     ),
     **dict.fromkeys(
         ("_dirichlet_grad", "_standard_gamma_grad"),
         "(the gradient of rsample) can't be compiled. Use sample() with log_prob().",
     ),
+    "linalg_lu_solve": (
+        "(the gradient of solve or logdet) can't be compiled. Use torch.linalg.inv(A) @ b, or "
+        "2 * torch.linalg.cholesky(A).diagonal().log().sum()."
+    ),
     "_local_scalar_dense": "reads a tensor into Python. Keep the value as a tensor.",
 }
 
-DATA_DEPENDENT = frozenset(_ADVICE)
+REFUSED = frozenset(_ADVICE)
 
 
 def refusal(name: str) -> str:
