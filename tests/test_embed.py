@@ -1,7 +1,6 @@
 """Training word vectors: what is learnt, threads, interruptions and the command."""
 
 import math
-import os
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ from hotloop._cli import main
 from hotloop._words import _trainer
 from support.corpora import as_text, assert_same, assert_topics_are_learnt, topic_lines, train
 from support.processes import finish, python, run, started
+from support.pythoncall import juliacall_variables
 
 once = pytest.mark.host_independent
 LINES = topic_lines()
@@ -282,11 +282,14 @@ def test_a_signal_leaves_a_checkpoint_that_the_command_resumes(corpus, number):
     assert not store.exists()
 
 
-@pytest.mark.skipif(os.environ.get("HOTLOOP_HOST") != "juliacall", reason="needs juliacall")
+@once
+@pytest.mark.slow  # shares the compilation that test_hosts.py pays for
 def test_a_juliacall_that_the_user_started_trains_on_their_thread(corpus):
     output = corpus.with_name("vectors.txt")
     python(
         f"hotloop.embed({str(corpus)!r}, {str(output)!r}, dim=12, sample=0, threads=4)",
         first="import juliacall",
+        HOTLOOP_HOST=None,
+        **juliacall_variables(),
     )
     assert_same(hotloop.WordVectors.load(output), train(corpus, epochs=5, min_count=5))
