@@ -7,7 +7,7 @@ import pickle
 import signal
 import threading
 import warnings
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -22,6 +22,7 @@ from support.fusing import Twins, assert_close, assert_same, batches, mlp, regre
 
 pytestmark = pytest.mark.host_independent
 X, Y = batches(8)
+on_both_back_ends = pytest.mark.parametrize("backend", ["native", "xla"])
 
 
 def plain(optimizer=optim.Adam, **options):
@@ -30,9 +31,11 @@ def plain(optimizer=optim.Adam, **options):
     return s
 
 
-def test_steps_match_eager_and_share_one_program():
-    twins = Twins(plain)
+@on_both_back_ends
+def test_steps_match_eager_and_share_one_program(backend):
+    twins = Twins(plain, backend=backend)
     twins.exercise(X, Y)
+    assert f"back end: {backend}" in twins.fused.explain()
     assert twins.fused.compilations == 1
     assert twins.fused.recordings == 2
 
@@ -273,8 +276,9 @@ def test_a_step_samples_from_the_filled_part_of_its_buffer():
     assert fused.compilations <= 2
 
 
-def test_draws_are_fresh_and_follow_the_seed_however_steps_form_calls():
-    fused = hotloop.fuse(lambda: F.dropout(torch.randn(64), 0.5))
+@on_both_back_ends
+def test_draws_are_fresh_and_follow_the_seed_however_steps_form_calls(backend):
+    fused = hotloop.fuse(lambda: F.dropout(torch.randn(64), 0.5), backend=backend)
     torch.manual_seed(3)
     whole = fused.run(steps=6)
     torch.manual_seed(3)
@@ -292,7 +296,8 @@ def test_draws_follow_their_own_generator():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_views_aliases_and_arguments_changed_in_place():
+@on_both_back_ends
+def test_views_aliases_and_arguments_changed_in_place(backend):
     def make():
         s = SimpleNamespace(flat=torch.randn(30), out=torch.zeros(6, 4))
         s.part, s.turned = s.flat[3:27].view(6, 4), torch.randn(4, 6).T
@@ -310,7 +315,7 @@ def test_views_aliases_and_arguments_changed_in_place():
         s.step = step
         return s
 
-    twins = Twins(make)
+    twins = Twins(make, backend=backend)
     twins.exercise(X, Y)
     x = X.clone()
     twins.fused.run(x, Y)
@@ -342,6 +347,20 @@ def test_tensors_stored_on_an_object_are_carried_and_left_as_eager_would():
     twins.run(X, Y)
     assert twins.fused.recordings == recordings
     assert_same(held, kept)
+
+
+def test_tensors_that_are_only_handed_on_are_followed():
+    def make():
+        s = SimpleNamespace(pair=(torch.zeros(6, 1), torch.ones(6, 1)))
+
+        def step(x, y):
+            oldest, s.pair = s.pair[0], (s.pair[1], y)
+            return defaultdict(list, oldest=oldest)
+
+        s.step = step
+        return s
+
+    Twins(make).exercise(X, Y)
 
 
 def test_hooks_custom_functions_and_a_gradient_penalty():
@@ -452,7 +471,8 @@ def test_verify_passes_a_true_step_and_catches_a_false_one(monkeypatch):
         fused(X[0], Y[0])
 
 
-def test_a_failed_check_keeps_the_steps_before_it():
+@on_both_back_ends
+def test_a_failed_check_keeps_the_steps_before_it(backend):
     def make():
         table = nn.Embedding(5, 2)
         optimizer = optim.Adam(table.parameters())
@@ -464,7 +484,8 @@ def test_a_failed_check_keeps_the_steps_before_it():
 
         return SimpleNamespace(table=table, optimizer=optimizer, step=step)
 
-    twins, ids = Twins(make), torch.tensor([[0, 1], [2, 3], [4, 4], [1, 5], [0, 0]])
+    twins = Twins(make, backend=backend)
+    ids = torch.tensor([[0, 1], [2, 3], [4, 4], [1, 5], [0, 0]])
     with pytest.raises(ValueError, match=r"step 3.*test_fuse.py:\d+"):
         twins.fused.run(ids)
     for row in ids[:3]:
@@ -473,23 +494,19 @@ def test_a_failed_check_keeps_the_steps_before_it():
     twins.compare()
 
 
-def test_ctrl_c_leaves_whole_steps_and_their_gradient():
+@on_both_back_ends
+def test_ctrl_c_leaves_whole_steps_and_their_gradient(backend):
     weight, count = nn.Parameter(torch.zeros(256, 256, dtype=torch.float64)), torch.zeros(())
     optimizer = optim.SGD([weight], lr=1.0)
 
-    @hotloop.fuse
+    @hotloop.fuse(backend=backend)
     def step():
         optimizer.zero_grad()
         (weight.sum() * count.add_(1)).backward()
         optimizer.step()
 
-    def interrupt():
-        while count < 10:
-            threading.Event().wait(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
-
     step.run(steps=2)
-    threading.Thread(target=interrupt, daemon=True).start()
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         step.run(steps=10**7)
     n = int(count)
@@ -503,6 +520,26 @@ def test_threads_take_turns():
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(fused, [torch.ones(3)] * 100))
     assert sorted(seen) == list(range(1, 101))
+
+
+def test_threads_record_and_train_their_own_models():
+    def train(twins):
+        twins.exercise(X, Y)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, [Twins(plain) for _ in range(3)]))
+
+
+def test_a_refusal_after_a_first_step_says_that_it_stands():
+    s = SimpleNamespace(total=torch.zeros(()), started=False)
+
+    def step():
+        s.total.add_(bool(s.total) if s.started else 1)
+        s.started = True
+
+    with pytest.raises(hotloop.HotloopError, match="at step 1; the steps before it stand"):
+        hotloop.fuse(step).run(steps=3)
+    assert s.total == 1
 
 
 def test_torchs_default_dtype_and_device_are_followed():

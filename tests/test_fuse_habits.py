@@ -43,13 +43,13 @@ def descend(optimizer, loss):
     optimizer.step()
 
 
-def check_with_draws(make, *args):
-    """Verified steps agree with eager, and one run agrees with those steps."""
+def check_with_draws(make, *args, backend="native"):
+    """Verified steps agree with eager, and one run on `backend` agrees with those steps."""
     states = []
-    for verify in (True, False):
+    for options in ({"verify": True}, {"backend": backend}):
         torch.manual_seed(0)
         s = make()
-        results = hotloop.fuse(s.step, verify=verify).run(*args, steps=STEPS)
+        results = hotloop.fuse(s.step, **options).run(*args, steps=STEPS)
         states.append((state_of(s), results))
     assert_close(*states)
 
@@ -367,19 +367,21 @@ def test_an_agent_class_with_truncated_noise_and_a_contrastive_loss(batch):
             self.critic.requires_grad_(True)
             return metrics | {"entropy": policy.entropy().sum(-1).mean().item()}
 
-    check_with_draws(Agent, batch, 5)
+    check_with_draws(Agent, batch, 5, backend="xla")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from torch's own Adagrad
 @pytest.mark.parametrize(
-    ("optimizer", "options"),
+    ("optimizer", "options", "backend"),
     [
-        (optim.SparseAdam, {"sparse": True}),
-        (optim.SGD, {"sparse": True, "padding_idx": 0}),
-        (optim.Adagrad, {"sparse": True}),
-        (optim.Adam, {}),
+        (optim.SparseAdam, {"sparse": True}, "native"),
+        (optim.SparseAdam, {"sparse": True}, "xla"),
+        (optim.SGD, {"sparse": True, "padding_idx": 0}, "native"),
+        (optim.Adagrad, {"sparse": True}, "native"),
+        (optim.Adam, {}, "native"),
     ],
 )
-def test_skip_gram_with_negative_samples(optimizer, options):
+def test_skip_gram_with_negative_samples(optimizer, options, backend):
     def make():
         s = SimpleNamespace(tables=nn.ModuleList(nn.Embedding(20, 4, **options) for _ in range(2)))
         s.optimizer = optimizer(list(s.tables.parameters()), lr=0.05)
@@ -396,7 +398,7 @@ def test_skip_gram_with_negative_samples(optimizer, options):
         return s
 
     ids = torch.randint(20, (STEPS, BATCH, 5), generator=torch.Generator().manual_seed(0))
-    twins = Twins(make)
+    twins = Twins(make, backend=backend)
     twins.exercise(ids[..., 0], ids[..., 1], ids[..., 2:])
     assert twins.ours.tables[1].weight.grad.is_sparse == bool(options)
     assert (twins.fused.compilations, twins.fused.recordings) == (1, 2)

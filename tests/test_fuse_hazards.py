@@ -462,6 +462,15 @@ def growing(s, loss):
     s.seen = torch.cat([s.seen, loss.view(1)])  # here
 
 
+def new_parameter(s, loss):
+    s.model.extra = nn.Parameter(loss * 2)  # here
+
+
+def two_names_for_one_tensor(s, loss):
+    s.seen.add_(1)
+    s.seen = s.other_name = loss.view(1) * 2  # here
+
+
 def old_history(s, loss):
     (s.derived * 2).sum().backward()  # here
 
@@ -502,6 +511,8 @@ def own_mistake(s, loss):
         (unknown_operation, "eig|complex"),
         *((x, "float32") for x in (half, autocast)),
         (growing, "fixed size"),
+        (new_parameter, "Update it in place"),
+        (two_names_for_one_tensor, "clone"),
         (old_history, "detach"),
         (hook_added, "Register it once"),
         (unknown_optimiser, "LBFGS, use one of SGD"),

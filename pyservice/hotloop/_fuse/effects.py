@@ -53,7 +53,7 @@ def foreign(trial: Trial, form: tree.Form) -> Iterator[Any]:
 
 def sort(trial: Trial) -> tuple[list[Change], list[Change]]:
     """Flags that the step sets, and places where it leaves tensors."""
-    flags, slots = [], []
+    flags, slots = list[Change](), list[Change]()
     for change in trial.changes:
         # An import, and copy's note on a class, happen once in eager code too.
         if type(change.new) is type(sys) or change.path.endswith(".__slotnames__"):

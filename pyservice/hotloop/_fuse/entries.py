@@ -59,7 +59,6 @@ class Table(Entry):
         self.saved = dict(self.base.items(mapping))
         self.always: set[str] = set()
         self.skipped: set[Any] = set()
-        self.shallow = False  # a library's own functions and classes are not looked into
 
     def path_of(self, key: Any) -> str:
         if self.holder is not None:

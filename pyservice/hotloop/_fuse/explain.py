@@ -5,10 +5,10 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from hotloop._fuse import tree
 from hotloop._fuse.entries import Attribute, Digest, Table
 from hotloop._fuse.library import Library
 from hotloop._fuse.recording import Recording
+from hotloop._fuse.source import is_library
 
 MAX_NAMES = 40
 
@@ -28,7 +28,7 @@ def explain(library: Library) -> str:
             *(slot.path for slot in recording.slots if slot.changed),
             *(change.path for change in recording.flags),
         ],
-        "Checked on every step": dict.fromkeys(recording.program.checks),
+        "Checked on every step": recording.program.checks,
         "Numbers that are inputs": (entry.path_of(key) for entry, key, _, _ in recording.lifted),
         "Guarded values": _values(recording),
     }
@@ -46,24 +46,30 @@ def explain(library: Library) -> str:
 
 
 def _section(title: str, items: Iterable[str]) -> str:
-    names = list(items)
+    names = list(dict.fromkeys(items))
     if len(names) > MAX_NAMES:
         names[MAX_NAMES:] = [f"and {len(names) - MAX_NAMES} more"]
     text = f"{title}: {', '.join(names)}" if names else ""
     return textwrap.fill(text, 100, subsequent_indent="  ", break_long_words=False)
 
 
+def _is_librarys(table: Table) -> bool:
+    if isinstance(table.holder, type):
+        return is_library(table.holder.__module__)
+    return table.path.endswith(".defaults")  # an optimiser's, which its groups repeat
+
+
 def _values(recording: Recording) -> Iterator[str]:
     """The numbers, flags and arrays, leaving out those of libraries' modules and classes."""
     for entry in recording.guards.entries:
         pairs = []
-        if isinstance(entry, Table) and not isinstance(entry.holder, type):
+        if isinstance(entry, Table) and not _is_librarys(entry):
             pairs = [(key, x) for key, x in entry.saved.items() if entry.watches(key)]
         elif isinstance(entry, Attribute):
             pairs = [(entry.name, entry.saved)]
         elif isinstance(entry, Digest):
             yield f"the contents of {entry.path}"
         for key, value in pairs:
-            private = isinstance(key, str) and key.startswith("_")
-            if isinstance(value, int | float) and isinstance(value, tree.ATOMS) and not private:
+            is_plain = type(value) in (bool, int, float) and not str(key).startswith("_")
+            if is_plain and (value or "param_groups" not in entry.path):
                 yield f"{entry.path_of(key)} = {value!r}"

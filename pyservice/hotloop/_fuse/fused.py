@@ -56,13 +56,10 @@ class Fused:
             return self.__wrapped__(*args, **kwargs)
         with self._lock.held():
             try:
-                leaves: list[Any] = []
-                now = modes()
-                with torch._C.DisableTorchFunction():
-                    form = tree.flatten((args, kwargs), leaves, True)
+                form, leaves = tree.of_call(args, kwargs)
                 if self._options[1]:
                     return verified_step(self._library, form, leaves)
-                result_form, results, _ = self._library.take(form, leaves, now)
+                result_form, results, _ = self._library.take(form, leaves, modes())
                 return tree.build(result_form, iter(results))
             except RefusalError as refusal:
                 raise self._error(refusal) from refusal.__cause__
@@ -80,8 +77,7 @@ class Fused:
                 raise self._error(refusal) from refusal.__cause__
 
     def _run(self, arguments: tuple[Any, Any], steps: int | None) -> Any:
-        leaves: list[Any] = []
-        form = tree.flatten(arguments, leaves, True)
+        form, leaves = tree.of_call(*arguments)
         steps = count_steps(form, leaves, steps)
         if is_recording() or _is_disabled():
             return run_eagerly(self.__wrapped__, form, leaves, steps)
@@ -95,7 +91,12 @@ class Fused:
         # A first step may differ from the rest: it makes gradients and optimiser state.
         while done < steps:
             rest = [x[done:steps] if isinstance(x, torch.Tensor) else x for x in leaves]
-            *part, taken = self._library.take(form, rest, modes(), steps - done, done)
+            try:
+                *part, taken = self._library.take(form, rest, modes(), steps - done, done)
+            except RefusalError as refusal:
+                if done:
+                    refusal.remedy += f" This showed at step {done}; the steps before it stand."
+                raise
             parts.append(part)
             done += taken
         return join(parts)

@@ -17,7 +17,7 @@ MODES = (
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
-_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
+_address = torch.Tensor.data_ptr
 
 
 def modes() -> tuple[Any, ...]:
@@ -46,21 +46,22 @@ class Guards:
         self.entries = [x for x in reach.entries if not (isinstance(x, Digest) and x.generator)]
         self._digests = [entry for entry in self.entries if isinstance(entry, Digest)]
         tensors = reach.tensors.values()
-        self._tensors = [entry.owner for entry in tensors]
-        self._described = list(map(_describe, self._tensors))
-        self._placed = [
-            x.owner for x in tensors if x.owner.layout == torch.strided and "data" not in x.skipped
-        ]
-        self._places = list(map(_address, self._placed)), list(map(_strides, self._placed))
+        placed = [x for x in tensors if x.owner.layout == torch.strided and "data" not in x.skipped]
+        self._placed = [entry.owner for entry in placed]
+        self._addresses = list(map(_address, self._placed))
+        self._others = [entry.owner for entry in set(tensors) - set(placed)]
+        self._described = list(map(_describe, self._others))
+        # A tensor must take gradients at some time for a hook on it to matter.
+        learners = [x for x in tensors if x.requires_grad or type(x.owner) is not torch.Tensor]
         self._unhooked = [
-            (operator.attrgetter(name), [x.owner for x in tensors if name in x.unhooked])
+            (operator.attrgetter(name), [x.owner for x in learners if name in x.unhooked])
             for name in HOOKS
         ]
         self._refresh()
 
     def _refresh(self) -> None:
         items: list[tuple[Any, Any]] = []
-        attributes, empty, sized, views = [], [], [], []
+        attributes, empty, sized, named, views = [], [], [], [], []
         for entry in self.entries:
             owner = entry.owner
             if isinstance(entry, Attribute):
@@ -72,23 +73,31 @@ class Guards:
                 views.append(owner)
             elif isinstance(entry, Table):
                 keys = [key for key in entry.base.keys(owner) if entry.watches(key)]
-                if entry.holder is owner or isinstance(entry.holder, ModuleType):
-                    # A module may have thousands of names, so absent ones are listed instead.
-                    absent = entry.always - owner.keys()
-                    items += [(owner, key) for key in (*keys, *absent)]
+                if isinstance(entry.holder, ModuleType | type) or _is_globals(entry):
+                    # There may be thousands of names, so absent ones are listed instead.
+                    items += [(owner, key) for key in (*keys, *(entry.always - owner.keys()))]
                     sized.append(owner)
                     continue
-                sized.append(owner)
-                if not isinstance(entry.holder, type):
+                if type(owner) is dict and all(type(key) is str for key in owner):
+                    named.append(owner)  # equality is enough for these keys, and quicker
+                else:
+                    sized.append(owner)
                     views.append(entry.base.keys(owner))
                 if len(keys) == dict.__len__(owner):
-                    views.append(entry.base.values(owner))
+                    views.append(dict.values(owner))
                 else:
                     items += [(owner, key) for key in keys]
         self._dicts, self._keys = [x for x, _ in items], [x for _, x in items]
         self._owners, self._names = [x for x, _ in attributes], [x for _, x in attributes]
-        self._empty, self._sized, self._views = empty, sized, views
-        self._sizes = list(map(len, sized))
+        self._empty, self._sized, self._named, self._views = empty, sized, named, views
+        self._sizes, self._spelling = list(map(len, sized)), list(map(list, named))
+        # torch.compile's check of each tensor's type, dtype, device, shape, strides and flag.
+        checker: Any = torch._C._dynamo.guards.TensorGuards
+        self._layouts = checker(
+            *self._placed,
+            dynamic_dims_sizes=[list(x.shape) for x in self._placed],
+            dynamic_dims_strides=[list(x.stride()) for x in self._placed],
+        )
         try:
             self._expected: list[Any] | None = list(self._read())
         except ValueError:  # an empty cell
@@ -106,11 +115,12 @@ class Guards:
             return (
                 self._expected is not None
                 and list(map(len, self._sized)) == self._sizes
+                and list(map(list, self._named)) == self._spelling
                 and all(map(operator.is_, self._read(), self._expected))
                 and not any(self._empty)
-                and list(map(_describe, self._tensors)) == self._described
-                and list(map(_address, self._placed)) == self._places[0]
-                and list(map(_strides, self._placed)) == self._places[1]
+                and self._layouts.check(*self._placed)
+                and list(map(_address, self._placed)) == self._addresses
+                and list(map(_describe, self._others)) == self._described
                 and not any(any(map(hooks, tensors)) for hooks, tensors in self._unhooked)
                 and not any(any(digest.changes()) for digest in self._digests)
             )
@@ -125,3 +135,7 @@ class Guards:
         if not changes:
             self._refresh()
         return changes
+
+
+def _is_globals(table: Table) -> bool:
+    return table.holder is table.owner and table.names is not None

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from hotloop import _settings
+from hotloop import _backend, _settings
 from hotloop._errors import InputError
 from hotloop._fuse import tree
 from hotloop._fuse.entries import WHOLE, Change, TensorEntry
+from hotloop._fuse.guards import modes
 from hotloop._fuse.numbers import NUMBERS
 from hotloop._fuse.optimisers import NUMERIC, NewState
-from hotloop._fuse.record import record
+from hotloop._fuse.record import lock, record
 from hotloop._fuse.recording import Miss, Recording
 from hotloop._fuse.replay import Replay, Runner
-from hotloop._fuse.runner import NativeRunner
+from hotloop._fuse.runner import CopyingRunner, NativeRunner
 from hotloop._fuse.source import RefusalError
 from hotloop._fuse.steps import require_tensors
 from hotloop._fuse.trial import Hints, first_line
@@ -145,9 +146,10 @@ class Library:
                     return recording, matched
                 misses.append(matched)
             first = [x[0] if stacked and isinstance(x, torch.Tensor) else x for x in leaves]
-        recording = self._record(signature, form, first, misses, new_state)
-        with torch._C.DisableTorchFunction():
-            matched = recording.match(leaves, now)
+        with lock:  # the guards would see what another thread's trial has patched
+            recording = self._record(signature, form, first, misses, new_state)
+            with torch._C.DisableTorchFunction():
+                matched = recording.match(leaves, now)
         if isinstance(matched, Miss):
             raise RefusalError(
                 f"depends on state that changed while it was recorded: {matched.reason}",
@@ -175,7 +177,9 @@ class Library:
         elif signature in self.shelves:
             reason = "the optimiser now has its state"
         plan = record(self.function, form, leaves, shelf.hints, new_state, self.verify)
-        recording = self.latest = Recording(plan, self.threads)
+        now = modes()
+        with torch._C.DisableTorchFunction():
+            recording = self.latest = Recording(plan, now, self.threads)
         recording.runner = self.runner(recording, recording.fixed)
         if new_state.items:  # it stands for the optimiser's first step alone
             recording.steady = False
@@ -189,9 +193,16 @@ class Library:
         return recording
 
     def runner(self, recording: Recording, fixed: dict[str, torch.Tensor]) -> Runner:
-        if any(x.type != "cpu" for x in recording.devices) or self.backend == "xla":
-            raise InputError("XLA is not available.")
-        return NativeRunner(recording.program, fixed)
+        if len(recording.gpus) > 1 or (recording.gpus and self.backend == "native"):
+            raise InputError(
+                f"{self.name}() uses tensors on {' and '.join(recording.gpus)}. Keep them on the "
+                "CPU for backend='native', or on one GPU for 'xla' or 'auto'."
+            )
+        backend = _backend.select(self.backend, *recording.gpus)
+        recording.backend = f"{backend.name} on {backend.device}"
+        if backend.on_host:
+            return NativeRunner(recording.program, fixed)
+        return CopyingRunner(backend.load(recording.program), fixed)
 
     def _tell(self, reason: str, structure: int) -> None:
         self.recordings += 1

@@ -59,7 +59,7 @@ class Block:
     def tensor(self) -> torch.Tensor:
         """The whole storage in its port's shape."""
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
-        return empty.set_(self.storage, 0, self.shape or (1,)).view(self.shape or ())
+        return empty.set_(self.storage).view(self.shape or ())
 
 
 class Memory:
@@ -79,7 +79,7 @@ class Memory:
             block = self.blocks[key] = Block(tensor, kind)
         return block
 
-    def declare(self, block: Block, role: str = "hyper") -> None:
+    def declare(self, block: Block, role: Literal["hyper", "data"] = "hyper") -> None:
         assert block.shape is not None
         block.port, block.place = f"in.{self._ports}", here()
         self._ports += 1
@@ -159,7 +159,7 @@ class Memory:
             before = block.value
             if before is None:
                 before = self.graph.full(block.shape, 0, block.dtype)
-            block.value = write_strided(before, value, tensor.stride(), tensor.storage_offset())
+            block.value = write_strided(before, value, *_window(tensor)[1:])
         block.windows = {_window(tensor): value}
 
     def protect(self, tensor: torch.Tensor) -> None:

@@ -22,7 +22,7 @@ from hotloop._fuse.source import RefusalError
 
 MAX_ARRAY_BYTES = 64 << 20
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array, ctypes._SimpleCData)
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(property, staticmethod, classmethod, slice, types.MappingProxyType, functools.partial),
     *(type(functools.cache(id)), type({}.keys()), type({}.values()), type({}.items())),
 )

@@ -10,12 +10,12 @@ import contextlib
 import inspect
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import optim
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hotloop._fuse.entries import MISSING, Table
@@ -63,7 +63,7 @@ class _Groups(list[Any]):
         kind = _STEPS.get(sys._getframe(1).f_code)
         if kind is None or threading.get_ident() != self.steps.thread:
             return super().__iter__()
-        with self.steps.recorder.aside(), _disable_current_modes():  # type: ignore[no-untyped-call]
+        with self.steps.recorder.aside(), _disable_current_modes():
             self.steps.record(kind, self.optimizer)
         return iter(())
 
@@ -80,8 +80,14 @@ class Steps:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        with register_optimizer_step_pre_hook(self._before):
+        """The table of hooks is replaced, not changed: another thread may be looping over it."""
+        module: Any = sys.modules["torch.optim.optimizer"]
+        hooks = module._global_optimizer_pre_hooks
+        try:
+            module._global_optimizer_pre_hooks = OrderedDict({-1: self._before, **hooks})
             yield
+        finally:
+            module._global_optimizer_pre_hooks = hooks
 
     def release(self) -> None:
         for optimizer, groups in self._originals.items():

@@ -19,6 +19,8 @@ from hotloop._fuse.slots import Output, Slot, output
 from hotloop._fuse.source import RefusalError
 from hotloop._fuse.trial import Trial, first_line
 
+_IN_PLACE = "Update it in place, under torch.no_grad()."
+
 
 class AgainError(Exception):
     """The trial has shown something that the next must know from its start."""
@@ -29,6 +31,12 @@ class Plan:
         self.trial = trial
         self.memory, self.graph = trial.recorder.memory, trial.recorder.graph
         self.flags, changes = effects.sort(trial)
+        passed_on = list(trial.results)
+        tree.flatten([change.new for change in changes], passed_on)
+        for leaf in (x._tensor if type(x) is Logged else x for x in passed_on):
+            if _is_dense(leaf):  # handing a tensor on is a use, though no operation saw it
+                self.memory.read(leaf)
+                self.memory.used.add(id(leaf))
         changes = self._with_unchanged(changes)
         lifted = [entry.identity(key) for entry, key, _, _ in trial.lifted]
         skipped = {x.entry.identity(x.key) for x in changes}
@@ -92,6 +100,9 @@ class Plan:
         found = [Slot.of(change) for change in changes]
         tensors = [[x._tensor if type(x) is Logged else x for x in leaves] for _, leaves in found]
         counts = Counter(storage_id(x) for row in tensors for x in row if _is_dense(x))
+        static, news = set(self._static), list[Any]()
+        tree.flatten([change.new for change in changes], news)
+        kept = Counter(storage_id(x) for x in news if _is_dense(x))
         for change, (slot, _), leaves in zip(changes, found, tensors, strict=True):
             for index, leaf in enumerate(leaves):
                 if not isinstance(leaf, torch.Tensor):
@@ -107,16 +118,35 @@ class Plan:
                     elif id(leaf) in self.memory.used or slot.key in ("data", "grad"):
                         slot.pinned[index] = leaf.data
                         self._static.add(key)
-                    if id(leaf) in self.memory.used and leaf.requires_grad and slot.changed:
+                    is_own = leaf.is_leaf and key in static  # a parameter that is there anyway
+                    learns = leaf.requires_grad and slot.changed and not is_own
+                    if learns and id(leaf) in self.memory.used:
                         raise _with_history(self.trial, change)
             if slot.changed:
                 after: list[Any] = []
                 slot.new_form = tree.flatten(change.new, after)
+                self._require_separate(change, leaves, after, kept)
                 for index, leaf in enumerate(after):
                     port = f"slot.{len(self.slots)}.{index}"
                     made, self._finals[id(slot), index] = output(self.memory, leaf, port, True)
                     slot.outputs.append(made)
             self.slots.append(slot)
+
+    def _require_separate(
+        self, change: Change, before: list[Any], after: list[Any], kept: Counter[int]
+    ) -> None:
+        """A slot gets plain copies, so it must not matter what its tensors are or share."""
+        known = [x for x in before if _is_dense(x) and self.memory.knows(x)]
+        used = [x for x in known if id(x) in self.memory.used or change.key in ("data", "grad")]
+        in_place = any(self.memory.block(x).written for x in used)
+        for leaf in filter(_is_dense, after):
+            is_made = self.memory.knows(leaf) and self.memory.block(leaf).kind != "outside"
+            if is_made and leaf.is_leaf and leaf.requires_grad:
+                what = f"replaces `{change.path}` with a new tensor that takes gradients"
+                raise ChangeError(self.trial, change, what, _IN_PLACE)
+            if in_place and (kept[storage_id(leaf)] > 1 or storage_id(leaf) in self._static):
+                what = f"changes `{change.path}` in place, and makes it share another's memory"
+                raise ChangeError(self.trial, change, what, "Store a clone().")
 
     def _put_out(self, leaf: Any, port: str, final: bool = False) -> Output:
         made, values = output(self.memory, leaf, port, False)
@@ -236,5 +266,5 @@ def _with_history(trial: Trial, change: Change) -> ChangeError:
         trial,
         change,
         f"hands `{change.path}` to the next step with its gradient history",
-        "Store it with .detach(), or compute it where it is used.",
+        f"Store it with .detach(), or compute it where it is used. If it is learnt: {_IN_PLACE}",
     )

@@ -22,7 +22,7 @@ import torch
 from hotloop._fuse import opaque
 from hotloop._fuse.entries import HOOKS, Attribute, Change, Digest, Entry, Items, Table, TensorEntry
 from hotloop._fuse.numbers import is_stand_in
-from hotloop._fuse.source import RefusalError, is_library
+from hotloop._fuse.source import RefusalError, is_library, origin
 from hotloop._fuse.tree import ATOMS
 
 MAX_ITEMS = 200_000
@@ -256,8 +256,9 @@ class Reach:
 
     def _visit_function(self, function: types.FunctionType, path: str) -> None:
         self.codes.add(function.__code__)
-        for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
+        if origin(function.__code__.co_filename) == "user":
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
         self._queue.extend(cells)
 

@@ -17,7 +17,7 @@ from hotloop._fuse.trial import Hints, Trial, first_line, line_of
 
 MAX_TRIALS = 32
 # A trial changes what the whole process shares: builtins, hooks and the generator's state.
-_lock = threading.RLock()
+lock = threading.RLock()
 _active = threading.local()
 
 
@@ -28,7 +28,7 @@ def is_recording() -> bool:
 def record(
     function: Any, form: tree.Form, leaves: list[Any], hints: Hints, state: NewState, verify: bool
 ) -> Plan:
-    with _lock:
+    with lock:
         try:
             _active.on = True
             for _ in range(MAX_TRIALS):

@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
         return self.graph.input(port, "hyper", (), dtype)
 
     def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor:
-        with self.aside(), _disable_current_modes():  # type: ignore[no-untyped-call]
+        with self.aside(), _disable_current_modes():
             tensor = torch.tensor(symbol._value, dtype=dtype, device="cpu")
             self.memory.define(tensor, self.number(symbol._formula, dtype))
             return tensor
@@ -157,8 +157,8 @@ class Recorder(TorchDispatchMode):
         options = {key: self._symbolic(x) for key, x in kwargs.items()}
         real = op(*args, **kwargs)
         result, changed = lower(self.graph, op, tuple(values), options)
-        for key, index, value in changed:
-            target = named[key] if index is None else named[key][index]
+        for key, position, value in changed:
+            target = named[key] if position is None else named[key][position]
             if target.is_sparse:
                 target.copy_(_sized_like(target, value))
             memory.write(target, value)

@@ -11,11 +11,12 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.entries import Change, Table
-from hotloop._fuse.guards import MODES, Guards, modes
+from hotloop._fuse.guards import MODES, Guards
 from hotloop._fuse.memory import Block, memory_shape, storage_id
 from hotloop._fuse.numbers import Formula
 from hotloop._fuse.plan import Plan
 from hotloop._fuse.runner import CopyingRunner, NativeRunner
+from hotloop._fuse.slots import Output, describe
 
 _grad = operator.attrgetter("grad")
 
@@ -50,11 +51,11 @@ class Spans:
 
 class Recording:
     runner: NativeRunner | CopyingRunner
-    backend = "native"
+    backend: str
 
-    def __init__(self, plan: Plan, threads: int | None) -> None:
+    def __init__(self, plan: Plan, modes: tuple[Any, ...], threads: int | None) -> None:
         trial, graph, recorder = plan.trial, plan.graph, plan.trial.recorder
-        self.program, self.modes = graph.compile(threads), modes()
+        self.program, self.modes = graph.compile(threads), modes
         for entry in (*plan.reach.entries, *trial.reach.entries):
             if isinstance(entry, Table):
                 entry.trim()
@@ -73,7 +74,7 @@ class Recording:
         for port, (formula, dtype) in recorder.formulas.items():
             self.fixed[port] = torch.zeros((), dtype=dtype, device="cpu")
             self.formulas.append((self.fixed[port].numpy(), formula))
-        self.devices = {block.device for block in plan.memory.blocks.values()}
+        self.gpus = sorted({str(x.device) for x in plan.memory.blocks.values()} - {"cpu"})
         self.read = Spans(blocks.values())
         self.written = Spans(block for block in blocks.values() if block.written)
         self.paths: dict[str, str] = {}
@@ -87,6 +88,14 @@ class Recording:
         self.paths |= {port: x.path for x in plan.slots for port in x.ports.values()}
 
         self.arguments, self.slots, self.flags = plan.arguments, plan.slots, plan.flags
+        # Most slots are dense gradients that each step makes afresh, so those get a short way.
+        self.gradients, self.other_slots = [], []
+        for slot in (x for x in self.slots if x.changed):
+            if slot.key == "grad" and not slot.carried and _is_like(slot.outputs, slot.entry.owner):
+                parameter = slot.entry.owner
+                self.gradients.append((parameter, slot.outputs[0].ports[0], parameter.detach()))
+            else:
+                self.other_slots.append(slot)
         self.changes_arguments = any(x[1] for x in self.arguments.values())
         self.result_form, self.results = trial.result_form, plan.results
         tensors = [*(x.owner for x in plan.reach.tensors.values()), *trial.leaves]
@@ -123,8 +132,8 @@ class Recording:
             return Miss(_summary(changes), changes)
         if [x is None for x in map(_grad, self._parameters)] != self._without_grad:
             pairs = zip(self._leaves, self._without_grad, strict=True)
-            entry, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
-            return Miss(f"{entry.path}.grad {'is no longer' if was else 'is now'} None")
+            leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
+            return Miss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
         if self._numbers and (
             wrong := [i for i, x in self._numbers if not tree.same(leaves[i], x)]
         ):
@@ -158,6 +167,11 @@ class Recording:
                     addresses.add(address)
             found.append(held)
         return numbers, found
+
+
+def _is_like(outputs: list[Output], tensor: torch.Tensor) -> bool:
+    fits = [x.describe() for x in outputs] == [describe(tensor.detach())]
+    return fits and tensor.is_contiguous() and type(tensor.detach()) is torch.Tensor
 
 
 def _holds(formula: Callable[[list[Any]], Any], value: Any, numbers: list[Any]) -> bool:

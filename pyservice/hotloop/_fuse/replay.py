@@ -41,7 +41,9 @@ class Replay:
         self._bind_arguments(lead)
         for made in recording.results:
             self._allocate(made, lead)
-        for slot in recording.slots:
+        for _, port, like in recording.gradients:
+            self.tensors[port] = torch.empty_like(like)
+        for slot in recording.other_slots:
             for index, made in enumerate(slot.outputs):
                 if index not in slot.carried:
                     self._allocate(made, ())
@@ -71,7 +73,7 @@ class Replay:
                     "A tensor argument shares its memory with another tensor of the step, and the "
                     "step changes one of them. Pass a clone()."
                 )
-            self.tensors[port] = leaf.resolve_neg().contiguous()
+            self.tensors[port] = (leaf.clone() if leaf.is_neg() else leaf).contiguous()
             if after is not None:
                 self._allocate(after, lead)
             if grad is not None:
@@ -140,9 +142,9 @@ class Replay:
         torch.autograd.graph.increment_version(self.changed)
         for entry, key, _, new in recording.flags:
             entry.put(key, new)
-        for slot in recording.slots:
-            if not slot.changed:
-                continue
+        for parameter, port, _ in recording.gradients:
+            parameter.grad = self.tensors[port] if complete else None
+        for slot in recording.other_slots:
             if complete or len(slot.carried) == len(slot.outputs):
                 slot.entry.put(slot.key, self.held(slot))
             elif slot.key == "grad":  # an earlier call's would pass for this one's
@@ -198,7 +200,7 @@ class Replay:
             return torch.full((self.steps,), made.known(self.numbers), dtype=dtype, device=_CPU)
         if len(made.ports) == 2:
             pairs = zip(*(self.tensors[port] for port in made.ports), strict=True)
-            return torch.stack([_sparse(*pair, made.shape) for pair in pairs])
+            return torch.stack([_sparse(ids, rows, made.shape) for ids, rows in pairs])
         return self.tensors[made.ports[0]]
 
 

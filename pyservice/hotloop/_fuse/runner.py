@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any
 
 import torch
 
-from hotloop import _bridge
+from hotloop import _backend, _bridge
 from hotloop._bridge import _DONE, _FAILED, _FIRST_PORT, _TOTAL, Failure, Program
 from hotloop._errors import HotloopError
 from hotloop._fuse.graph import DTYPES
+
+_PER_STEP = ("data", "output")
 
 
 class NativeRunner:
@@ -28,7 +29,7 @@ class NativeRunner:
         """The engine trusts its addresses. Later calls bind tensors like those of the first."""
         for name, (role, dtype, shape) in self._program.ports.items():
             tensor = tensors.get(name, self._fixed.get(name))
-            count = math.prod(shape) * (steps if role in ("data", "output") else 1)
+            count = math.prod(shape) * (steps if role in _PER_STEP else 1)
             fits = tensor is not None and (tensor.numel(), DTYPES[tensor.dtype]) == (count, dtype)
             if tensor is None or not fits or not tensor.is_cpu:
                 raise HotloopError(f"The port {name} is wrongly bound. This is a fault in hotloop.")
@@ -79,7 +80,7 @@ class NativeRunner:
 class CopyingRunner:
     """For XLA, which copies the state in and back once per call."""
 
-    def __init__(self, program: Any, fixed: dict[str, torch.Tensor]) -> None:
+    def __init__(self, program: _backend.Program, fixed: dict[str, torch.Tensor]) -> None:
         self._ports, self._call = program.ports, program.bind(fixed)
         self.done, self.complete = 0, False
 
@@ -87,15 +88,29 @@ class CopyingRunner:
         self.done = 0
 
     def run(self, steps: int, tensors: dict[str, torch.Tensor]) -> Failure | None:
-        names = [name for name in tensors if name in self._ports]
-        for name in names:
+        bound = {}
+        for name in tensors.keys() & self._ports.keys():
             role, _, shape = self._ports[name]
-            shape = (steps, *shape) if role in ("data", "output") else shape
             tensor = tensors[name].detach()
-            self._call[name] = tensor.as_strided((tensor.numel(),), (1,)).view(shape)
+            shape = (steps, *shape) if role in _PER_STEP else shape
+            bound[name] = tensor.as_strided((tensor.numel(),), (1,)).view(shape)
+        self.done, self.complete = 0, False
         try:
-            failure: Failure | None = self._call.run(steps)
-            return failure
+            return self._take(steps, bound)
+        except KeyboardInterrupt:
+            if 0 < self.done < steps:
+                self._take(1, bound)
+            raise
         finally:
-            self.done, self.complete = self._call.done, self._call.done == steps
-            self._call.unbind(*names)
+            self._call.unbind(*bound)
+
+    def _take(self, steps: int, bound: dict[str, torch.Tensor]) -> Failure | None:
+        start = self.done
+        for name, tensor in bound.items():
+            per_step = self._ports[name].role in _PER_STEP
+            self._call[name] = tensor[start : start + steps] if per_step else tensor
+        self._call.run(0)  # so that an early interrupt doesn't find the last call's count
+        try:
+            return self._call.run(steps)
+        finally:
+            self.done, self.complete = start + self._call.done, self._call.done == steps

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -65,6 +66,8 @@ def flatten(value: Any, leaves: list[Any], arguments: bool = False, depth: int =
         children = value
     elif kind is dict or kind is OrderedDict:
         keys, children = tuple(value), value.values()
+    elif kind is defaultdict:
+        keys, children = (value.default_factory, *value), value.values()
     elif isinstance(value, ATOMS):
         return kind, value
     elif (fields := _fields(value)) is not None:
@@ -77,6 +80,19 @@ def flatten(value: Any, leaves: list[Any], arguments: bool = False, depth: int =
             "Pass and return plain tuples, lists, dicts or dataclasses of tensors.",
         )
     return kind, keys, tuple([flatten(child, leaves, arguments, depth + 1) for child in children])
+
+
+def of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Form, list[Any]]:
+    with torch._C.DisableTorchFunction():
+        if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
+            return _of_tensors(len(args)), list(args)
+        leaves: list[Any] = []
+        return flatten((args, kwargs), leaves, True), leaves
+
+
+@functools.cache
+def _of_tensors(count: int) -> Form:
+    return flatten(((0,) * count, {}), [])
 
 
 def _is_named(kind: type) -> bool:
@@ -99,7 +115,8 @@ def _fields(value: Any) -> dict[str, Any] | None:
         return {key: None if type(x) is weakref.ref else x for key, x in own.items()}
     if isinstance(value, Distribution | SimpleNamespace):
         return own
-    plain = type(value).__new__ is object.__new__
+    maker: object = type(value).__new__
+    plain = maker is object.__new__
     return own if plain and own and all(map(torch.is_tensor, own.values())) else None
 
 
@@ -117,6 +134,8 @@ def build(form: Form, leaves: Iterator[Any]) -> Any:
         return tuple.__new__(kind, children) if hasattr(kind, "_fields") else kind(children)
     if kind is dict or kind is OrderedDict:
         return kind(zip(keys, children, strict=True))
+    if kind is defaultdict:
+        return kind(keys[0], zip(keys[1:], children, strict=True))
     made = kind.__new__(kind)
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(made, key, child)

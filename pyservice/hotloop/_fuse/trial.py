@@ -73,7 +73,6 @@ class Trial:
             if gc.isenabled():  # a finalizer would be taken for part of the step
                 stack.callback(gc.enable)
                 gc.disable()
-            stack.enter_context(self.steps.hooked())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # oneDNN dispatches one opaque operation for a whole layer.
             stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
@@ -82,6 +81,7 @@ class Trial:
                 self._substitute(stack)
             args, kwargs = tree.build(self.form, iter(self.stand_ins))
             self._add_roots()
+            stack.enter_context(self.steps.hooked())
             states = _generator_states()
             before = modes()
             try:
@@ -106,6 +106,7 @@ class Trial:
         with torch._C.DisableTorchFunction():
             leaves: list[Any] = []
             self.result_form = tree.flatten(result, leaves)
+            self.recorder.memory.used.update(map(id, leaves))
             self.results = [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]
 
     def _substitute(self, stack: contextlib.ExitStack) -> None:
