@@ -55,6 +55,14 @@ def test_models_move_with_all_their_state_when_tensors_call_for_it(monkeypatch):
     assert agent.backend == model.backend == "xla"
 
 
+def test_the_device_is_fixed_but_a_subclass_may_use_its_name():
+    with pytest.raises(hotloop.InputError, match="device is fixed"):
+        new_agent().device = "cuda"
+    own = type("Own", (hotloop.Embedding,), {})(4, 2)
+    own.device = "mine"
+    assert (own.device, own.backend) == ("mine", "native")
+
+
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_a_gpu_that_is_not_there_is_an_error(backend):
     where = {"backend": backend, "device": NO_GPU}

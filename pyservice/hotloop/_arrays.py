@@ -87,7 +87,13 @@ def is_dense(tensor: Any) -> bool:
 
 def converted(tensor: Any, dtype: DTypeLike) -> Any:
     """A tensor as `dtype`, on its own device and outside autograd."""
-    return tensor.detach().to(getattr(sys.modules["torch"], np.dtype(dtype).name))
+    tensor, wanted = tensor.detach(), torch_dtype(dtype)
+    return tensor if tensor.dtype is wanted else tensor.to(wanted)
+
+
+@functools.cache  # a NumPy dtype takes microseconds to give its name
+def torch_dtype(dtype: Any) -> Any:
+    return getattr(sys.modules["torch"], np.dtype(dtype).name)
 
 
 def _from_tensor(name: str, tensor: Any) -> Array:

@@ -6,7 +6,8 @@ import functools
 import inspect
 import numbers
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from hotloop._errors import InputError, InputTypeError
 
 BACKENDS = ("auto", "native", "xla", "reactant")
 MAX_THREADS = 64  # the engine's limit
+
+_T = TypeVar("_T")
 
 
 def whole(name: str, value: object, lowest: int, highest: int) -> int:
@@ -77,6 +80,16 @@ def check_backend(backend: object, device: Any = None) -> tuple[str, str | None]
             f"device is {device!r}, but Reactant takes the first GPU. Set CUDA_VISIBLE_DEVICES."
         )
     return name, place
+
+
+class reported(Generic[_T]):
+    """Like a read-only `property`, except that a subclass may keep its own value under the name."""
+
+    def __init__(self, read: Callable[[Any], _T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, model: object, owner: type) -> _T:
+        return self if model is None else self._read(model)  # type: ignore[return-value]
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from hotloop._embedding._pairs import as_held_pairs, as_pairs
 from hotloop._embedding._state import initial_state, restored_state
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock
-from hotloop._settings import check_assignable, check_backend, check_threads, whole
+from hotloop._settings import check_assignable, check_backend, check_threads, reported, whole
 
 _KIND = "Embedding"
 
@@ -124,12 +124,12 @@ class Embedding:
         """The optimiser's name."""
         return self._options.optimizer
 
-    @property
+    @reported
     def backend(self) -> str:
         """The back end in use: "native", "xla" or "reactant"."""
         return self._backend.name
 
-    @property
+    @reported
     def device(self) -> str | None:
         """Where the model runs: "cpu" or such as "cuda:0". `None` if Reactant chooses."""
         return self._backend.device

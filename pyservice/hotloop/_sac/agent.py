@@ -22,7 +22,7 @@ from hotloop._sac.options import SETTINGS, Options, check_decay, widths
 from hotloop._sac.policy import Policy
 from hotloop._sac.replay import Replay
 from hotloop._sac.torch_policy import deterministic_policy
-from hotloop._settings import check_assignable, choice, flag, real, whole
+from hotloop._settings import check_assignable, choice, flag, real, reported, whole
 
 if TYPE_CHECKING:
     import torch
@@ -193,12 +193,12 @@ class SAC:
     def action_dim(self) -> int:
         return self._learner.options.action_dim
 
-    @property
+    @reported
     def backend(self) -> str:
         """The back end in use: "native", "xla" or "reactant"."""
         return self._learner.backend.name
 
-    @property
+    @reported
     def device(self) -> str | None:
         """Where the agent runs: "cpu" or such as "cuda:0". `None` if Reactant chooses."""
         return self._learner.backend.device

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._arrays import aligned_empty, dtype_name, empty_like, is_tensor
+from hotloop._arrays import aligned_empty, empty_like, is_tensor, torch_dtype
 from hotloop._bridge import Failure
 from hotloop._errors import HotloopError
 from hotloop._lock import to_completion
@@ -71,9 +71,7 @@ class Call:
         else:
             fits = array.flags.writeable or port.role in ("data", "hyper")
         shape = tuple(array.shape[1:] if is_per_step(port) else array.shape)
-        alike = (
-            dtype_name(array) == port.dtype.name if is_tensor(array) else array.dtype == port.dtype
-        )
+        alike = array.dtype == (torch_dtype(port.dtype) if is_tensor(array) else port.dtype)
         if not (fits and alike and shape == port.shape):
             raise HotloopError(
                 f"{name} needs a {port.role} array of {port.dtype} and shape {port.shape} for "

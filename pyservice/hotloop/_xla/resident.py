@@ -28,7 +28,7 @@ class Resident(Cell):
     """Programs update it in place. Indexing gives NumPy copies, and assigning to an index writes.
 
     For a matrix, `x[rows]` and `x[rows, columns]` move only what they name, where `rows` is a
-    number, a slice or an array of valid ids, and `columns` a number or a plain slice. What is
+    slice, or one valid id or an array of them, and `columns` a number or a plain slice. What is
     assigned to those may be a tensor on the same device. Any other index moves the whole array.
 
     `lock` is held by whatever reads or donates the buffer.
@@ -92,7 +92,7 @@ class Resident(Cell):
         if self.ndim != 2 or key is ...:
             return None
         rows, columns = key if isinstance(key, tuple) else (key, slice(None))
-        ids = np.asarray(rows if isinstance(rows, np.ndarray) else range(len(self))[rows], np.int64)
+        ids = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
         span = range(self.shape[1])[columns]
         first, kept = (span.start, (len(span),)) if isinstance(span, range) else (span, ())
         starts = np.empty((ids.size, 2), np.int64)
