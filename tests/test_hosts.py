@@ -43,7 +43,9 @@ def test_doctor_fails_on_a_wrong_gradient(monkeypatch, capsys):
     from hotloop._cli import main
 
     real = hotloop.embedding_grad
-    monkeypatch.setattr(hotloop, "embedding_grad", lambda *a: [x * 1.01 for x in real(*a)])
+    monkeypatch.setattr(
+        hotloop, "embedding_grad", lambda *a, **k: [x * 1.01 for x in real(*a, **k)]
+    )
     assert main(["doctor"]) == 1
     assert "self-check failed" in capsys.readouterr().err
 

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hotloop
 from hotloop import _backend, _bridge
+from hotloop._service.owner import Owner
+from hotloop._service.settings import Limits
 from hotloop._xla import clients, compiled, device, modules
 from support import processes
 from support.sac_data import ACT, BATCH, CAPACITY, OBS, filled_agent, new_agent, transitions
@@ -139,7 +141,8 @@ def test_the_service_runs_on_xla_and_its_state_opens_on_the_native_engine(tmp_pa
 
         info = client.get("/v1/info").json()
         assert (info["backend"], info["device"]) == ("xla", "cpu")
-        assert client.put("/v1/models/a", json=sac).json()["options"]["backend"] == "xla"
+        options = client.put("/v1/models/a", json=sac).json()["options"]
+        assert client.put("/v1/models/a", json=options | {"kind": "sac"}).status_code == 200
         client.put("/v1/models/t", json={"kind": "embedding", "vocab": 40, "dim": 8})
         for step in zip(*transitions(4).values(), strict=True):
             local.add(*step)
@@ -153,9 +156,10 @@ def test_the_service_runs_on_xla_and_its_state_opens_on_the_native_engine(tmp_pa
         found = post("t/grad", {name: x[0] for name, x in pairs.items()})["d_center"]
         assert_allclose(found, expected[1], atol=1e-7)
 
-    from hotloop._service.owner import Owner
-    from hotloop._service.settings import Limits
-
+    for name in "at":
+        owner = Owner(name, tmp_path / "models" / name, Limits(), _backend.Placement("xla"))
+        assert (owner._model._agent if name == "a" else owner._model._model).backend == "xla"
+        owner.close()
     agent = Owner("a", tmp_path / "models/a", Limits())._model._agent
     model = Owner("t", tmp_path / "models/t", Limits())._model._model
     assert agent.backend == model.backend == "native"

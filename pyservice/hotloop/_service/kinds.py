@@ -68,7 +68,10 @@ class Agent:
 
     def describe(self) -> dict[str, Any]:
         agent = self._agent
-        return {"options": agent.options, "stored": agent.stored, "updates": agent.updates}
+        # As a request to create it would give them: where it runs is the server's choice.
+        options = agent.options | {"backend": self._arguments["backend"]}
+        del options["device"]
+        return {"options": options, "stored": agent.stored, "updates": agent.updates}
 
     def transitions(self, fields: Fields) -> Result:
         body = check(schemas.Transitions, fields)
