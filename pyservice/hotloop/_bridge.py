@@ -6,6 +6,7 @@ import ctypes
 import functools
 import json
 import math
+import threading
 import tomllib
 import weakref
 from collections.abc import Mapping
@@ -52,6 +53,8 @@ class _Library:
         self.guard = host.guard
         self.run = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(functions["run"])
         self._request = ctypes.CFUNCTYPE(pointer, ctypes.c_char_p)(functions["request"])
+        self._request_with_gil = ctypes.PYFUNCTYPE(pointer, ctypes.c_char_p)(functions["request"])
+        self._loading = threading.Lock()
         self._release = ctypes.CFUNCTYPE(None, pointer)(functions["release"])
 
     def request(self, action: str, fields: Mapping[str, object]) -> dict[str, Any]:
@@ -61,7 +64,9 @@ class _Library:
         fields = {"action": action, "forget": forget, **fields}
         # These JSON values are TOML too.
         lines = [f"{key} = {json.dumps(x)}" for key, x in fields.items() if x is not None]
-        reply = self._request("\n".join(lines).encode())
+        # Reactant.jl imports Python modules as it loads, through PythonCall.jl.
+        send = self._request_with_gil if action == "load_reactant" else self._request
+        reply = send("\n".join(lines).encode())
         if not reply:
             raise HotloopError("Julia ran out of memory while compiling.")
         try:
@@ -71,6 +76,11 @@ class _Library:
         if "error" in answer:
             raise HotloopError(answer["error"])
         return answer
+
+    def load_reactant(self) -> None:
+        # A second thread would wait inside Julia with the GIL, which the first needs to finish.
+        with self._loading:
+            self.request("load_reactant", {})
 
 
 def _claim(handle: int) -> bool:
@@ -125,24 +135,26 @@ def compile_program(
 ) -> Program:
     """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
     fields = {f"options.{name}": value for name, value in options.items()}
-    fields |= {"recipe": recipe, "threads": threads, **backend_fields(backend, device)}
+    fields |= {"recipe": recipe, "threads": threads, **_backend_fields(backend, device)}
     return Program(_library().request("compile", fields))
 
 
-def backend_fields(backend: str, device: str | None) -> dict[str, Option]:
-    """What a request says of the back end that Julia is to run its program on."""
+def _backend_fields(backend: str, device: str | None) -> dict[str, Option]:
+    """What a request says of the back end that Julia is to run its program on, once loaded."""
     if backend not in ("native", "reactant"):
         raise InputError(f"backend is {backend!r}, but Julia runs only 'native' and 'reactant'.")
     devices = ("cpu",) if backend == "native" else ("cpu", "cuda")
     if device is not None and device not in devices:
         choices = " or ".join(map(repr, devices))
         raise InputError(f"device is {device!r}, but backend={backend!r} takes {choices}.")
-    if backend == "reactant" and (host := _host.start()).name != "juliacall":
-        raise SetupError(
-            f"backend='reactant' needs juliacall, but this process runs Julia through libjulia "
-            f"({host.reason}). Add Reactant.jl and PythonCall.jl to a Julia environment, name it "
-            "in PYTHON_JULIACALL_PROJECT, and set HOTLOOP_HOST=juliacall."
-        )
+    if backend == "reactant":
+        if (host := _host.start()).name != "juliacall":
+            raise SetupError(
+                "backend='reactant' needs juliacall, but this process runs Julia through libjulia "
+                f"({host.reason}). Add Reactant.jl and PythonCall.jl to a Julia environment, name "
+                "it in PYTHON_JULIACALL_PROJECT, and set HOTLOOP_HOST=juliacall."
+            )
+        _library().load_reactant()
     return {"backend": backend, "device": device}
 
 

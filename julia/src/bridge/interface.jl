@@ -60,9 +60,11 @@ function answer(request::Options)::Options
     end
     action = request["action"]::String
     threads = threads_of(request)
-    get(request, "backend", "native") == "reactant" && HotLoop.load_reactant()
     if action == "compile"
         return load(RECIPES[request["recipe"]](request["options"])::Program, request)
+    elseif action == "load_reactant"
+        HotLoop.load_reactant()
+        return Options()
     elseif action == "fault"
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"

@@ -21,7 +21,7 @@ function reactant_plan(recorded::Program, @nospecialize(device))::DevicePlan
     )
 end
 
-"Load Reactant.jl for a caller that can't write `import Reactant`."
+"Load Reactant.jl for Python. The caller holds the GIL, which Reactant's PythonCall extension needs."
 function load_reactant()::Nothing
     reactant_extension() === nothing || return nothing
     if Base.locate_package(REACTANT) === nothing
