@@ -91,6 +91,8 @@ USER 10001:10001
 # This user can't write to the cache, so the build fails here if a start would need to.
 # hadolint ignore=DL3059
 RUN hotloop doctor
+# Loading PythonCall.jl makes Julia compile much of HotLoop again, and the service has no use for it.
+ENV HOTLOOP_HOST=libjulia
 
 
 # CUDA comes in JAX's wheels, and the driver from the host.
