@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 import hotloop
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import Options
+from support.backends import on_both
 from support.sac_data import ACT, BATCH, CAPACITY, OBS, filled_agent, new_agent, transitions
 from support.sac_reference import Reference, splitmix64
 
@@ -97,6 +98,7 @@ def test_gradients_match_torch(count, options, dtype, tolerance):
 
 
 @pytest.mark.parametrize("mean", [4.0, 7.0, 12.0, 200.0])
+@on_both
 def test_float32_gradients_stay_accurate_as_actions_saturate(mean):
     agent, data = new_agent(), transitions(20)
     agent.load_state_dict(agent.state_dict() | {"actor.mu.bias": [mean, -mean]})

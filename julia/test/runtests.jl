@@ -12,6 +12,7 @@ module HotLoopTests
 
     include("support.jl")
     include("random_graph.jl")
+    include("random_loop.jl")
 
     const TOPICS = [
         "operations",
@@ -24,6 +25,7 @@ module HotLoopTests
         "resources",
         "random",
         "models",
+        "corpus",
         "errors",
         "docs",
         "extensions",

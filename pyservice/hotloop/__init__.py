@@ -13,6 +13,8 @@ from hotloop._errors import (
 from hotloop._fuse import fuse
 from hotloop._host import julia
 from hotloop._sac import SAC
+from hotloop._words import WordVectors, embed
+from hotloop._xla.exported import Exported
 
 __all__ = [
     "SAC",
@@ -20,10 +22,13 @@ __all__ = [
     "Collector",
     "DivergenceError",
     "Embedding",
+    "Exported",
     "HotloopError",
     "InputError",
     "InputTypeError",
     "SetupError",
+    "WordVectors",
+    "embed",
     "embedding_grad",
     "fuse",
     "julia",

@@ -4,6 +4,7 @@ const RECIPES = Dict{String, Function}(
     "embedding_grad" => embedding_grad_program,
     "embedding_train" => embedding_train_program,
     "graph" => graph_program,
+    "skipgram" => skipgram_program,
     "sac_update" => sac_update_program,
     "sac_act" => sac_act_program,
     "sac_grad" => sac_grad_program,
@@ -70,7 +71,8 @@ function answer(request::Options)::Options
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        return Options("text" => IR.stablehlo(loaded.program))
+        printed = get(request, "atomic", false) ? IR.atomic_stablehlo : IR.stablehlo
+        return Options("text" => printed(loaded.program))
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return profile(
@@ -78,6 +80,8 @@ function answer(request::Options)::Options
             Ptr{Ptr{UInt8}}(request["addresses"]::Int),
             request["steps"]::Int,
         )
+    elseif action == "cores"
+        return Options("cores" => usable_cores())
     elseif action == "info"
         return Options(
             "julia" => string(VERSION),
@@ -152,5 +156,6 @@ function exports()::String
         "release" => @cfunction(release, Cvoid, (Ptr{Cvoid},)),
         "run" => @cfunction(run, Cint, (Ptr{Int},)),
     ]
+    append!(functions, corpus_exports())
     return join(String["$name=$(UInt(address))" for (name, address) in functions], ",")
 end
