@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,13 @@ def test_a_service_runs_unprivileged_and_keeps_its_state_where_the_volume_is(nam
     assert service["read_only"]
     assert int(last["USER"].partition(":")[0]) != 0
     assert ("gpu" in str(service.get("deploy"))) == (name != "cpu")
+
+
+def test_the_images_install_extras_that_exist():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = set(re.findall(r"\.whl\)\[(\w+)\]", DOCKERFILE))
+    assert extras == {"serve", "cuda"}
+    assert extras <= set(project["optional-dependencies"])
 
 
 @pytest.mark.parametrize(("status", "exit_status"), [(200, 0), (503, 1)])

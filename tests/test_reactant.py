@@ -127,7 +127,7 @@ def test_a_missing_reactant_is_explained():
         pytest.skip("Reactant.jl is installed")
     lacking = "Reactant.jl, which is not" if _host.start().name == "juliacall" else "juliacall"
     with pytest.raises(hotloop.HotloopError, match=f"needs {lacking}.*PYTHON_JULIACALL_PROJECT"):
-        _bridge.compile_program("embedding_grad", backend="reactant")
+        hotloop.embedding_grad([[0.0]], [[0.0]], [0], [0], [1], backend="reactant")
 
 
 @pytest.mark.host_independent
