@@ -98,7 +98,7 @@ class Device:
             raise self.failure(error) from error
 
     def view(self, buffer: Buffer) -> Array:
-        """The values, read-only. While this lives, donating a CPU buffer copies it instead."""
+        """The values, read-only. From jaxlib 0.11 on, a CPU buffer can't be donated after this."""
         self.guard()
         try:
             array: Array = buffer._single_device_array_to_np_array_did_copy()[0]
@@ -106,9 +106,18 @@ class Device:
             raise self.failure(error) from error
         return array
 
+    def peek(self, buffer: Buffer, kind: Type) -> Array:
+        """The values, which are valid until the buffer is donated."""
+        if self.is_cuda:
+            return self.view(buffer)
+        self.guard()
+        buffer.block_until_ready()
+        return np.asarray(_Memory(buffer, kind))
+
     def take(self, buffer: Buffer, kind: Type) -> Array:
         """A writable array from a finished buffer that nothing else uses."""
-        return self.view(buffer).copy() if self.is_cuda else np.asarray(_Memory(buffer, kind))
+        array = self.peek(buffer, kind)
+        return array.copy() if self.is_cuda else array
 
     def compile(self, module: str | bytes, results: Sequence[Type]) -> Executable:
         """`module` is StableHLO text or a portable artifact."""

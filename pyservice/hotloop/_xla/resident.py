@@ -58,7 +58,7 @@ class Resident(Cell):
         window = self._window(key)
         if window is None or not 0 < len(window[0]) <= _MOST_ROWS:
             with self._lock:
-                return self.device.view(self.buffer)[key].copy()
+                return self.device.peek(self.buffer, self._type)[key].copy()
         starts, width, shape = window
         return self.device.view(self._read(starts, width))[: len(starts)].reshape(shape).copy()
 
