@@ -390,6 +390,7 @@ LAYERS = {
         F.adaptive_avg_pool2d(image, (3, 4)),
         F.adaptive_avg_pool2d(image, 1),
     ),
+    "avg_pool of integers": lambda i: F.avg_pool2d(i[None], 2),
     "grid_sample": lambda image, t: F.grid_sample(
         image.detach(), t.detach().view(2, 3, 2, 2), align_corners=False
     ),

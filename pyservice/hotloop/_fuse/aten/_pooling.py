@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..graph import Shape, Value, ops
 from ..graph.ops import where
+from ._arithmetic import div
 from ._convolution import Sizes, lay_out
 from ._indexing import take_along
 from ._reductions import amax, argmax, sum_
@@ -74,7 +75,7 @@ def _average_weights(
 def _average_pool(rank: int, x: Value, *settings: Any) -> Value:
     size, ids, counts = _average_weights(rank, x, *settings)
     windows = where(ops.unsqueeze(ids, 2) < 0, 0, ops.gather(_planes(x, rank), ids))
-    return _from_planes(sum_(windows, 1) / counts, x, size)
+    return _from_planes(div(sum_(windows, 1), counts, None if x.is_float else "trunc"), x, size)
 
 
 def _average_pool_backward(rank: int, grad: Value, x: Value, *settings: Any) -> Value:
