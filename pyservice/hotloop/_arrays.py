@@ -85,7 +85,7 @@ def is_dense(tensor: Any) -> bool:
     return str(tensor.layout) == "torch.strided" and dtype_name(tensor) in _TENSOR_TYPES
 
 
-def converted(tensor: Any, dtype: DTypeLike) -> Any:
+def converted(tensor: Any, dtype: str | np.dtype[Any]) -> Any:
     """A tensor as `dtype`, on its own device and outside autograd."""
     tensor, wanted = tensor.detach(), torch_dtype(dtype)
     return tensor if tensor.dtype is wanted else tensor.to(wanted)
