@@ -1,50 +1,71 @@
-"""Time hotloop beside JAX and torch, and print a Markdown table."""
+"""Time hotloop beside its peers, and print a Markdown table."""
 
 import argparse
+import math
+import os
 import sys
-from collections.abc import Callable
-from functools import partial
 
-import jax
+from benchmarks._measure import check_agreement, microseconds_per_step
+from benchmarks._setup import PEERS, Setup
+from benchmarks._workloads import OTHER_SHAPES, STATED, WORKLOADS
 
-from benchmarks import _embedding, _report, _sac
-from benchmarks._measure import Setup, Workload, check_agreement, microseconds_per_step
 
-WORKLOADS: dict[str, Callable[[Setup], Workload]] = {
-    "sac-small": partial(_sac.workload, obs_dim=3, action_dim=1, width=64, batch=100, steps=1000),
-    "sac-default": partial(
-        _sac.workload, obs_dim=17, action_dim=6, width=256, batch=256, steps=100
-    ),
-    "embedding-grad": partial(_embedding.gradient, vocab=100_277, dim=2, batch=100, steps=2000),
-    "embedding-sgd": partial(_embedding.sgd, vocab=100_277, dim=128, batch=1024, steps=500),
-}
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "workload",
+        nargs="*",
+        help=f"any of {', '.join(STATED)} (default: these), or shapes for the other shapes",
+    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all")
+    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each (default: 7)")
+    parser.add_argument("--cores", type=int, help="hold every contender to this many")
+    parser.add_argument("--write", action="store_true", help="put the results in the docs")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    parser.add_argument("--no-native", action="store_true", help="leave out what needs Julia")
+    parser.add_argument("--check", action="store_true", help="check and run each, but time none")
+    args = parser.parse_args()
+    args.native = args.device == "cpu" and not args.no_native
+    groups = [OTHER_SHAPES if name == "shapes" else [name] for name in args.workload or STATED]
+    args.names = [name for group in groups for name in group]
+    if unknown := [name for name in args.names if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    args.names = [name for name in args.names if args.native or not WORKLOADS[name].needs_julia]
+    if args.rounds < 1 or (args.cores is not None and args.cores < 1):
+        parser.error("--rounds and --cores must be at least 1")
+    if args.write and (args.workload not in ([], ["shapes"]) or args.cores or not args.native):
+        parser.error(
+            "--write needs the native engine, all cores, and the default workloads or shapes"
+        )
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workload", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each (default: 7)")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
-    parser.add_argument("--no-native", action="store_true", help="leave out the native engine")
-    parser.add_argument("--check", action="store_true", help="check and run each, but time none")
-    args = parser.parse_args()
-    if unknown := [name for name in args.workload if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    if args.rounds < 1:
-        parser.error(f"--rounds is {args.rounds}, but it must be at least 1")
+    args = parse()
+    if args.cores:  # before any library counts them
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    import jax
 
-    setup = Setup(args.device, native=args.device == "cpu" and not args.no_native)
+    from benchmarks import _peak, _publish, _report
+
     jax.config.update("jax_platforms", args.device)
     if args.device == "cuda":  # every contender in full float32, which is torch's default
         jax.config.update("jax_default_matmul_precision", "highest")
-    results = {}
-    for name in args.workload or WORKLOADS:
+    setup, results = Setup(args.device, args.native, frozenset(args.peers)), {}
+    for name in args.names:
         print(f"{name}: compiling, checking and timing", file=sys.stderr, flush=True)
-        contenders = WORKLOADS[name](setup)
+        contenders = WORKLOADS[name].build(setup)
         check_agreement(contenders)
         results[name] = microseconds_per_step(contenders, 0 if args.check else args.rounds)
-    if not args.check:
-        print(_report.table(results), _report.setting(setup, args.rounds), sep="\n\n")
+    if args.check:
+        return
+    peak = _peak.gigaflops() if setup.native else math.inf
+    setting = _report.setting(setup, args.rounds, peak)
+    print(_report.table(results, peak), setting, sep="\n\n")
+    if args.write and args.workload:
+        _publish.replace_block("shapes", f"{_report.summary(results, peak)}\n\n{setting}")
+    elif args.write:
+        _publish.updates(results, peak, setting)
 
 
 if __name__ == "__main__":

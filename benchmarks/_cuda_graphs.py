@@ -1,8 +1,16 @@
-"""Replaying torch's work as a CUDA graph."""
+"""Waiting for torch's work on a GPU, and replaying it as a CUDA graph."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+
+def finished(result: Any, device: str) -> Any:
+    """`result`, once torch has computed it."""
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return result
 
 
 def graphed(work: Callable[[], object], device: str, replays: int = 1) -> Callable[[], None]:

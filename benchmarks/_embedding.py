@@ -10,8 +10,9 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import hotloop
-from benchmarks._cuda_graphs import graphed
-from benchmarks._measure import Contender, Setup, Workload, finished
+from benchmarks._cuda_graphs import finished, graphed
+from benchmarks._measure import Contender, Workload
+from benchmarks._setup import Setup, TorchForm
 
 LR = 0.025
 
@@ -35,10 +36,10 @@ def gradient(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Work
         for name, where in setup.backends().items()
     }
     contenders["JAX"] = repeated(_jax_gradient(arrays), steps)
-    for name, as_graph in setup.torch_forms().items():
-        call, count = _torch_gradient(arrays, setup.device), steps // 4
+    for name, form in setup.torch_forms().items():
+        call, count = _torch_gradient(arrays, setup.device, form), steps // 4
         graph = Contender(graphed(call, setup.device, count), count, call)
-        contenders[name] = graph if as_graph else repeated(call, count)
+        contenders[name] = graph if form.graphed else repeated(call, count)
     return contenders
 
 
@@ -46,12 +47,12 @@ def sgd(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Workload:
     """Row-sparse SGD. Each contender has tables of its own, and returns them after the losses."""
     arrays = _problem(vocab, dim, (steps, batch))
     contenders = {name: _hotloop_sgd(arrays, where) for name, where in setup.backends().items()}
-    for form, options in setup.jax_forms().items():
+    for suffix, options in setup.jax_forms().items():
         run = _jax_sgd(arrays, options)
-        contenders[f"JAX{form}"] = Contender(run, steps, run)
-    for name, as_graph in setup.torch_forms().items():
-        run = _torch_sgd(arrays, setup.device)
-        contenders[name] = Contender(_timed(run, setup.device, as_graph), steps, run)
+        contenders[f"JAX{suffix}"] = Contender(run, steps, run)
+    for name, form in setup.torch_forms().items():
+        run = _torch_sgd(arrays, setup.device, form)
+        contenders[name] = Contender(_timed(run, setup.device, form.graphed), steps, run)
     return contenders
 
 
@@ -113,25 +114,33 @@ def _jax_sgd(arrays: Arrays, options: dict[str, Any]) -> Callable[[], Sequence[A
     return run
 
 
-def _torch_gradient(arrays: Arrays, device: str) -> Callable[[], Sequence[Any]]:
+def _torch_gradient(arrays: Arrays, device: str, form: TorchForm) -> Callable[[], Sequence[Any]]:
     center, context, i, j, labels = (torch.tensor(x, device=device) for x in arrays)
     tables = center.requires_grad_(), context.requires_grad_()
 
-    def gradient() -> Sequence[Any]:
+    @form.loss
+    def pair_loss() -> torch.Tensor:
         z = (center.index_select(0, i) * context.index_select(0, j)).sum(-1)
-        loss = binary_cross_entropy_with_logits(z, labels)
+        return binary_cross_entropy_with_logits(z, labels)
+
+    def gradient() -> Sequence[Any]:
+        loss = pair_loss()
         return loss.detach(), *torch.autograd.grad(loss, tables)
 
     return gradient
 
 
-def _torch_sgd(arrays: Arrays, device: str) -> Callable[[], Sequence[Any]]:
+def _torch_sgd(arrays: Arrays, device: str, form: TorchForm) -> Callable[[], Sequence[Any]]:
     center, context, *pairs = (torch.tensor(x, device=device) for x in arrays)
+
+    @form.loss
+    def pair_loss(a: torch.Tensor, b: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return binary_cross_entropy_with_logits((a * b).sum(-1), labels)
 
     def step(i: torch.Tensor, j: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         a = center.index_select(0, i).requires_grad_()
         b = context.index_select(0, j).requires_grad_()
-        loss = binary_cross_entropy_with_logits((a * b).sum(-1), labels)
+        loss = pair_loss(a, b, labels)
         d_a, d_b = torch.autograd.grad(loss, (a, b))
         center.index_add_(0, i, d_a, alpha=-LR * len(labels))
         context.index_add_(0, j, d_b, alpha=-LR * len(labels))

@@ -3,47 +3,89 @@
 import os
 import platform
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benchmarks._measure import Setup
+from benchmarks._setup import Setup
+from benchmarks._workloads import WORKLOADS
 from hotloop import _bridge
 
+Times = Mapping[str, list[float]]
+Results = Mapping[str, Times]
 
-def table(results: Mapping[str, Mapping[str, list[float]]]) -> str:
+_LIBRARIES = {"jax": "jax", "torch": "torch", "stable_baselines3": "stable-baselines3"}
+_LIBRARIES |= {"sbx": "sbx-rl"}
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> str:
+    """A table whose first `words` columns are text, and the rest numbers."""
+    rules = ["---" if index < words else "---:" for index in range(len(headings))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, rules, *rows])
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1}f}"
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{number(median(values))} ({number(min(values))}–{number(max(values))})"
+
+
+def fastest(times: Times, prefix: str) -> list[float]:
+    """The times of the fastest contender whose name starts with `prefix`."""
+    return min((each for name, each in times.items() if name.startswith(prefix)), key=median)
+
+
+def speed_over(times: Times, prefix: str, name: str = "hotloop") -> float:
+    return median(fastest(times, prefix)) / median(times[name])
+
+
+def _standing(workload: str, times: Times, name: str, peak: float) -> tuple[str, str]:
+    """A contender's speed relative to JAX, and its share of the peak."""
+    share = WORKLOADS[workload].flops / median(times[name]) / 1e3 / peak
+    return f"{speed_over(times, 'JAX', name):.2f}×", f"{share:.0%}" if share else ""
+
+
+def table(results: Results, peak: float) -> str:
     """A row for each workload and contender. The fastest form of JAX sets the ratio."""
-    lines = [
-        "| workload | contender | µs per step | fastest – slowest | speed ÷ JAX's |",
-        "| --- | --- | ---: | ---: | ---: |",
+    rows = [
+        [workload, name, spread(own), *_standing(workload, times, name, peak)]
+        for workload, times in results.items()
+        for name, own in times.items()
     ]
-    for workload, contenders in results.items():
-        jax = min(median(times) for name, times in contenders.items() if name.startswith("JAX"))
-        for name, times in contenders.items():
-            spread = f"{min(times):,.1f} – {max(times):,.1f}"
-            middle = median(times)
-            lines.append(
-                f"| {workload} | {name} | {middle:,.1f} | {spread} | {jax / middle:.2f}× |"
-            )
-    return "\n".join(lines)
+    return markdown(["Workload", "Contender", "µs per step", "Speed ÷ JAX's", "Of peak"], rows, 2)
 
 
-def setting(setup: Setup, rounds: int) -> str:
+def summary(results: Results, peak: float) -> str:
+    """A row for each workload."""
+    rows = [
+        [
+            workload,
+            spread(times["hotloop"]),
+            spread(fastest(times, "JAX")),
+            *_standing(workload, times, "hotloop", peak),
+        ]
+        for workload, times in results.items()
+    ]
+    return markdown(["Workload", "hotloop, µs", "JAX, µs", "Speed ÷ JAX's", "Of peak"], rows)
+
+
+def setting(setup: Setup, rounds: int, peak: float) -> str:
     """What the figures were measured on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "numpy"))
+    used = [f"{name} {version(name)}" for key, name in _LIBRARIES.items() if key in sys.modules]
     if not setup.native:
         device = _processor() if setup.device == "cpu" else torch.cuda.get_device_name()
-        return f"Medians of {rounds} rounds, float32. {device}. {libraries}."
+        return f"Medians of {rounds} rounds. {device}. {', '.join(used)}."
     engine = _bridge.info()
     return (
-        f"Medians of {rounds} rounds, float32. {_processor()}, {cores} cores, "
-        f"{32 * int(engine['vector_width'])}-bit vectors.\n"
-        f"Threads: hotloop {engine['threads']}, torch {torch.get_num_threads()}, JAX its default.\n"
-        f"Python {platform.python_version()}, Julia {engine['julia']}, {libraries}."
+        f"Medians of {rounds} rounds. {_processor()}, cores: {len(os.sched_getaffinity(0))}, "
+        f"{32 * int(engine['vector_width'])}-bit vectors, peak {peak:.0f} GFLOP/s.\n"
+        f"Python {platform.python_version()}, Julia {engine['julia']}, {', '.join(used)}."
     )
 
 

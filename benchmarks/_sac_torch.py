@@ -1,4 +1,4 @@
-"""SAC in torch, eager or as a CUDA graph, with fused Adam and no modules."""
+"""SAC in torch, with fused Adam and no modules."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks import _sac_problem as sac
-from benchmarks._cuda_graphs import graphed
-from benchmarks._measure import Contender, finished
+from benchmarks._cuda_graphs import finished, graphed
+from benchmarks._measure import Contender
+from benchmarks._setup import TorchForm
 
 Network = list[Tensor]  # weight, bias, weight, bias, …
 
 
-def contender(problem: sac.Problem, steps: int, device: str, as_graph: bool) -> Contender:
+def contender(problem: sac.Problem, steps: int, device: str, form: TorchForm) -> Contender:
     with torch.device(device):
-        agent = _Agent(problem, capturable=as_graph and device != "cpu")
+        agent = _Agent(problem, capturable=form.graphed and device != "cpu")
         indices, noise = torch.tensor(problem.indices), torch.tensor(problem.noise)
+    agent.critic_loss, agent.actor_loss = form.loss(agent.critic_loss), form.loss(agent.actor_loss)
 
     def step() -> None:
         agent.update(torch.randint_like(indices[0], sac.ROWS), torch.randn_like(noise[0]))
@@ -31,7 +33,7 @@ def contender(problem: sac.Problem, steps: int, device: str, as_graph: bool) -> 
         metrics = [agent.update(indices[t], noise[t]) for t in range(sac.CHECKED_STEPS)]
         return [torch.stack(series).detach() for series in zip(*metrics, strict=True)]
 
-    return Contender(graphed(step, device, steps) if as_graph else run, steps, answer)
+    return Contender(graphed(step, device, steps) if form.graphed else run, steps, answer)
 
 
 def _tensors(layers: sac.Layers, learned: bool) -> Network:
@@ -74,25 +76,31 @@ class _Agent:
         self.critic_adam = adam(_flat(self.critics))
         self.transitions = [torch.tensor(field) for field in problem.transitions]
 
-    def update(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def critic_loss(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         obs, action, reward, next_obs, terminated = (field[indices] for field in self.transitions)
         with torch.no_grad():
             alpha = self.log_alpha.exp()
-            next_action, next_logp = _sample(self.actor, next_obs, noise[1])
+            next_action, next_logp = _sample(self.actor, next_obs, noise)
             next_value = _values(self.targets, next_obs, next_action).amin(1) - alpha * next_logp
             target = reward + sac.GAMMA * (1 - terminated) * next_value
-
         errors = _values(self.critics, obs, action) - target[:, None]
-        critic_loss = 0.5 * errors.square().mean(0).sum()
+        return 0.5 * errors.square().mean(0).sum(), obs, alpha
+
+    def actor_loss(self, obs: Tensor, noise: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the gradient in log α."""
+        action, logp = _sample(self.actor, obs, noise)
+        loss = (alpha * logp - _values(self.frozen, obs, action).amin(1)).mean()
+        return loss, action.shape[-1] - logp.detach().mean()
+
+    def update(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        critic_loss, obs, alpha = self.critic_loss(indices, noise[1])
         self.critic_adam.zero_grad()
         critic_loss.backward()
         self.critic_adam.step()
 
-        own_action, logp = _sample(self.actor, obs, noise[0])
-        actor_loss = (alpha * logp - _values(self.frozen, obs, own_action).amin(1)).mean()
         self.actor_adam.zero_grad()
+        actor_loss, self.log_alpha.grad = self.actor_loss(obs, noise[0], alpha)
         actor_loss.backward()
-        self.log_alpha.grad = action.shape[-1] - logp.detach().mean()
         self.actor_adam.step()
 
         torch._foreach_lerp_(_flat(self.targets), _flat(self.frozen), sac.TAU)

@@ -34,7 +34,8 @@ def test_a_loss_written_in_julia_trains_a_numpy_array_in_place():
 @pytest.mark.slow
 def test_benchmark_contenders_agree_and_each_gets_a_row():
     workloads = ("sac-small", "embedding-grad")
-    result = run(sys.executable, "-m", "benchmarks", *workloads, "--rounds", 1, cwd=ROOT)
+    options = ("--rounds", 1, "--peers", "torch")
+    result = run(sys.executable, "-m", "benchmarks", *workloads, *options, cwd=ROOT)
     for workload in workloads:
         for contender in ("hotloop", "JAX", "torch eager"):
             assert f"| {workload} | {contender} |" in result.stdout

@@ -12,6 +12,7 @@ from hotloop._errors import (
 )
 from hotloop._fuse import fuse
 from hotloop._host import julia
+from hotloop._profile import Profile
 from hotloop._sac import SAC
 from hotloop._words import WordVectors, embed
 from hotloop._xla.exported import Exported
@@ -26,6 +27,7 @@ __all__ = [
     "HotloopError",
     "InputError",
     "InputTypeError",
+    "Profile",
     "SetupError",
     "WordVectors",
     "embed",

@@ -17,6 +17,7 @@ from hotloop._embedding._pairs import as_held_pairs, as_pairs
 from hotloop._embedding._state import initial_state, restored_state
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock
+from hotloop._profile import Profile
 from hotloop._settings import check_assignable, check_backend, check_threads, reported, whole
 
 _KIND = "Embedding"
@@ -78,6 +79,15 @@ class Embedding:
                 backend, self._options, self._state, pairs, self._lr, self._threads
             )
         return kind_of(*given)(losses)
+
+    def profile(self, center_ids: object, context_ids: object, labels: object) -> Profile:
+        """Time each operation as `train` would run it, on a copy. It changes nothing."""
+        dtype = self._state["center"].dtype
+        pairs = as_pairs(center_ids, context_ids, labels, 2, self.vocab, self.vocab, dtype)
+        with self._lock.held():
+            return _training.profile(
+                self._backend, self._options, self._state, pairs, self._lr, self._threads
+            )
 
     @property
     def center(self) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop import _profile
 from hotloop._arrays import Array, empty_like, padded_size
 from hotloop._backend import Backend, Stored
 from hotloop._bridge import Option, compile_program
@@ -62,6 +63,26 @@ def train(
         if failure := call.run(len(chunk[0])):
             raise _stopped(start + failure.step, failure.message, lr)
     return losses
+
+
+def profile(
+    backend: Backend,
+    options: Options,
+    state: Mapping[str, Stored],
+    pairs: Pairs,
+    lr: float,
+    threads: int | None,
+) -> _profile.Profile:
+    """Time the first steps that `train` would take."""
+    count = pairs[0].shape[1]
+    require_batch(count, options.dim)
+    size = padded_size(count)
+    program = backend.compile("embedding_train", threads, **_recipe(options, size))
+    _, chunk = next(_padded_chunks(pairs, size))
+    steps = min(len(chunk[0]), _profile.MAX_STEPS)
+    arrays = {f"data.{name}": array for name, array in zip(NAMES, chunk, strict=True)}
+    arrays["output.loss"] = empty_like(pairs[2], (steps,))
+    return _profile.profile(program.bind(_ports(options, state, lr, count) | arrays), steps)
 
 
 def _padded_chunks(pairs: Pairs, size: int) -> Iterator[tuple[int, list[Array]]]:

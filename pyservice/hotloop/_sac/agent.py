@@ -14,6 +14,7 @@ from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, as_ids, kind_of, require_finite
 from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock, to_completion
+from hotloop._profile import Profile, check_steps
 from hotloop._sac import export, snapshot
 from hotloop._sac.gradients import batch_fields, gradients
 from hotloop._sac.layout import LOG_ALPHA
@@ -308,6 +309,15 @@ class SAC:
             return metrics
         convert = kind_of(indices, noise)
         return {name: convert(values) for name, values in metrics.items()}
+
+    def profile(self, steps: int = 200) -> Profile:
+        """Time each operation over up to `steps` updates of a copy. It changes nothing."""
+        steps = check_steps(steps)
+        with self._lock.held():
+            replay = self._replay
+            if not replay.total:
+                raise InputError("The replay buffer is empty. Call add() before profile().")
+            return self._learner.profile(replay.rows, replay.oldest, replay.count, steps)
 
     def _checked_indices(self, indices: object, steps: int) -> Array:
         array, shape = as_array("indices", indices), (steps, self._learner.options.batch_size)

@@ -11,6 +11,7 @@ from hotloop._backend import NATIVE, Backend, Call, Stored
 from hotloop._bridge import Option
 from hotloop._errors import DivergenceError
 from hotloop._memory import require_memory, reserve
+from hotloop._profile import Profile, profile
 from hotloop._sac.layout import LOG_ALPHA, parameters
 from hotloop._sac.options import SETTINGS, Options
 
@@ -179,6 +180,10 @@ class Learner:
                 "max_grad_norm."
             )
         return {name: x[:steps].copy() for name, x in metrics.items()} if short else metrics
+
+    def profile(self, buffer: Stored, oldest: int, count: int, steps: int) -> Profile:
+        self._oldest[()], self._count[()] = oldest, count
+        return profile(self._bind(buffer, self._long_metrics(steps), None, None), steps)
 
     def _long_metrics(self, steps: int) -> dict[str, Array]:
         what, remedy = f"the metrics of steps={steps}", "Split them over several calls."

@@ -1,0 +1,73 @@
+"""Every workload by name. A workload's libraries are imported only when it is built."""
+
+import importlib
+import itertools
+from typing import NamedTuple
+
+from benchmarks._measure import Workload
+from benchmarks._setup import Setup
+
+
+class Recipe(NamedTuple):
+    builder: str
+    sizes: dict[str, object]
+    flops: int = 0
+    """In a step's matrix products, with none repeated or needless. 0 where memory sets the pace."""
+
+    @property
+    def needs_julia(self) -> bool:
+        """`fuse` builds its programs as it runs, so they can't be exported ahead."""
+        return self.builder == "_mlp.workload"
+
+    def build(self, setup: Setup) -> Workload:
+        module, name = self.builder.split(".")
+        return getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
+
+
+def _steps_for(flops: int) -> int:
+    return 1000 if flops < 3e7 else 300 if flops < 3e8 else 100
+
+
+def _sac(obs_dim: int, action_dim: int, width: int, batch: int) -> Recipe:
+    actor = width * (obs_dim + width + 2 * action_dim)
+    critic = width * (obs_dim + action_dim + width + 1)
+    # Two passes through the actor and three through each critic. Backwards: all weights once, and
+    # the hidden layers of the actor once and of each critic twice, once down to the action.
+    forward = 2 * actor + 6 * critic
+    hidden = width * (width + 2 * action_dim) + 2 * width * (2 * (width + 1) + action_dim)
+    flops = 2 * batch * (forward + actor + 2 * critic + hidden)
+    sizes = {"obs_dim": obs_dim, "action_dim": action_dim, "width": width, "batch": batch}
+    return Recipe("_sac.workload", sizes | {"steps": _steps_for(flops)}, flops)
+
+
+def _mlp(*widths: int, batch: int) -> Recipe:
+    layers = [a * b for a, b in itertools.pairwise(widths)]
+    flops = 2 * batch * (3 * sum(layers) - layers[0])
+    sizes = {"widths": widths, "batch": batch, "steps": _steps_for(flops)}
+    return Recipe("_mlp.workload", sizes, flops)
+
+
+STATED = {
+    "sac-small": _sac(3, 1, 64, 100),
+    "sac-default": _sac(17, 6, 256, 256),
+    "embedding-grad": Recipe(
+        "_embedding.gradient", {"vocab": 100_277, "dim": 2, "batch": 100, "steps": 2000}
+    ),
+    "embedding-sgd": Recipe(
+        "_embedding.sgd", {"vocab": 100_277, "dim": 128, "batch": 1024, "steps": 500}
+    ),
+    "linear": _mlp(784, 10, batch=32),
+    "mlp": _mlp(32, 64, 64, 1, batch=64),
+}
+
+_SAC_SHAPES = [(5, 2, 16, 32), (11, 3, 50, 77), (24, 4, 100, 100), (39, 12, 200, 50)]
+_SAC_SHAPES += [(27, 8, 300, 130), (17, 6, 512, 128)]
+_MLP_SHAPES = [((7, 16, 16, 2), 20), ((19, 45, 45, 3), 100), ((100, 130, 130, 5), 37)]
+_MLP_SHAPES += [((60, 250, 250, 10), 200), ((33, 512, 512, 7), 64)]
+
+OTHER_SHAPES = {
+    **{"sac-{0}+{1}-{2}-{2}-b{3}".format(*shape): _sac(*shape) for shape in _SAC_SHAPES},
+    **{f"mlp-{'-'.join(map(str, w))}-b{n}": _mlp(*w, batch=n) for w, n in _MLP_SHAPES},
+}
+
+WORKLOADS = STATED | OTHER_SHAPES
