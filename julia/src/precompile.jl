@@ -63,6 +63,9 @@ function rehearse_all()::Nothing
     for changes in (Dict(), variant), recipe in values(Bridge.RECIPES)
         rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
     end
+    # JSON's numbers are Float64, so that is what a service's first gradient is in.
+    doubles = merge!(Bridge.TOML.parse(REHEARSED), Dict("dtype" => "float64"))
+    rehearse(Bridge.embedding_grad_program(doubles))
     rehearse_graphs()
     x = ones(Float32, 2, 2)
     compile(x -> permutedims(x * x .+ x * x'), x)(x)
@@ -85,9 +88,13 @@ function rehearse_all()::Nothing
     return nothing
 end
 
-if ccall(:jl_generating_output, Cint, ()) == 1
+function rehearse_if_precompiling()::Nothing
+    ccall(:jl_generating_output, Cint, ()) == 1 || return nothing
     # Without the tags, Base's methods that the rehearsal reaches by dynamic dispatch are not kept.
     @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_enable, Cvoid, ())
     Base.invokelatest(rehearse_all)
     @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_disable, Cvoid, ())
+    return nothing
 end
+
+rehearse_if_precompiling()

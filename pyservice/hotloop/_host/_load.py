@@ -17,9 +17,9 @@ def is_compiled() -> str:
     return f"{_add_to_load_path()}; Base.isprecompiled({_ID})"
 
 
-def script(depots: Sequence[str] | None = None) -> str:
-    """Code whose value `functions` reads. With `depots`, compiled code is sought only there."""
-    path = "copy(DEPOT_PATH)" if depots is None else f"[{', '.join(map(_string, depots))}]"
+def script(depots: Sequence[str] = (), *, exclusive: bool = False) -> str:
+    """Code whose value `functions` reads. Compiled code is sought in `depots` first, or only."""
+    path = f"String[{'; '.join([*map(_string, depots), *([] if exclusive else ['theirs'])])}]"
     return f"""
     let theirs = copy(DEPOT_PATH)
         try

@@ -3,7 +3,7 @@
 Each function here returns at once, with no child process, when its work is already in the cache.
 """
 
-from ._depot import depot_path, precompile
+from ._depot import depot_path, has_extension, precompile
 from ._enzyme import ENZYME_VERSION, Enzyme, find_enzyme
 from ._folders import cache_folder, julia_package, tools_folder
 from ._julia import find_julia, julia_named_by
@@ -24,6 +24,7 @@ __all__ = [
     "file_state",
     "find_enzyme",
     "find_julia",
+    "has_extension",
     "julia_named_by",
     "julia_package",
     "locked",

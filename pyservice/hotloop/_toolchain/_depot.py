@@ -55,3 +55,12 @@ def precompile(julia: Julia) -> Path:
 def _sources_state(package: Path) -> str:
     sources = sorted([*package.glob("src/**/*.jl"), *package.glob("deps/*.py")])
     return digest(*map(file_state, [package / "Project.toml", *sources]))
+
+
+def has_extension(depot: Path, name: str) -> bool:
+    """Whether Julia has compiled an extension since it last compiled HotLoop itself."""
+
+    def newest(package: str) -> float:
+        return max((x.stat().st_mtime for x in depot.glob(f"compiled/*/{package}/*.ji")), default=0)
+
+    return newest(name) >= newest("HotLoop")
