@@ -52,7 +52,7 @@ def given(page):
     if page == "checkpoints":
         names["model"] = hotloop.Embedding(5, 3)
     elif page == "embed":
-        names |= {"lines": CORPUS.splitlines(), "ids": np.tile([9906, 11, 1917, 100_257], 50)}
+        names |= {"lines": CORPUS.splitlines(), "ids": np.tile([*range(9900, 10_100), 100_257], 10)}
     elif page == "xla":
         names |= {"obs_dim": 5, "action_dim": 2} | {k: x[0] for k, x in transitions(1).items()}
     return names
@@ -84,7 +84,9 @@ def test_the_clients_examples_run(tmp_path, monkeypatch):
     names = {
         "center": torch.nn.Embedding(4, 2),
         "context": torch.nn.Embedding(4, 2),
-        **{"center_ids": [0, 1], "context_ids": [2, 3], "labels": [1, 0]},
+        "center_ids": [0, 1],
+        "context_ids": [2, 3],
+        "labels": [1, 0],
         "params": {key: torch.tensor(x, requires_grad=True) for key, x in weights.items()},
         "batch": transitions(6),
     }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import hotloop
 from support.sac_data import BATCH, filled_agent, new_agent, whole_state
@@ -46,6 +47,29 @@ def test_an_embeddings_profile_shows_both_tables_and_changes_nothing(batch):
     assert (profile.steps, model.steps) == (5, 0)
     assert np.array_equal(before, (model.center, model.context))
     assert calls_by_size(profile, "scatter") == {"32 rows of 8": 2}
+
+
+def test_a_fused_profile_leaves_weights_optimiser_and_generator_as_they_were():
+    model = torch.nn.Sequential(torch.nn.Linear(6, 20), torch.nn.Dropout(), torch.nn.Linear(20, 3))
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(9, 6)
+
+    @hotloop.fuse
+    def update(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for taken in range(3):
+        weights, generator = model[0].weight.clone(), torch.get_rng_state()
+        profile = update.profile(x, steps=4)
+        assert profile.steps == 4
+        assert sum(calls_by_size(profile, "product").values()) == 5  # two forward, three backward
+        assert torch.equal(weights, model[0].weight)
+        assert torch.equal(generator, torch.get_rng_state())
+        assert [int(state["step"]) for state in optimizer.state.values()] == [taken] * 4 * (
+            taken > 0
+        )
+        update(x)
 
 
 def test_what_cannot_be_profiled_is_refused_by_name():

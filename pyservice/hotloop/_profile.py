@@ -69,13 +69,17 @@ def check_steps(steps: object) -> int:
     return whole("steps", steps, 1, MAX_STEPS)
 
 
+def require_native(backend: str) -> None:
+    if backend != "native":
+        raise InputError(
+            f"profile() times the native engine's operations, but this runs on {backend}. "
+            'Use backend="native" to profile it.'
+        )
+
+
 def profile(call: object, steps: int) -> Profile:
     """Time up to `steps` steps of a bound call, on copies of what they would write."""
-    if not isinstance(call, Call):
-        raise InputError(
-            "profile() times the native engine's operations, but this runs on another back end. "
-            'Use backend="native" to profile it, or jax.profiler for XLA.'
-        )
+    assert isinstance(call, Call)
     program, arrays = call.program, call.arrays()
     written = [name for name, port in program.ports.items() if port.role not in ("hyper", "data")]
     size = sum(arrays[name].nbytes for name in written)

@@ -74,6 +74,7 @@ def profile(
     threads: int | None,
 ) -> _profile.Profile:
     """Time the first steps that `train` would take."""
+    _profile.require_native(backend.name)
     count = pairs[0].shape[1]
     require_batch(count, options.dim)
     size = padded_size(count)

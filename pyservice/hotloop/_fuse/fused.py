@@ -17,11 +17,13 @@ from hotloop._fuse import tree
 from hotloop._fuse.explain import explain
 from hotloop._fuse.guards import modes
 from hotloop._fuse.library import Library
+from hotloop._fuse.profiling import profile
 from hotloop._fuse.record import is_recording
 from hotloop._fuse.source import RefusalError
 from hotloop._fuse.steps import count_steps, join, run_eagerly
 from hotloop._fuse.verify import verified_step
 from hotloop._lock import ModelLock
+from hotloop._profile import Profile, check_steps
 
 _CACHE = "_hotloop_fused"
 
@@ -100,6 +102,14 @@ class Fused:
             parts.append(part)
             done += taken
         return join(parts)
+
+    def profile(self, *args: Any, steps: int = 200, **kwargs: Any) -> Profile:
+        """Time each operation on one step's arguments, up to `steps` times. It changes nothing."""
+        with self._lock.held():
+            try:
+                return profile(self._library, *tree.of_call(args, kwargs), check_steps(steps))
+            except RefusalError as refusal:
+                raise self._error(refusal) from refusal.__cause__
 
     def explain(self) -> str:
         """What was recorded, what is guarded, and why the step was recorded or compiled again."""

@@ -11,7 +11,7 @@ from hotloop._backend import NATIVE, Backend, Call, Stored
 from hotloop._bridge import Option
 from hotloop._errors import DivergenceError
 from hotloop._memory import require_memory, reserve
-from hotloop._profile import Profile, profile
+from hotloop._profile import Profile, profile, require_native
 from hotloop._sac.layout import LOG_ALPHA, parameters
 from hotloop._sac.options import SETTINGS, Options
 
@@ -182,6 +182,7 @@ class Learner:
         return {name: x[:steps].copy() for name, x in metrics.items()} if short else metrics
 
     def profile(self, buffer: Stored, oldest: int, count: int, steps: int) -> Profile:
+        require_native(self.backend.name)
         self._oldest[()], self._count[()] = oldest, count
         return profile(self._bind(buffer, self._long_metrics(steps), None, None), steps)
 
