@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import hypot
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,17 @@ from hotloop._sac.learner import Learner
 
 # Larger batches go through in pieces, which bounds both memory and the number of programs.
 _MOST_ROWS = 1024
+# Up to this many numbers, Python checks them faster than a call of NumPy can.
+_FEW = 64
+_SAFE_NORM = 1e38
 
 
 class _Bound(NamedTuple):
     call: Call
     obs: Array
     action: Array
+    first_obs: Array
+    first_action: Array
 
 
 def _all_finite(array: Array) -> bool:
@@ -40,12 +46,28 @@ class Policy:
         self._learner = learner
         self._dtype = np.dtype(learner.options.dtype)
         self._row = (learner.options.obs_dim,)
+        self._short_row = self._row if learner.options.obs_dim <= _FEW else None
         # Seeds are not negative, so this stream is no agent's stream of updates.
         self.rng = learner.backend.place(np.array([~learner.options.seed, 0], np.int64))
         self._bound: dict[tuple[int, bool], _Bound] = {}
 
     def act(self, observations: object, deterministic: bool = False) -> Array:
         """A new array of actions for `[obs_dim]` or `[batch, obs_dim]` observations."""
+        if (
+            type(observations) is np.ndarray
+            and observations.shape == self._short_row
+            and observations.dtype.char in "fd"
+            and hypot(*observations.tolist()) < _SAFE_NORM
+        ):
+            bound = self._bound.get((1, deterministic)) or self._bound_for(1, deterministic)
+            bound.first_obs[...] = observations
+            bound.call.run()
+            if not hypot(*bound.first_action.tolist()) < _SAFE_NORM:
+                raise _overflow(observations)
+            return bound.first_action.copy()
+        return self._act_on_any(observations, deterministic)
+
+    def _act_on_any(self, observations: object, deterministic: bool) -> Array:
         obs = as_floats("obs", observations, self._dtype)
         single = obs.shape == self._row
         if not single and (obs.shape[1:] != self._row or not len(obs)):
@@ -120,4 +142,4 @@ class Policy:
         obs = aligned_zeros((size, options.obs_dim), self._dtype)
         action = aligned_zeros((size, options.action_dim), self._dtype)
         arrays = self.ports() | {"hyper.obs": obs, "output.action": action}
-        return _Bound(program.bind(arrays), obs, action)
+        return _Bound(program.bind(arrays), obs, action, obs[0], action[0])
