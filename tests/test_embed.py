@@ -262,8 +262,13 @@ def test_similar_works_in_an_ascii_locale(tmp_path):
     assert found.stdout == "0.7071\t東京\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=once)])
-def test_a_signal_leaves_a_checkpoint_that_the_command_resumes(corpus, number):
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(x, marks=once) for x in (signal.SIGTERM, signal.SIGHUP))],
+)
+def test_a_signal_leaves_a_checkpoint_that_the_command_resumes(corpus, number, request):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, previous))
     output = corpus.with_name("vectors.bin")
     command = ["embed", str(corpus), "-o", str(output)]
     endless = ["--dim=12", "--sample=0", "--epochs=100000", "--threads=2", "--save-every=0.05"]

@@ -2,8 +2,10 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import unicodedata
+import zipfile
 from collections import Counter
 
 import numpy as np
@@ -103,6 +105,49 @@ def test_folders_are_read_in_order_without_hidden_files_or_the_output(written, t
     assert_same(train([first, str(second)]), clean)
     for _ in range(2):
         assert_same(train(tmp_path, tmp_path / "vectors.txt"), clean)
+
+
+@pytest.mark.parametrize("content", [TEXT, "3 2\na 1 2\n" + TEXT, "3 2\né " + TEXT], ids=range(3))
+def test_an_output_never_replaces_a_text_in_the_corpus_folder(written, tmp_path, content):
+    written(TEXT, "a.txt")
+    text = written(content, "b.txt")
+    with pytest.raises(InputError, match="would replace it"):
+        train(tmp_path, text)
+    assert text.read_bytes() == content.encode()
+
+
+@pytest.mark.parametrize("name", ["v.txt", "v.bin", "v.txt.gz"])
+@pytest.mark.parametrize("shape", [(3, 1), (40, 4096)])
+def test_earlier_vectors_are_replaced_but_never_trained_on(written, tmp_path, clean, name, shape):
+    written(TEXT)
+    table = np.random.default_rng(0).normal(size=shape)
+    table[0] = 0
+    hotloop.WordVectors([f"w{i}" for i in range(len(table))], table).save(tmp_path / name)
+    with pytest.raises(InputError, match=f"{name} holds vectors"):
+        train(tmp_path)
+    assert_same(train(tmp_path, tmp_path / name), clean)
+
+
+def test_a_checkpoint_in_the_corpus_folder_is_resumed(written, tmp_path, clean):
+    written(TEXT)
+    for resume in (False, True):
+        assert_same(train(tmp_path, checkpoint=tmp_path / "run", resume=resume), clean)
+
+
+def test_other_formats_are_named_and_not_taken_for_an_encoding(written):
+    archive, array = io.BytesIO(), io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as file:
+        file.writestr("corpus.txt", TEXT)
+    np.save(array, np.arange(9))
+    cases = {
+        "zip archive": archive.getvalue(),
+        "uncompressed .npy": gzip.compress(array.getvalue()),
+        "PDF": b"%PDF-1.4\n%\xe2\xe3\n" + TEXT.encode(),
+        "twice": gzip.compress(gzip.compress(TEXT.encode())),
+    }
+    for message, content in cases.items():
+        with pytest.raises(InputError, match=message):
+            train(written(content), encoding_errors="replace")
 
 
 def test_rare_words_are_left_out_as_if_they_were_not_there(written):

@@ -68,6 +68,14 @@ def test_each_form_of_a_file_gives_the_same_vectors(tmp_path, form, monkeypatch)
     assert_same(loaded(tmp_path, FORMS[form]), OURS)
 
 
+def test_words_of_glove_may_hold_spaces(tmp_path):
+    vectors = loaded(tmp_path, "a 1 2\n. . . 3 4\nat name@domain.com 5 6\n7 8 9\n")
+    assert vectors.words == ["a", ". . .", "at name@domain.com", "7"]
+    assert vectors.vectors.tolist() == [[1, 2], [3, 4], [5, 6], [8, 9]]
+    with pytest.raises(InputError, match=r"Line 2 .* has 3 numbers"):
+        loaded(tmp_path, "a 1 2\nb 3 4 5\n")
+
+
 def test_accents_are_found_in_either_form(tmp_path):
     decomposed = unicodedata.normalize("NFD", "café")
     assert (

@@ -74,11 +74,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
+def _signals_as_interrupts() -> Iterator[None]:
+    def hang_up(*_: object) -> None:
+        # A closing terminal may send a second one, which would cut the save short.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
             restore.callback(signal.signal, signal.SIGTERM, previous)
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup the run goes on
+                signal.signal(signal.SIGHUP, hang_up)
+                restore.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
         yield
 
 
@@ -89,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.resume and store and store.exists():
         options = load_model(store).settings._asdict() | options
     try:
-        with _sigterm_as_interrupt():
+        with _signals_as_interrupts():
             vectors = embed(**options, progress=not arguments.quiet)
     except KeyboardInterrupt:
         if store and store.exists():

@@ -10,7 +10,7 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
 
 from hotloop._errors import InputError, InputTypeError
@@ -23,6 +23,17 @@ _COMPRESSIONS = {
     re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"): bz2.open,
     re.compile(rb"\xfd7zXZ\0"): lzma.open,
 }
+# These can pass for text in the wrong encoding, or call for advice of their own.
+_FORMATS = {
+    b"PK\3\4": "a zip archive, as .npz and .docx files are too. Take the text or .npy out of it",
+    b"\x93NUMPY": "an array that numpy.save wrote. Token ids must be in an uncompressed .npy file",
+    b"%PDF-1.": "a PDF. Extract its text first",
+    b"%PDF-2.": "a PDF. Extract its text first",
+    b"PAR1\x15": "a Parquet table. Write its text to a file first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
+    b"\x1f\x8b\x08": "compressed twice. Unpack it once",
+}
+_WORD2VEC_HEADER = re.compile(rb"[0-9]{1,18} ([1-9][0-9]{0,4})\n")
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -50,11 +61,12 @@ def check_encoding(encoding: object) -> str | None:
 
 def corpus_files(paths: Sequence[Path], outputs: Collection[Path]) -> list[Path]:
     """Files as named, and those in folders by name, but for hidden ones and our own `outputs`."""
-    ours, files = {os.path.realpath(path) for path in outputs}, []
+    ours = {os.path.realpath(path) for path in outputs}
+    files: list[Path] = []
     for path in paths:
         if os.path.isdir(path):
             with _reading(path):
-                found = [x for x in _walk(path, set()) if os.path.realpath(x) not in ours]
+                found = [x for x in _walk(path, set()) if _is_corpus(x, path, ours)]
             if not found:
                 raise InputError(f"The folder {path} holds no files, so the corpus is empty.")
             files += found
@@ -73,6 +85,41 @@ def corpus_files(paths: Sequence[Path], outputs: Collection[Path]) -> list[Path]
                 "Save it to a file, which may be compressed."
             )
     return files
+
+
+def _is_corpus(path: Path, folder: Path, ours: Collection[str]) -> bool:
+    """Whether to train on a file found in `folder`. An output may replace only an earlier one."""
+    is_ours = os.path.realpath(path) in ours
+    if not os.path.isfile(path):
+        return not is_ours
+    with contextlib.closing(blocks(path)) as source:
+        head = next(source, b"")
+    is_result = head[4:9] == b"\0\0\0\0{" or _is_word2vec(head)  # the first is a checkpoint
+    if is_ours and head and not is_result:
+        raise InputError(
+            f"{path} is in the corpus folder {folder}, and writing the output would replace it. "
+            "Name another output."
+        )
+    if is_result and not is_ours:
+        raise InputError(
+            f"{path} holds vectors, but is in the corpus folder {folder}. Move it out, or name "
+            "the corpus's files one by one."
+        )
+    return not is_ours
+
+
+def _is_word2vec(head: bytes) -> bool:
+    """Whether a file's first block is a header and then records as we write them."""
+    if not (header := _WORD2VEC_HEADER.match(head)):
+        return False
+    dim, records = int(header[1]), head[header.end() :]
+    for numbers in (rb"( [-+.0-9eE]+){%d}" % dim, rb" .{%d}" % (4 * dim)):
+        whole = re.match(rb"([^ \n]+%s\n)+" % numbers, records, re.DOTALL)
+        # A full block may end within a record, which is far shorter than half of it.
+        least = len(records) // 2 if len(head) == BLOCK_BYTES else len(records)
+        if whole and whole.end() >= least:
+            return True
+    return False
 
 
 def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
@@ -98,7 +145,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is cut short or damaged ({error}). Use another copy.") from error
 
 
-def blocks(path: Path) -> Iterator[bytes]:
+def blocks(path: Path) -> Generator[bytes, None, None]:
     """A file's bytes, unpacked if they are gzip, bzip2 or xz."""
     with _reading(path), contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
@@ -115,6 +162,9 @@ def decoded(
 ) -> Iterator[str]:
     """The text of `source`, which `path` holds. A byte-order mark overrules `encoding`."""
     block, lines = next(source, b""), 1
+    for magic, advice in _FORMATS.items():
+        if block.startswith(magic):
+            raise InputError(f"{path} is a binary file: it is {advice}.")
     marked = next((name for mark, name in _MARKS.items() if block.startswith(mark)), None)
     encoding = marked or encoding or "utf-8"
     if _is_binary(block) and not encoding.startswith(("utf-16", "utf-32")):

@@ -22,7 +22,7 @@ _LINES_AT_ONCE = 2048
 
 def read_vectors(path: Path, encoding: str | None, errors: str) -> tuple[list[str], Array]:
     """The words and their table. Of a word that is given twice, the first vector is kept."""
-    source = blocks(path)
+    source: Iterator[bytes] = blocks(path)
     head = next(source, b"")
     header = re.match(_HEADER.encode() + b"\n", head)
     if header and _is_binary(head[header.end() :], int(header[2])):
@@ -110,7 +110,11 @@ def _read_text(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[str],
             dim, lines = len(_split(first[1])[1].split()), itertools.chain([first], lines)
     while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
         spellings, rows = zip(*(_split(line) for _, line in batch), strict=True)
-        if (table := _numbers(rows, dim)) is None:
+        table = _numbers(rows, dim)
+        if table is None and stated is None:
+            spellings, rows = zip(*(_split_phrase(line, dim) for _, line in batch), strict=True)
+            table = _numbers(rows, dim)
+        if table is None:
             wrong = next(i for i, row in enumerate(rows) if _numbers((row,), dim) is None)
             raise InputError(_bad_line(path, *batch[wrong], dim))
         words += spellings
@@ -122,6 +126,14 @@ def _read_text(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[str],
 def _split(line: str) -> tuple[str, str]:
     match = _RECORD.match(line)
     return (match[1], match[2]) if match else (line, "")
+
+
+def _split_phrase(line: str, dim: int) -> tuple[str, str]:
+    """Some of GloVe's words hold spaces, as ". . ." does. A surplus number is still an error."""
+    word, *fields = line.strip(" \t").rsplit(" ", dim)
+    if len(fields) == dim and " " in word and _numbers((word.rpartition(" ")[2],), 1) is None:
+        return word, " ".join(fields)
+    return _split(line)
 
 
 def _numbers(rows: tuple[str, ...], dim: int) -> Array | None:
