@@ -191,6 +191,15 @@ def test_exported_training_goes_on_as_the_model_would(exported):
     assert_allclose(program["state.tables.center"], model.center, atol=1e-6)
 
 
+def test_an_exported_program_lists_its_values_and_refuses_a_pickle(exported):
+    program = hotloop.Exported(exported)
+    assert "hyper.lr" in program
+    assert "data.labels" not in program
+    assert {name: program[name] for name in program}["state.tables.center"].shape == (40, 8)
+    with pytest.raises(hotloop.InputTypeError, match="Open its file again"):
+        pickle.dumps(program)
+
+
 def test_an_exported_update_has_the_agents_buffer(tmp_path):
     agent = filled_agent(100)
     agent.update(2)
@@ -223,7 +232,7 @@ print(hotloop.Exported("act.zip").run({{"hyper.obs": {obs.tolist()}}})["output.a
         ({"data.labels": PAIRS[2][:2]}, hotloop.InputError, r"data.labels has shape \(2, 32\)"),
         ({"data.center_ids": PAIRS[0] + 0.5}, hotloop.InputError, "which int64 can't hold"),
         ({"output.loss": [0]}, hotloop.InputError, "not a data or hyper port"),
-        ({"data.center_ids": PAIRS[0] + 40}, hotloop.DivergenceError, "step 0 .* index is outside"),
+        ({"data.center_ids": PAIRS[0] + 40}, hotloop.DivergenceError, "step 0 .* of length 40"),
     ],
 )
 def test_bad_input_to_an_exported_program_changes_nothing(exported, change, error, message):

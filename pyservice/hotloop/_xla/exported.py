@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -45,6 +46,13 @@ class Exported:
     def ports(self) -> dict[str, Port]:
         """Each array's `role`, `dtype` and `shape`, by name."""
         return dict(self._program.ports)
+
+    def __iter__(self) -> Iterator[str]:
+        """The names that `program[name]` can read."""
+        return iter(list(self._kept))
+
+    def __reduce__(self) -> NoReturn:
+        raise InputTypeError("An Exported can't be pickled or copied. Open its file again.")
 
     def __getitem__(self, name: str) -> Array:
         self._require(name, "state", "hyper")
@@ -90,8 +98,10 @@ class Exported:
         with self._lock.held():
             failure = self._program.bind(self._kept | given | results).run(steps)
         if failure is not None:
+            # Julia's range counts from 1, but the ids that callers pass count from 0.
+            message = re.sub(r"outside 1:(\d+)", r"outside an axis of length \1", failure.message)
             raise DivergenceError(
-                f"The run stopped at step {failure.step} (from 0): {failure.message}. That step "
+                f"The run stopped at step {failure.step} (from 0): {message}. That step "
                 "stored nothing, and those before it stand."
             )
         return results
