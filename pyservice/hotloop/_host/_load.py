@@ -19,7 +19,8 @@ def is_compiled() -> str:
 
 def script(depots: Sequence[str] = (), *, exclusive: bool = False) -> str:
     """Code whose value `functions` reads. Compiled code is sought in `depots` first, or only."""
-    path = f"String[{'; '.join([*map(_string, depots), *([] if exclusive else ['theirs'])])}]"
+    path = f"String[{', '.join(map(_string, depots))}]"
+    path = path if exclusive else f"append!({path}, theirs)"
     return f"""
     let theirs = copy(DEPOT_PATH)
         try
