@@ -12,6 +12,7 @@ import torch
 from hotloop._fuse import tree
 from hotloop._fuse.entries import HOOKS, MISSING, WHOLE, Change, Digest, TensorEntry
 from hotloop._fuse.numbers import Logged, Symbol
+from hotloop._fuse.opaque import CACHE
 from hotloop._fuse.source import Place, RefusalError, instructions
 from hotloop._fuse.trial import Trial, first_line
 from hotloop._fuse.watch import ITERATOR, RANDOM
@@ -58,6 +59,8 @@ def sort(trial: Trial) -> tuple[list[Change], list[Change]]:
         # An import, and copy's note on a class, happen once in eager code too.
         if type(change.new) is type(sys) or change.path.endswith(".__slotnames__"):
             continue
+        if isinstance(change.entry, Digest) and type(change.entry.owner) is CACHE:
+            continue  # a full cache drops an item for each that it gains
         (slots if _is_slot(trial, change) else flags).append(change)
     return flags, slots
 

@@ -51,15 +51,21 @@ class Functions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _CONSTRUCTORS and (made := _assembled(name, args, kwargs)) is not None:
             return made
+        if name in ("tensor", "as_tensor") and args and _is_symbol(args[0], int, float):
+            return _number(*args, **kwargs)
+        if name == "__setitem__" and (rows := _rows(args[0], args[1])) is not None:
+            return _assign(args[0], rows, args[2])
         if any(issubclass(x, Number) for x in types) or any(
             map(is_stand_in, (*args, *kwargs.values()))
         ):
             args, kwargs = resolve(func, args, kwargs)
         if name == "__get__" and func.__self__ is torch.Tensor.data:
             recorder.memory.used.add(id(args[0]))
+        elif name == "__get__" and func.__self__ is torch.Tensor._version and _called_by_user():
+            recorder.watch.refuse(RefusalError("reads a tensor's _version", OUTSIDE))
         elif name == "item" and args[0].numel() == 1:
             return Logged(recorder, args[0].detach().reshape(()).clone())
-        elif name in _READS:
+        elif name in _READS and not recorder.may_read(args[0]):
             recorder.refuse_read(_READS[name])
         elif _peeks(name, args, kwargs):
             recorder.refuse_read()
@@ -122,6 +128,37 @@ def _assembled(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
     device = kwargs.get("device") or (torch.get_default_device() if like is None else like.device)
     dtype = kwargs.get("dtype") or (rest[1] if rest[1:] else None if like is None else like.dtype)
     return convert(data, dtype).to(device).requires_grad_(bool(kwargs.get("requires_grad")))
+
+
+def _is_symbol(value: Any, *kinds: type) -> bool:
+    return type(value) is Symbol and value._kind in kinds
+
+
+def _number(symbol: Symbol, **options: Any) -> torch.Tensor:
+    """`torch.tensor(x)` of a number that changes between calls."""
+    like = torch.tensor(symbol._value, **options)
+    made = symbol._as_tensor(dtype_for(symbol._kind)).to(like, copy=True)
+    return made.requires_grad_(like.requires_grad)
+
+
+def _rows(target: torch.Tensor, index: Any) -> torch.Tensor | None:
+    """The rows of `buffer[i]` or `buffer[i:j]` as a tensor, so a moving `i` compiles nothing."""
+    if target.dim() == 0 or target.requires_grad:
+        return None
+    if _is_symbol(index, int):
+        return index._as_tensor(torch.int64).to(target.device).view(1)  # type: ignore[no-any-return]
+    if type(index) is slice and index.step is None:
+        start, stop = index.start, index.stop
+        if _is_symbol(start, int) and _is_symbol(stop, int) and 0 <= start < stop <= len(target):
+            return torch.arange(int(stop - start), device=target.device) + start  # type: ignore[no-any-return]
+    return None
+
+
+def _assign(target: torch.Tensor, rows: torch.Tensor, value: Any) -> None:
+    if is_stand_in(value):
+        value = value._as_tensor(dtype_for(value._kind))
+    # Unlike a plain assignment, an indexed one neither converts its value nor lets it overlap.
+    target[rows] = value.to(target, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def _called_by_user() -> bool:

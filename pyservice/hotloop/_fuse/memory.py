@@ -53,6 +53,7 @@ class Block:
         self.port: str | None = None
         self.place: Place | None = None  # where it was first read
         self.written = False
+        self.settled = False  # made from constants alone, so every step has these real values
         self.backup: torch.UntypedStorage | None = None
         self.copy: torch.Tensor | None = None  # a constant's first values
 
@@ -72,6 +73,15 @@ class Memory:
     def knows(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) in self.blocks
 
+    def is_settled(self, tensor: torch.Tensor) -> bool:
+        if tensor.is_sparse or tensor._is_zerotensor():
+            return False
+        return self.knows(tensor) and self.block(tensor).settled
+
+    def settle(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_sparse and not tensor._is_zerotensor() and self._is_made(tensor):
+            self.block(tensor).settled = self.block(tensor).value is not None
+
     def block(self, tensor: torch.Tensor, kind: Kind = "outside") -> Block:
         key = storage_id(tensor)
         block = self.blocks.get(key)
@@ -89,7 +99,7 @@ class Memory:
         """A tensor made from Python numbers."""
         require_supported(tensor)
         block = self.block(tensor, "constant")
-        block.copy = block.tensor().clone()
+        block.copy, block.settled = block.tensor().clone(), True
         if block.copy.dim() == 0 and block.dtype != torch.bool:
             block.value = self.graph.number(block.copy.item(), block.dtype)
         else:
@@ -148,7 +158,7 @@ class Memory:
             block = self.blocks[storage_id(tensor)] = Block(tensor, "made")
         if block.kind != "made":
             self.whole(block)
-        block.written = True
+        block.written, block.settled = True, False
         self._store(block, tensor, value)
 
     def _store(self, block: Block, tensor: torch.Tensor, value: Any) -> None:

@@ -32,6 +32,7 @@ class Host(Protocol):
     """The recorder, as numbers see it."""
 
     conditions: list[tuple[Formula, Any]]
+    logged_kinds: set[type]
 
     def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor: ...
     def refuse_read(self, conversion: str | None = None) -> NoReturn: ...
@@ -102,6 +103,7 @@ class Logged(Number):
         self._kind = float if tensor.is_floating_point() else int
         if tensor.dtype == torch.bool:
             self._kind = bool
+        host.logged_kinds.add(self._kind)
 
     def _as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
         return self._tensor.to(dtype)
@@ -234,11 +236,22 @@ for _function in (*_LOOKS, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _opaque(_function))
 
 
-def conversion(kind: type) -> type:
-    """A stand-in for `float` or `int`, which Python would otherwise force to give a real number."""
+def conversion(kind: type, scope: dict[str, Any]) -> type:
+    """A stand-in for `float`, `int` or `type` among the globals `scope`.
+
+    Python forces the first two to give a real number, and the third would give a stand-in away.
+    """
 
     class Meta(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if kind is type and len(args) == 1:
+                found = args[0].__class__ if is_stand_in(args[0]) else type(args[0])
+                if found is float or found is int or found is type:
+                    named = scope.get(found.__name__)
+                    return named if named == found else found
+                return found
+            if kind is type:
+                return type(*args, **kwargs)
             value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
             value = args[0] if args and value is None else value
             if type(value) is not Logged:
@@ -258,6 +271,9 @@ def conversion(kind: type) -> type:
 
         def __hash__(cls) -> int:
             return hash(kind)
+
+        def __getitem__(cls, item: Any) -> Any:  # type[X], in an annotation
+            return kind[item]  # type: ignore[index]
 
         def __getattr__(cls, name: str) -> Any:
             return getattr(kind, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import gc
@@ -11,6 +12,7 @@ import pickle
 import random
 import types
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,9 +24,10 @@ from hotloop._fuse.source import RefusalError
 
 MAX_ARRAY_BYTES = 64 << 20
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array, ctypes._SimpleCData)
+CACHE: type = type(functools.cache(id))
 _WRAPPERS: tuple[type, ...] = (
     *(property, staticmethod, classmethod, slice, types.MappingProxyType, functools.partial),
-    *(type(functools.cache(id)), type({}.keys()), type({}.values()), type({}.items())),
+    *(CACHE, type({}.keys()), type({}.values()), type({}.items())),
 )
 
 
@@ -52,6 +55,8 @@ def digest(value: Any, path: str) -> Digest | None:
                 f"calls {name}() through `{path}`, which later steps would not repeat",
                 "Do that outside the fused function.",
             )
+    if kind is CACHE:
+        return Digest(value, path, functools.partial(_cached, value), equal=_still_cached)
     if _is_iterator(kind):
         return Digest(value, path, functools.partial(_position, value))
     return None
@@ -62,6 +67,9 @@ def contents(value: Any) -> Iterator[Any]:
     kind = type(value)
     if issubclass(kind, np.ndarray) and value.dtype == object:
         yield from value.flat
+    elif kind in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError):  # only a bound method gives the referent away
+            yield (value.mro if isinstance(value, type) else value.__getattribute__).__self__
     elif kind.__name__ == "cython_function_or_method":
         yield getattr(value, "__self__", None)
     elif issubclass(kind, _WRAPPERS) or _is_iterator(kind):
@@ -73,9 +81,24 @@ def contents(value: Any) -> Iterator[Any]:
             yield from inner.values() if is_cache else (inner,)
 
 
+def _cached(cache: Any) -> dict[object, object]:
+    """What a function's cache holds, by identity."""
+    held: dict[object, object] = {}
+    for inner in gc.get_referents(cache):
+        held[id(inner)] = inner
+        if type(inner) is dict:
+            held |= {(id(key), id(x)): (key, x) for key, x in inner.items()}
+    return held
+
+
+def _still_cached(now: dict[object, object], saved: dict[object, object]) -> bool:
+    return saved.keys() <= now.keys()
+
+
 def _is_iterator(kind: type) -> bool:
     is_native = isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType)
-    return is_native and kind is not types.GeneratorType and not hasattr(kind, "fileno")
+    others = (types.GeneratorType, *weakref.ProxyTypes)
+    return is_native and kind not in others and not hasattr(kind, "fileno")
 
 
 def _array(owner: Any, values: np.ndarray[Any, Any], path: str) -> Digest:

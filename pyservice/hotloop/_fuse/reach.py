@@ -136,10 +136,16 @@ class Reach:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             while self._queue:
                 value, path = self._queue.popleft()
-                if id(value) in self.seen or is_stand_in(value) or issubclass(type(value), ATOMS):
+                kind = type(value)
+                if id(value) in self.seen or is_stand_in(value):
                     continue
-                self.seen[id(value)] = value, path
-                self._visit(value, type(value), path)
+                if not issubclass(kind, ATOMS):
+                    self.seen[id(value)] = value, path
+                    self._visit(value, kind, path)
+                elif _is_python(kind) and type(mapping := _attributes(value)) is dict:
+                    # A subclass of float or str, or an enum's member, may have attributes.
+                    self.seen[id(value)] = value, path
+                    self._table(mapping, path, self.names, value)
 
     def _count(self, items: int, path: str) -> None:
         self._size += items
@@ -195,6 +201,9 @@ class Reach:
             return
         if issubclass(kind, type):
             self._visit_class(value)
+            return
+        if kind in weakref.ProxyTypes:
+            self._queue.extend((inner, path) for inner in opaque.contents(value))
             return
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(value, path)

@@ -48,12 +48,20 @@ def _attempt(trial: Trial, verify: bool) -> Plan | None:
     hints, recorder = trial.hints, trial.recorder
     known = len(hints.conversions), len(hints.logged)
     hints.conversions |= {(id(mapping), name): mapping for mapping, name in recorder.conversions}
+    if recorder.logged_kinds:
+        hints.conversions |= {(key, "type"): x for key, x in recorder.watch.asks_types.items()}
     hints.logged |= {entry.identity(key): (entry, key) for entry, key in trial.steps.counters}
     if known != (len(hints.conversions), len(hints.logged)):
         return None
     try:
         if trial.refusal is not None:
             raise trial.refusal
+        if bool in recorder.logged_kinds and recorder.watch.asks_identity:
+            raise RefusalError(
+                "has a bool from .item(), and an `is True` or `is False` that may be testing it",
+                "Keep the bool a tensor, or write the test without `is`.",
+                recorder.watch.asks_identity,
+            )
         if recorder.watch.imported:  # what was imported has not been watched from the start
             return None
         lifted = {

@@ -15,7 +15,7 @@ from hotloop._fuse.graph import Graph, Sparse, Unsupported
 from hotloop._fuse.memory import Memory, require_supported
 from hotloop._fuse.numbers import Formula, Symbol
 from hotloop._fuse.reach import Reach
-from hotloop._fuse.source import RefusalError, asserted, caller, here, origin
+from hotloop._fuse.source import RefusalError, asserted, caller, here, origin, stack
 from hotloop._fuse.watch import Watch
 
 aten = torch.ops.aten
@@ -23,6 +23,16 @@ _SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_value
 _HIDDEN_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _RESHAPING = ("set_", "resize_", "resize_as_")
 _QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned")
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+_CONSTRAINTS = "torch.distributions.constraints"
+# Where torch itself reads a value, the user can't just keep it a tensor.
+_REWRITES = {
+    "torch.optim.swa_utils": "Average in place: for each pair of parameters, under "
+    "torch.no_grad(), average.lerp_(parameter, 1 - decay).",
+    "torch.nn.modules.batchnorm": "Give the layer a momentum other than None.",
+    "torch.nn.init": "Draw with torch.randn or torch.rand, and clamp() if need be.",
+}
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -45,6 +55,7 @@ class Recorder(TorchDispatchMode):
         self.memory = Memory(self.graph)
         self.operations: Counter[str] = Counter()
         self.conditions: list[tuple[Formula, Any]] = []
+        self.logged_kinds: set[type] = set()
         self.formulas: dict[str, tuple[Formula, torch.dtype]] = {}  # by port
         self.draws: list[Any] = []
         self.generators: dict[torch.Generator | None, torch.Tensor | None] = {}
@@ -91,7 +102,8 @@ class Recorder(TorchDispatchMode):
         self.watch.refuse(
             RefusalError(
                 "reads a tensor's value into Python, so its later steps could differ from this one",
-                "Keep it a tensor (torch.where in place of `if`, x[i.view(1)] in place of x[i]), "
+                _REWRITES.get(frame.f_globals.get("__name__", ""))
+                or "Keep it a tensor (torch.where in place of `if`, x[i.view(1)][0] for x[i]), "
                 "or return it and use it outside the fused function.",
             )
         )
@@ -110,10 +122,13 @@ class Recorder(TorchDispatchMode):
             memory.constant(args[0])
         for tensor in tensors_in([*args, *kwargs.values()]):
             self._meet(tensor, name)
-        if name in ("_local_scalar_dense", "is_nonzero", "item"):
-            return self._assertion(args[0])
-        if name in ("equal", "allclose"):
-            self.refuse_read()
+        if name in ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose"):
+            if self.may_read(*tensors_in(args)):
+                return op(*args, **kwargs)
+            return self.refuse_read() if args[1:] else self._assertion(args[0])
+        if name == "nonzero" and not kwargs and self.may_read(args[0]):
+            memory.constant(found := op(*args))
+            return found
         if name in _RESHAPING:
             raise RefusalError(f"calls {name}()", "Make a new tensor, or copy_() into this one.")
         is_view = op.is_view or name in _HIDDEN_VIEWS or torch.Tag.inplace_view in op.tags
@@ -121,6 +136,13 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         self.operations[name] += 1
         return self._compute(op, name, args, kwargs)
+
+    def may_read(self, *tensors: torch.Tensor) -> bool:
+        """Whether every step has the same values here. An optimiser's count only starts so."""
+        with torch._C.DisableTorchFunction():
+            if not all(map(self.memory.is_settled, tensors)):
+                return False
+        return not caller().f_globals.get("__name__", "").startswith("torch.optim")
 
     def _meet(self, tensor: torch.Tensor, name: str) -> None:
         require_supported(tensor)
@@ -154,6 +176,10 @@ class Recorder(TorchDispatchMode):
                 if argument.name in self.bounds:
                     formula = self.bounds[argument.name]._formula
                     values[index] = weak(self.number(formula, torch.int64))
+        if name in _INDEXING and (name == "index" or args[2].dim()):
+            values[1] = [x for index in args[1] for x in self._positions(index)]
+        inputs = () if name in _SHAPED_LIKE else tensors_in([*args, *kwargs.values()])
+        settled = all(map(memory.is_settled, inputs)) and not is_random(op) and "empty" not in name
         options = {key: self._symbolic(x) for key, x in kwargs.items()}
         real = op(*args, **kwargs)
         result, changed = lower(self.graph, op, tuple(values), options)
@@ -165,9 +191,19 @@ class Recorder(TorchDispatchMode):
         if isinstance(result, Sparse) and not changed:
             real = _sized_like(real, result)
         self._define(real, result)
+        for tensor in tensors_in(real) if settled else ():
+            memory.settle(tensor)
         if is_random(op):
             self.draws += [memory.read(tensor) for tensor in tensors_in(real)]
         return real
+
+    def _positions(self, index: torch.Tensor | None) -> list[Any]:
+        """A mask made from constants, such as ~torch.eye(n), picks the same places each time."""
+        if index is None or index.dtype != torch.bool or not index.dim():
+            return [self._symbolic(index)]
+        if not self.memory.is_settled(index) or not index.any():
+            return [self._symbolic(index)]
+        return [self.graph.constant(x.cpu().clone()) for x in index.nonzero().unbind(1)]
 
     def _symbolic(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -205,6 +241,11 @@ class Recorder(TorchDispatchMode):
         """Allow a test of a tensor whose only other outcome is an exception."""
         frame = caller()
         wanted = asserted(frame)
+        if wanted is None and frame.f_globals.get("__name__") == _CONSTRAINTS:
+            # A matrix's check returns early once it has failed, and validation then raises.
+            frame = next(x for x in stack(frame) if x.f_globals.get("__name__") != _CONSTRAINTS)
+            if frame.f_globals.get("__name__") == "torch.distributions.distribution":
+                wanted = True
         if wanted is None:
             self.refuse_read()
         flag = self.graph.cast(self.memory.read(tensor), torch.bool)

@@ -13,6 +13,7 @@ from hotloop._fuse.numbers import dtype_for
 from hotloop._fuse.recording import Recording
 from hotloop._fuse.runner import CopyingRunner, NativeRunner
 from hotloop._fuse.slots import Output, Slot
+from hotloop._fuse.source import here
 
 Runner = NativeRunner | CopyingRunner
 _CPU = torch.device("cpu")
@@ -71,7 +72,7 @@ class Replay:
             if shared:
                 raise InputError(
                     "A tensor argument shares its memory with another tensor of the step, and the "
-                    "step changes one of them. Pass a clone()."
+                    f"step changes one of them ({here()}). Pass a clone()."
                 )
             self.tensors[port] = (leaf.clone() if leaf.is_neg() else leaf).contiguous()
             if after is not None:

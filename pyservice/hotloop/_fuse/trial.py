@@ -136,7 +136,7 @@ class Trial:
         for (_, name), mapping in hints.conversions.items():
             if name not in mapping:
                 stack.callback(mapping.pop, name, None)
-                mapping[name] = conversion(getattr(builtins, name))
+                mapping[name] = conversion(getattr(builtins, name), mapping)
         if self.lifted or hints.arguments:
             stack.enter_context(symbolic_bounds(recorder))
 

@@ -87,41 +87,50 @@ def verified_step(library: Library, form: tree.Form, leaves: list[Any]) -> Any:
             if mask is not None and mask.shape == ours.shape:
                 ours = torch.where(mask, tensor, ours)
             require(f"`{recording.paths.get(name, 'state')}`", _close(ours, tensor, before[name]))
-    for slot in recording.slots:
-        if slot.changed:
-            require(f"`{slot.path}`", _agree(replay.held(slot), slot.entry.get(slot.key)))
+    changed = [(slot, slot.entry.get(slot.key)) for slot in recording.slots if slot.changed]
+    # A gradient that cancels, like a bias's before BatchNorm, is the rounding of larger ones.
+    grads = [x for slot, x in changed if slot.key == "grad" and torch.is_tensor(x)]
+    scale = max(map(_largest, grads), default=0.0)
+    for slot, theirs in changed:
+        floor = scale if slot.key == "grad" else 0.0
+        require(f"`{slot.path}`", _agree(replay.held(slot), theirs, floor))
     return fused
 
 
 def _mark(optimizer: torch.optim.Optimizer, noise: dict[int, torch.Tensor]) -> None:
     """An adaptive step scales a gradient that is mere rounding up to the learning rate."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grads = {storage_id(p): p.grad.to_dense().abs() for p in parameters if p.grad is not None}
-    largest = max((float(x.max()) for x in grads.values() if x.numel()), default=0.0)
-    for key, grad in grads.items():
-        noise[key] = grad < largest * TOLERANCES[grad.dtype][0]
+    grads = {p: p.grad.to_dense().abs() for p in parameters if p.grad is not None}
+    largest = max(map(_largest, grads.values()), default=0.0)
+    for parameter, grad in grads.items():
+        mask = grad < largest * TOLERANCES[grad.dtype][0]
+        for tensor in tensors_in([parameter, *optimizer.state.get(parameter, {}).values()]):
+            if not tensor.is_sparse and tensor.shape == mask.shape:
+                noise[storage_id(tensor)] = mask
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def _largest(x: torch.Tensor) -> float:
+    return float(x.detach().to_dense().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
+
+
+def _agree(ours: Any, theirs: Any, floor: float = 0.0) -> bool:
     a: list[Any] = []
     b: list[Any] = []
     return tree.flatten(ours, a) == tree.flatten(theirs, b) and all(
-        _close(*(torch.as_tensor(x).detach().to_dense() for x in pair))
+        _close(*(torch.as_tensor(x).detach().to_dense() for x in pair), floor=floor)
         for pair in zip(a, b, strict=True)
     )
 
 
-def _close(ours: torch.Tensor, theirs: torch.Tensor, before: torch.Tensor | None = None) -> bool:
+def _close(
+    ours: torch.Tensor, theirs: torch.Tensor, before: torch.Tensor | None = None, floor: float = 0.0
+) -> bool:
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return False
     if not ours.is_floating_point() or not ours.numel():
         return torch.equal(ours, theirs)
     of_value, of_change = TOLERANCES[ours.dtype]
-
-    def largest(x: torch.Tensor) -> float:
-        return float(x.nan_to_num(0, 0, 0).abs().max())
-
-    allowed = of_value * (10 * largest(theirs) + 0.1)
+    allowed = of_value * (10 * _largest(theirs) + 0.1 + floor)
     if before is not None:
-        allowed = of_value * (largest(theirs) + 0.1) / 10 + of_change * largest(theirs - before)
+        allowed = of_value * (_largest(theirs) + 0.1) / 10 + of_change * _largest(theirs - before)
     return torch.allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True)

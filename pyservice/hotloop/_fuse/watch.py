@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from hotloop._fuse.reach import Reach
-from hotloop._fuse.source import RefusalError, here, instructions, origin, stack
+from hotloop._fuse.source import Place, RefusalError, here, instructions, origin, stack
 
 OUTSIDE = "Do that outside the fused function, and pass in or return the values it needs."
 RANDOM = "Draw with torch (torch.rand, torch.randint), or draw outside and pass the values in."
@@ -50,6 +50,7 @@ class _Reads(NamedTuple):
     imports: frozenset[str]
     opened: tuple[str, ...]  # arguments whose __dict__ it reads
     nameless: bool
+    identity_line: int | None  # of an `is True` or `is False`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,7 +58,10 @@ def _reads(code: CodeType) -> _Reads:
     steps = instructions(code)
     stored = {x.argval for x in steps if x.opname == "STORE_FAST"}
     opened, nameless = [], not _NAMELESS.isdisjoint(code.co_names)
+    line = None
     for before, each in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+        if each.opname == "IS_OP" and before.opname == "LOAD_CONST" and type(before.argval) is bool:
+            line = (each.positions and each.positions.lineno) or code.co_firstlineno
         nameless |= each.opname == "MATCH_CLASS"
         if each.opname == "LOAD_ATTR" and each.argval == "__dict__":
             if before.opname == "LOAD_FAST" and before.argval not in stored:
@@ -69,7 +73,8 @@ def _reads(code: CodeType) -> _Reads:
         return frozenset(x.argval for x in steps if x.opname.endswith(operations))
 
     attributes = named("_ATTR", "_METHOD", "IMPORT_FROM")
-    return _Reads(named(*_GLOBAL_OPS), attributes, named("IMPORT_NAME"), tuple(opened), nameless)
+    imports = named("IMPORT_NAME")
+    return _Reads(named(*_GLOBAL_OPS), attributes, imports, tuple(opened), nameless, line)
 
 
 class Watch:
@@ -80,7 +85,9 @@ class Watch:
         self.refusal: RefusalError | None = None  # the first, since the step may catch it
         self.user_codes: set[CodeType] = set()
         self.imported = False
-        self.asks_types = False  # type() is the one thing that sees through a number's stand-in
+        # type() and `is` are the two things that see through a number's stand-in.
+        self.asks_types: dict[int, dict[str, Any]] = {}  # the globals of code that calls type()
+        self.asks_identity: Place | None = None  # of an `is True` or `is False`
         self._seen: set[tuple[CodeType, int]] = set()
         self._thread: int | None = None
         self._muted: FrameType | None = None
@@ -163,6 +170,8 @@ class Watch:
         if self._muted is not None:
             if frame is self._muted and event == "return":
                 self._muted = None
+                if frame.f_code.co_name == "import_module" and isinstance(function, ModuleType):
+                    self._tell(self.reach.add, function, function.__name__)
                 builtins.__dict__.update(self._patches)
         elif self._thread is not None:
             source = origin(frame.f_code.co_filename)
@@ -207,7 +216,10 @@ class Watch:
         self.user_codes.add(code)
         reach.codes.update(x for x in code.co_consts if isinstance(x, CodeType))
         reach.learn_globals(frame.f_globals, reads.globals)
-        self.asks_types |= "type" in reads.globals
+        if "type" in reads.globals:
+            self.asks_types[id(frame.f_globals)] = frame.f_globals
+        if reads.identity_line is not None:
+            self.asks_identity = Place(code.co_filename, reads.identity_line)
         if reads.nameless:
             reach.open_all()
         package = frame.f_globals.get("__package__") or ""
@@ -229,6 +241,8 @@ class Watch:
     def _native(self, frame: FrameType, source: str, function: Any) -> None:
         name, owner = function.__name__, function.__self__
         if isinstance(owner, torch.Generator) and name in _SEEDING:
+            if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in stack(frame)):
+                raise RefusalError("uses checkpoint()", "Call the checkpointed function directly.")
             raise RefusalError(
                 "seeds torch's generator, or saves its state",
                 "Call torch.manual_seed outside the fused function: its draws follow that seed.",
@@ -237,6 +251,8 @@ class Watch:
             raise RefusalError(f"takes a tensor's values out of torch with .{name}()", READ)
         if source == "torch":
             return
+        if name == "__import__" and source == "user":
+            raise RefusalError("calls __import__()", "Use `import`, or importlib.import_module.")
         if name in ("__reduce_ex__", "__reduce__", "__getstate__"):
             self.reach.open(owner)
         if isinstance(owner, ModuleType) or owner is None:

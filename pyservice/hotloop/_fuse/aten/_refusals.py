@@ -6,7 +6,8 @@ _SHAPE = "gives a shape that depends on the data."
 _ADVICE = {
     "nonzero": f"{_SHAPE} {_MASK}",
     "masked_select": f"{_SHAPE} {_MASK}",
-    "Indexing with a mask": f"{_SHAPE} {_MASK} To assign, use torch.where(mask, new, x).",
+    "Indexing with a mask": f"{_SHAPE} {_MASK} To assign, use torch.where(mask, new, x). "
+    "For a mask that never changes, index with a mask.nonzero(as_tuple=True) made outside.",
     "repeat_interleave": f"with a tensor of counts {_SHAPE} Pass output_size.",
     "bincount": f"{_SHAPE} Pass a minlength that is greater than every id.",
     **dict.fromkeys(
