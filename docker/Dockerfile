@@ -91,7 +91,7 @@ USER 10001:10001
 # This user can't write to the cache, so the build fails here if a start would need to.
 # hadolint ignore=DL3059
 RUN hotloop doctor
-# Loading PythonCall.jl makes Julia compile much of HotLoop again, and the service has no use for it.
+# The service has no use for PythonCall.jl, and starts sooner without it.
 ENV HOTLOOP_HOST=libjulia
 
 

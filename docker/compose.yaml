@@ -11,7 +11,7 @@ x-service: &service
     - state:/state
   read_only: true
   tmpfs:
-    - /tmp
+    - /tmp:exec,mode=1777  # Julia loads what it compiles there, should the reactant image need to.
   cap_drop:
     - ALL
   security_opt:

@@ -428,3 +428,9 @@ def test_it_learns_pendulum():
     options = {"batch_size": 100, "learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
     model = SAC("MlpPolicy", "Pendulum-v1", seed=0, **options).learn(12_000)
     assert evaluate_policy(model, model.get_env(), 10)[0] > -300  # at random, about -1,200
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU it is refused")
+def test_a_missing_gpu_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="there is no GPU"):
+        assert hotloop.sb3.SAC("MlpPolicy", "Pendulum-v1", device="cuda").device.type == "cpu"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -47,6 +48,10 @@ def cpu_device(device: torch.device | str) -> str:
     """`"auto"` means the CPU here, where the engine runs."""
     if device != "auto" and get_device(device).type != "cpu":
         refuse(f"device={str(device)!r}", "it trains on the CPU, while hotloop.SAC takes a GPU")
+    if str(device).startswith("cuda"):
+        warnings.warn(
+            f"device is {str(device)!r}, but there is no GPU. Using the CPU.", stacklevel=3
+        )
     return "cpu"
 
 
