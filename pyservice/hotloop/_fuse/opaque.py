@@ -69,7 +69,7 @@ def contents(value: Any) -> Iterator[Any]:
         yield from value.flat
     elif kind in weakref.ProxyTypes:
         with contextlib.suppress(ReferenceError):  # only a bound method gives the referent away
-            yield (value.mro if isinstance(value, type) else value.__getattribute__).__self__
+            yield getattr(value, "mro" if isinstance(value, type) else "__getattribute__").__self__
     elif kind.__name__ == "cython_function_or_method":
         yield getattr(value, "__self__", None)
     elif issubclass(kind, _WRAPPERS) or _is_iterator(kind):

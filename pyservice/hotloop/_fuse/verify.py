@@ -110,16 +110,19 @@ def _mark(optimizer: torch.optim.Optimizer, noise: dict[int, torch.Tensor]) -> N
 
 
 def _largest(x: torch.Tensor) -> float:
-    return float(x.detach().to_dense().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
+    return float(_dense(x).nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 
 
 def _agree(ours: Any, theirs: Any, floor: float = 0.0) -> bool:
     a: list[Any] = []
     b: list[Any] = []
     return tree.flatten(ours, a) == tree.flatten(theirs, b) and all(
-        _close(*(torch.as_tensor(x).detach().to_dense() for x in pair), floor=floor)
-        for pair in zip(a, b, strict=True)
+        _close(_dense(x), _dense(y), floor=floor) for x, y in zip(a, b, strict=True)
     )
+
+
+def _dense(leaf: Any) -> torch.Tensor:
+    return torch.as_tensor(leaf).detach().to_dense()
 
 
 def _close(
