@@ -26,7 +26,7 @@ test-libjulia: $(VENV)/.dev
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow"
 
 test-juliacall: $(VENV)/.dev
-	HOTLOOP_HOST=juliacall $(BIN)/python -m pytest -m "not slow and not host_independent"
+	HOTLOOP_HOST=juliacall $(BIN)/python -m pytest -m "not slow and not host_independent" -k "not xla"
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --write

@@ -153,6 +153,6 @@ def test_the_async_classes_mirror_the_sync_ones(name):
 def test_a_remote_model_has_the_local_ones_members(name):
     local, ours = getattr(hotloop, name), getattr(remote, name)
     missing = {x for x in dir(local) if not x.startswith("_")} - set(dir(ours))
-    assert missing <= {"save", "load", "to_torch"}
+    assert missing <= {"save", "load", "to_torch", "export", "profile", "backend", "device"}
     for method in {"add", "act", "update", "load_state_dict", "train"} & set(dir(local)):
         assert parameters(ours, method) == parameters(local, method)

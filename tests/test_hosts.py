@@ -93,6 +93,8 @@ def test_another_registry_retries_a_failure_and_leaves_a_success_alone(tmp_path,
             raise hotloop.SetupError("it failed")
 
     monkeypatch.setattr(_host._environment, "_try_import", try_import)
+    # Under libjulia, this process may no longer look for juliacall.
+    monkeypatch.setattr(_host._environment, "_pythoncall_version", lambda: "0.9")
     for server in ("broken", "broken", "mirror", "another"):
         monkeypatch.setenv("JULIA_PKG_SERVER", server)
         with contextlib.suppress(_host._environment.UnavailableError):

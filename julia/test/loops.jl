@@ -62,3 +62,24 @@ end
     @test every == 0:2:(2steps - 2)
     @test final == 3(steps - 1)
 end
+
+@testset "a state that its check depends on is at home after $steps steps" for steps in 1:7
+    function step(x, _, limit)
+        new = reverse(x) .+ x .* 2
+        check(sum(new) < limit, "too large")
+        return new, nothing
+    end
+    # The sum triples with each step, so the fifth and the sixth are the first to fail.
+    for (limit, passing) in (1.0f9 => 7, 1000.0f0 => 4, 3000.0f0 => 5)
+        x, expected = Float32[1, 2, 3], Float32[1, 2, 3]
+        loop = compile_loop(step, x; hyper = limit)
+        @test length(loop.plan.shadows) == 1
+        if steps > passing
+            @test_throws CheckError run!(loop, x; hyper = limit, steps)
+        else
+            run!(loop, x; hyper = limit, steps)
+        end
+        foreach(_ -> expected = reverse(expected) + 2expected, 1:min(steps, passing))
+        @test x == expected
+    end
+end

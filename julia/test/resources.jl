@@ -4,6 +4,8 @@ function heavy_step(state, _, _)
     return (; x, state.rng), last_step(sum(x))
 end
 
+working_bytes(loop) = loop.plan.arena_bytes + Engine.shadow_bytes(loop.plan.shadows)
+
 heavy_state() = (; x = zeros(Float32, 128, 128), rng = CounterRNG(1))
 
 @testset "allocation does not grow with steps on $threads threads" for threads in 1:2
@@ -39,13 +41,13 @@ end
         state = (copy(table), optimiser_state(SGD(0), table))
         loop = compile_loop(step, state; data = ids, hyper = 0.25f0)
         run!(loop, state; data = ids, hyper = 0.25f0)
-        @test loop.plan.arena_bytes < sizeof(table) ÷ 100
+        @test working_bytes(loop) < sizeof(table) ÷ 100
         @test state[1][1, [3, 7, 50_000]] == [1, 0.5, 0.5]
         @test sum(state[1]) == 32
     end
     @testset "$(typeof(o))" for o in (Adagrad(0.1), Adam(0.1))
         loop = compile_loop(column_step(o), (table, optimiser_state(o, table)); data = ids)
-        @test loop.plan.arena_bytes < sizeof(table) ÷ 100
+        @test working_bytes(loop) < sizeof(table) ÷ 100
     end
     @testset "two lookups in one table" begin
         step(t, ids, lr) = t .- lr .* gradient(t -> sum(t[:, ids] .* t[:, reverse(ids)]), t),
@@ -53,7 +55,7 @@ end
         state = ones(Float32, size(table))
         loop = compile_loop(step, state; data = ids, hyper = 0.25f0)
         run!(loop, state; data = ids, hyper = 0.25f0)
-        @test loop.plan.arena_bytes < sizeof(table) ÷ 100
+        @test working_bytes(loop) < sizeof(table) ÷ 100
         @test state[1, [1, 3, 7, 50_000]] == [1, 0, 0.5, 0.5]
     end
 end

@@ -190,6 +190,10 @@ class Watch:
                 self._muted = frame
                 builtins.__dict__.update(_ORIGINALS)
                 return
+            if module == "logging" and code.co_name == "_log":
+                raise RefusalError(
+                    "logs a message", "Return the values, and log outside the fused function."
+                )
             if module == "os" and id(os.environ) not in reach.seen:
                 reach.add(os.environ, "os.environ")
         if frame in reach.generators:

@@ -39,9 +39,10 @@ def join(requested: str) -> Host:
             raise HotloopError(_WRONG_THREAD)
 
     evaluate = juliacall.Main.seval
-    if not evaluate(_load.is_compiled()):
+    depots = [None, *_toolchain.compiled_depots()]
+    if not evaluate(_load.is_compiled(depots)):
         _toolchain.announce("compiling HotLoop for your juliacall session (once)")
-    functions = _load.functions(evaluate(_load.script()))
+    functions = _load.functions(evaluate(_load.script(depots)))
     julia = evaluate('"$VERSION at $(Sys.BINDIR)/julia (juliacall)"')
     return Host("juliacall", "it was already imported", julia, functions, check_thread)
 

@@ -13,23 +13,30 @@ _FAILED = "failed: "
 MODULE = f"Base.require({_ID})"
 
 
-def is_compiled() -> str:
-    return f"{_add_to_load_path()}; Base.isprecompiled({_ID})"
+def is_compiled(depots: Sequence[str | None]) -> str:
+    return _with_depots(depots, f"Base.isprecompiled({_ID})", "false")
 
 
-def script(depots: Sequence[str] = (), *, exclusive: bool = False) -> str:
-    """Code whose value `functions` reads. Compiled code is sought in `depots` first, or only."""
-    path = f"String[{', '.join(map(_string, depots))}]"
-    path = path if exclusive else f"append!({path}, theirs)"
+def script(depots: Sequence[str | None]) -> str:
+    """Code whose value `functions` reads. In `depots`, `None` stands for the session's own."""
+    bridge = f"Base.invokelatest(getglobal, {MODULE}, :Bridge)"
+    exports = f"Base.invokelatest(Base.invokelatest(getglobal, {bridge}, :exports))"
+    return _with_depots(depots, exports, f'"{_FAILED}" * sprint(showerror, error)')
+
+
+def _with_depots(depots: Sequence[str | None], code: str, on_error: str) -> str:
+    additions = "; ".join(
+        "append!(DEPOT_PATH, theirs)" if x is None else f"push!(DEPOT_PATH, {_string(x)})"
+        for x in depots
+    )
     return f"""
     let theirs = copy(DEPOT_PATH)
         try
-            copy!(DEPOT_PATH, {path})
+            empty!(DEPOT_PATH); {additions}
             {_add_to_load_path()}
-            bridge = Base.invokelatest(getglobal, {MODULE}, :Bridge)
-            Base.invokelatest(Base.invokelatest(getglobal, bridge, :exports))
+            {code}
         catch error
-            "{_FAILED}" * sprint(showerror, error)
+            {on_error}
         finally
             copy!(DEPOT_PATH, theirs)
         end

@@ -32,9 +32,9 @@ class Resident:
         """libjulia, once Julia and HotLoop are up."""
         self._plan = plan
         # HotLoop's extension for PythonCall is compiled against the code in juliacall's depots.
-        alone = plan.name != "juliacall"
-        self._script = _load.script(_toolchain.depot_path(depot, plan.julia), exclusive=alone)
-        if not alone and not _toolchain.has_extension(depot, "HotLoopPythonCallExt"):
+        theirs = [None] if plan.name == "juliacall" else []
+        self._script = _load.script([*_toolchain.depot_path(depot, plan.julia), *theirs])
+        if theirs and not _toolchain.has_extension(depot, "HotLoopPythonCallExt"):
             _toolchain.announce("compiling HotLoop beside juliacall (once)")
         self._outcome: Host | Exception | None = None
         self._done = _signals.Latch()

@@ -3,7 +3,7 @@
 Each function here returns at once, with no child process, when its work is already in the cache.
 """
 
-from ._depot import depot_path, has_extension, precompile
+from ._depot import compiled_depots, depot_path, has_extension, precompile
 from ._enzyme import ENZYME_VERSION, Enzyme, find_enzyme
 from ._folders import cache_folder, julia_package, tools_folder
 from ._julia import find_julia, julia_named_by
@@ -19,6 +19,7 @@ __all__ = [
     "announce",
     "cache_folder",
     "check_platform",
+    "compiled_depots",
     "depot_path",
     "digest",
     "file_state",

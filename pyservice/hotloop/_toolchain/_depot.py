@@ -64,3 +64,9 @@ def has_extension(depot: Path, name: str) -> bool:
         return max((x.stat().st_mtime for x in depot.glob(f"compiled/*/{package}/*.ji")), default=0)
 
     return newest(name) >= newest("HotLoop")
+
+
+def compiled_depots() -> list[str]:
+    """The depots that this install was compiled in. Julia takes from them only what fits it."""
+    stamps = sorted(tools_folder().glob("depots/*/hotloop.json"))
+    return [str(x.parent) for x in stamps if read_record(x).get("package") == str(julia_package())]

@@ -109,6 +109,7 @@ struct Plan
     scratch_bytes::Int
     constants::Vector{UInt8}
     verdict::Union{Address, Nothing}
+    shadows::Vector{Shadow}
     idle::Vector{Workspace}
     lock::Threads.SpinLock
 end
@@ -126,9 +127,10 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     code = compile_step(program, width)
     parts = best_schedule(code.instructions, threads_allowed() ? threads : 1)
     arena_bytes = lay_out_arena!(parts, code.verdict === nothing ? nothing : code.verdict.buffer)
-    if arena_bytes > memory_limit()
+    needed = arena_bytes + shadow_bytes(code.shadows)
+    if needed > memory_limit()
         throw(HotLoopError(
-            "The program needs $(Base.format_bytes(arena_bytes)) to work in, which is more than this machine has.",
+            "The program needs $(Base.format_bytes(needed)) to work in, which is more than this machine has.",
         ))
     end
     foreach(instruction -> settle!(instruction.kernel), code.instructions)
@@ -152,15 +154,26 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
         scratch,
         code.constants,
         code.verdict,
+        code.shadows,
         Workspace[],
         Threads.SpinLock(),
     )
 end
 
+# The gap keeps shadows whose size is a power of two out of each other's cache sets.
+shadow_bytes(shadow::Shadow)::Int = round_up(shadow.bytes, CACHE_LINE) +
+    5CACHE_LINE * (shadow.bytes >= 1024)
+shadow_bytes(shadows::Vector{Shadow})::Int = sum(shadow_bytes, shadows; init = 0)
+
 function Workspace(plan::Plan)
     count, padding = length(plan.lanes), ntuple(_ -> 0, 8)
-    memory, start = aligned_memory(CACHE_LINE + plan.arena_bytes + 2count * plan.scratch_bytes)
+    used = CACHE_LINE + plan.arena_bytes + 2count * plan.scratch_bytes
+    memory, start = aligned_memory(used + shadow_bytes(plan.shadows))
     bases = fill(Ptr{UInt8}(C_NULL), port_slot(plan.ports))
+    for shadow in plan.shadows
+        push!(bases, start + used)
+        used += shadow_bytes(shadow)
+    end
     bases[LAST_STEP_SLOT], bases[ARENA_SLOT], bases[CONSTANT_SLOT] = start,
         start + CACHE_LINE,
         pointer(plan.constants)

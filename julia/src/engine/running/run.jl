@@ -104,20 +104,45 @@ end
 "How long `run_steps` keeps control, so that a caller can be interrupted between steps."
 const SLICE_NANOSECONDS = 50_000_000
 
+function swap_shadows!(plan::Plan, bases::Vector{Ptr{UInt8}})::Nothing
+    for (; slot, home) in plan.shadows
+        bases[slot], bases[home] = bases[home], bases[slot]
+    end
+    return nothing
+end
+
+"Put the states that are in their shadows' memory back in the caller's."
+function bring_home!(plan::Plan, bases::Vector{Ptr{UInt8}})::Nothing
+    swap_shadows!(plan, bases)
+    for (; slot, home, bytes) in plan.shadows
+        unsafe_copyto!(bases[home], bases[slot], bytes)
+    end
+    return nothing
+end
+
 function run_slice(plan::Plan, work::Workspace, alone::Bool, done::Int, total::Int)::Progress
-    deadline, verdict = time_ns() + SLICE_NANOSECONDS, plan.verdict
+    deadline, verdict, flags = time_ns() + SLICE_NANOSECONDS,
+        plan.verdict,
+        work.bases[LAST_STEP_SLOT]
     work.origin = (@atomic :monotonic work.released) - done
-    unsafe_store!(work.bases[LAST_STEP_SLOT], 0)
+    away, failed = false, 0
     while done < total
-        done + 1 == total && unsafe_store!(work.bases[LAST_STEP_SLOT], 1)
+        is_last = done + 1 == total
+        copies = is_last && !away
+        # Writing only what changed leaves the flags in the other cores' caches.
+        for (offset, value) in ((IS_LAST, is_last), (COPIES_HOME, copies))
+            unsafe_load(flags + offset) == value || unsafe_store!(flags + offset, value)
+        end
         @atomic :release work.released = work.origin + done + 1
         finish_step!(work, alone)
         failed = verdict === nothing ? 0 : unsafe_load(locate(Int64, work.lanes[1].frame, verdict))
-        failed == 0 || return Progress(done, failed)
+        failed == 0 || break
         done += 1
+        copies || (swap_shadows!(plan, work.bases); away = !away)
         time_ns() < deadline || break
     end
-    return Progress(done, 0)
+    away && bring_home!(plan, work.bases)
+    return Progress(done, failed)
 end
 
 """

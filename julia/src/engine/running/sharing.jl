@@ -4,16 +4,15 @@
 "Estimated nanoseconds below which a piece is not worth moving its data to another core."
 const PIECE_COST = 9_000
 
+const MOST_PIECES = 32
+
 function piece_count(part::Part)::Int
+    (; kernel, setup) = part.instruction
     # A kernel that costs much to start, such as a scatter, would pay that for every piece.
-    worth = floor(
-        Int,
-        part.cost /
-            max(PIECE_COST, 10part.instruction.setup * !(part.instruction.kernel isa TiledProduct)),
-    )
-    return worth < 3 ?
-        1 :
-        clamp(most_pieces(part.instruction.kernel, part.to - part.from), 1, min(worth, 32))
+    least = kernel isa TiledProduct ? PIECE_COST : max(PIECE_COST, 10setup)
+    worth = floor(Int, min(part.cost / least, MOST_PIECES))
+    worth < 3 && return 1
+    return clamp(most_pieces(kernel, part.to - part.from), 1, worth)
 end
 
 "A piece's number, in an object so that dispatch boxes nothing."
@@ -21,7 +20,7 @@ mutable struct Piece
     const number::Int
 end
 
-const PIECES = Piece[Piece(number) for number in 0:31]
+const PIECES = Piece[Piece(number) for number in 0:(MOST_PIECES - 1)]
 
 @noinline function perform_piece(kernel::Kernel, call::Call, frame::Frame, piece::Piece)::Nothing
     return execute_piece(kernel, frame, call.from, call.to, piece.number, call.pieces)

@@ -39,6 +39,35 @@ function is_carry_over(instruction::Instruction, new::Buffer, old::Buffer)::Bool
 end
 
 """
+Where a state's new value waits until the step has passed its checks. Instead of copying it home, a
+run then swaps the two slots' addresses. Only a step that must end at home copies.
+"""
+struct Shadow
+    slot::Int
+    home::Int
+    bytes::Int
+end
+
+"The flags in `LAST_STEP_SLOT`, by their offset."
+const IS_LAST, COPIES_HOME = 0, 1
+
+step_flag(offset::Int)::View = dense_view(
+    Address(Buffer(2, LAST_STEP_SLOT, 0, 0), offset),
+    Bool,
+    Int[],
+)
+
+"Give `new` a shadow's slot, and return the copy that a step takes it home by."
+function shadow!(l::Lowering, new::View, old::View, shadows::Vector{Shadow}, slot::Int)::Instruction
+    buffer, usual = buffer_of(new), copy_instruction(old, new, l.width)
+    push!(shadows, Shadow(slot, buffer_of(old).slot, buffer.bytes))
+    buffer.slot, buffer.offset = slot, 0
+    rare = Instruction(usual.kernel, usual.accesses, usual.units, usual.cost / 8, -20)
+    add_condition!(l, emit!(l, rare, nothing), step_flag(COPIES_HOME), true)
+    return rare
+end
+
+"""
 Make `new` the next value of the state `old`. Whatever writes the state runs after all that read the
 old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
 """
@@ -48,6 +77,8 @@ function store_state!(
     old::View,
     passed::Union{View, Nothing},
     dropped::Set{Instruction},
+    shadows::Vector{Shadow},
+    ports::Int,
 )::Nothing
     buffer, home = buffer_of(new), buffer_of(old)
     readers = filter(
@@ -67,6 +98,9 @@ function store_state!(
     if in_place
         move_to!(buffer, home)
         union!(dropped, carried)
+    elseif buffer.slot == ARENA_SLOT
+        slot = port_slot(ports + length(shadows) + 1)
+        writers, earlier = [shadow!(l, new, old, shadows, slot)], readers
     else
         writers, earlier = [emit_copy!(l, old, new, nothing)], readers
     end
@@ -103,12 +137,13 @@ struct Code
     instructions::Vector{Instruction}
     constants::Vector{UInt8}
     verdict::Union{Address, Nothing}
+    shadows::Vector{Shadow}
 end
 
 function compile_step(program::Program, width::Int)::Code
     program = IR.with_roots(program, match_patterns(IR.roots(program)))
     roots = IR.roots(program)
-    isempty(roots) && return Code(Instruction[], UInt8[], nothing)
+    isempty(roots) && return Code(Instruction[], UInt8[], nothing, Shadow[])
     is_last = IR.input(roots[1].graph, Bool, Int[])
     wanted = Union{Node, Nothing}[
         port.role === :final ? is_last : nothing
@@ -118,7 +153,7 @@ function compile_step(program::Program, width::Int)::Code
     l = Lowering(width, demand(roots, wanted), IR.use_counts(roots))
 
     homes = View[port_view(port, index) for (index, port) in enumerate(program.ports)]
-    l.views[is_last] = dense_view(Address(Buffer(1, LAST_STEP_SLOT, 0, 0), 0), Bool, Int[])
+    l.views[is_last] = step_flag(IS_LAST)
     for (port, home) in zip(program.ports, homes)
         IR.is_output(port) || (l.views[port.node] = home)
     end
@@ -142,8 +177,10 @@ function compile_step(program::Program, width::Int)::Code
     )
     resolve_guards!(l)
 
-    dropped = Set{Instruction}()
-    foreach(i -> store_state!(l, results[i], homes[i], passed, dropped), states)
+    dropped, shadows = Set{Instruction}(), Shadow[]
+    for i in states
+        store_state!(l, results[i], homes[i], passed, dropped, shadows, length(homes))
+    end
     for i in outputs
         if buffer_of(results[i]).slot == ARENA_SLOT
             move_to!(buffer_of(results[i]), buffer_of(homes[i]))
@@ -152,5 +189,5 @@ function compile_step(program::Program, width::Int)::Code
             program.ports[i].role === :final && add_condition!(l, copy, l.views[is_last], true)
         end
     end
-    return Code(filter!(!in(dropped), in_order(l.instructions)), l.constants, verdict)
+    return Code(filter!(!in(dropped), in_order(l.instructions)), l.constants, verdict, shadows)
 end
