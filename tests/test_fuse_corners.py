@@ -197,3 +197,21 @@ def test_verify_allows_a_gradient_that_is_all_rounding(kind):
     x, y = torch.randn(4, 16, 3, 8, 8), 10 * torch.randn(4, 16, 2)
     first = F.mse_loss(model(x[0]), y[0], reduction="sum")
     assert_close(hotloop.fuse(step, verify=True).run(x, y)[0], first)
+
+
+def test_changes_are_noticed_after_many_calls_too():
+    class Settings:
+        __slots__ = ("shift",)
+
+    settings, scales, layer = Settings(), {"x": 2.0}, torch.nn.Dropout(1.0).eval()
+    settings.shift = 1.0
+    fused = hotloop.fuse(lambda x: layer(x) * scales["x"] + settings.shift)
+    changes = [
+        (lambda: None, 7),
+        (lambda: scales.update(x=4.0), 13),
+        (lambda: setattr(settings, "shift", 5.0), 17),
+        (layer.train, 5),
+    ]
+    for change, expected in changes:
+        change()
+        assert [fused(torch.tensor(3.0)).item() for _ in range(30)] == [expected] * 30

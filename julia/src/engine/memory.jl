@@ -28,11 +28,18 @@ end
 
 "What one thread needs to find memory."
 mutable struct Frame
-    const bases::Ptr{Ptr{UInt8}}
+    # The padding keeps what a thread writes with each job out of other threads' cache lines.
+    const before::NTuple{8, Int}
+    bases::Ptr{Ptr{UInt8}}
     const scratch::Ptr{UInt8}
-    "The step within the run, from 0."
+    # The step within the run, from 0.
     step::Int
+    const after::NTuple{8, Int}
 end
+
+const PADDING = ntuple(_ -> 0, 8)
+
+Frame(scratch::Ptr{UInt8}) = Frame(PADDING, C_NULL, scratch, 0, PADDING)
 
 @inline base_of(frame::Frame, slot::Int)::Ptr{UInt8} = slot == SCRATCH_SLOT ?
     frame.scratch :

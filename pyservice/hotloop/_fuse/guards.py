@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from itertools import chain, repeat
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ MODES = (
     *("the grad mode", "the inference mode", "CPU autocast", "CUDA autocast"),
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
+_CHECKS_BEFORE_UNROLLING, _MOST_UNROLLED = 20, 3000
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
 _address = torch.Tensor.data_ptr
 
@@ -41,6 +43,8 @@ class Guards:
     Only when it fails are the entries asked one by one, which forgives an equal number or a new
     attribute that the step doesn't read.
     """
+
+    _unrolled: Callable[[], object] | None
 
     def __init__(self, reach: Reach) -> None:
         self.entries = [x for x in reach.entries if not (isinstance(x, Digest) and x.generator)]
@@ -102,6 +106,33 @@ class Guards:
             self._expected: list[Any] | None = list(self._read())
         except ValueError:  # an empty cell
             self._expected = None
+        self._checks, self._unrolled = 0, None
+
+    def _is_identical(self, expected: list[Any]) -> bool:
+        if self._unrolled is not None:
+            return bool(self._unrolled())
+        self._checks += 1
+        if self._checks == _CHECKS_BEFORE_UNROLLING and len(expected) <= _MOST_UNROLLED:
+            self._unrolled = self._unroll(expected)
+        return all(map(operator.is_, self._read(), expected))
+
+    def _unroll(self, expected: list[Any]) -> Callable[[], object]:
+        """`_read`'s comparisons as one expression, which Python runs about three times as fast.
+
+        Its text has only numbered names in it, and nothing of the user's.
+        """
+        names: dict[str, Any] = {"get": dict.get, "missing": MISSING, "is_": operator.is_}
+        places = [*zip(self._dicts, self._keys, strict=True)]
+        places += zip(self._owners, self._names, strict=True)
+        terms = []
+        for i, ((owner, key), value) in enumerate(zip(places, expected, strict=False)):
+            names |= {f"o{i}": owner, f"k{i}": key, f"v{i}": value}
+            read = "get" if i < len(self._dicts) else "getattr"
+            terms.append(f"{read}(o{i}, k{i}, missing) is v{i}")
+        names |= {"join": chain.from_iterable, "views": self._views, "rest": expected[len(terms) :]}
+        terms.append("all(map(is_, join(views), rest))")
+        check: Callable[[], object] = eval(f"lambda: {' and '.join(terms)}", names)
+        return check
 
     def _read(self) -> chain[Any]:
         return chain(
@@ -116,7 +147,7 @@ class Guards:
                 self._expected is not None
                 and list(map(len, self._sized)) == self._sizes
                 and list(map(list, self._named)) == self._spelling
-                and all(map(operator.is_, self._read(), self._expected))
+                and self._is_identical(self._expected)
                 and not any(self._empty)
                 and self._layouts.check(*self._placed)
                 and list(map(_address, self._placed)) == self._addresses

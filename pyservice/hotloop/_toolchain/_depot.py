@@ -61,7 +61,7 @@ def has_extension(depot: Path, name: str) -> bool:
     """Whether Julia has compiled an extension since it last compiled HotLoop itself."""
 
     def newest(package: str) -> float:
-        return max((x.stat().st_mtime for x in depot.glob(f"compiled/*/{package}/*.ji")), default=0)
+        return max((x.stat().st_mtime for x in depot.glob(f"compiled/*/{package}/*.so")), default=0)
 
     return newest(name) >= newest("HotLoop")
 

@@ -88,12 +88,16 @@ const STEP_SHIFT = 24
 mutable struct Workspace
     const memory::Vector{UInt8}
     const bases::Vector{Ptr{UInt8}}
+    # The same, with each shadow and its home exchanged.
+    const swapped::Vector{Ptr{UInt8}}
     const lanes::Vector{Lane}
     # Lanes whose own thread has not been keeping up.
     const neglected::Vector{Bool}
     const kernels::Kernels
     # What each thread helps other lanes with. Its own lane's frame may be in use by the caller's.
     const helpers::Vector{Frame}
+    # Which of the two the released step uses.
+    current::Ptr{Ptr{UInt8}}
     "What a lane's count of steps must be less by, to give the step within the run."
     origin::Int
     "How many steps the lanes may have done."
@@ -165,37 +169,44 @@ shadow_bytes(shadow::Shadow)::Int = round_up(shadow.bytes, CACHE_LINE) +
     5CACHE_LINE * (shadow.bytes >= 1024)
 shadow_bytes(shadows::Vector{Shadow})::Int = sum(shadow_bytes, shadows; init = 0)
 
+Lane(jobs::Vector{Job}, frame::Frame) = Lane(
+    jobs,
+    frame,
+    [],
+    PADDING,
+    0,
+    PADDING,
+    nothing,
+    0,
+    0,
+    PADDING,
+)
+
 function Workspace(plan::Plan)
-    count, padding = length(plan.lanes), ntuple(_ -> 0, 8)
+    count = length(plan.lanes)
     used = CACHE_LINE + plan.arena_bytes + 2count * plan.scratch_bytes
     memory, start = aligned_memory(used + shadow_bytes(plan.shadows))
     bases = fill(Ptr{UInt8}(C_NULL), port_slot(plan.ports))
+    bases[LAST_STEP_SLOT], bases[ARENA_SLOT] = start, start + CACHE_LINE
+    bases[CONSTANT_SLOT] = pointer(plan.constants)
     for shadow in plan.shadows
         push!(bases, start + used)
         used += shadow_bytes(shadow)
     end
-    bases[LAST_STEP_SLOT], bases[ARENA_SLOT], bases[CONSTANT_SLOT] = start,
-        start + CACHE_LINE,
-        pointer(plan.constants)
     scratch = bases[ARENA_SLOT] + plan.arena_bytes
-    lanes = Lane[
-        Lane(
-            jobs,
-            Frame(pointer(bases), scratch + (i - 1) * plan.scratch_bytes, 0),
-            Matrix{Int32}[],
-            padding,
-            0,
-            padding,
-            nothing,
-            0,
-            0,
-            padding,
-        )
-        for (i, jobs) in enumerate(plan.lanes)
-    ]
-    helpers = Frame[
-        Frame(pointer(bases), scratch + (count + i - 1) * plan.scratch_bytes, 0)
-        for i in 1:count
-    ]
-    return Workspace(memory, bases, lanes, fill(false, count), plan.kernels, helpers, 0, 0)
+    frames = Frame[Frame(scratch + i * plan.scratch_bytes) for i in 0:(2count - 1)]
+    lanes = Lane[Lane(jobs, frame) for (jobs, frame) in zip(plan.lanes, frames)]
+    helpers, neglected = frames[(count + 1):end], fill(false, count)
+    return Workspace(
+        memory,
+        bases,
+        copy(bases),
+        lanes,
+        neglected,
+        plan.kernels,
+        helpers,
+        C_NULL,
+        0,
+        0,
+    )
 end

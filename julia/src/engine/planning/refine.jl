@@ -13,12 +13,39 @@ mutable struct Search
     draws::Int
 end
 
-function Search(t::Timeline)
-    neighbours = Vector{Link}[Link[t.inputs[i]; t.carried[i]] for i in eachindex(t.costs)]
-    for i in eachindex(t.costs), links in (t.inputs[i], t.carried[i]), link in links
-        push!(neighbours[link.part], Link(i, link.cost))
+"""
+For each part, the large one that it should share a lane with. Moving even a few bytes between cores
+costs more than a small part does, so each goes with what it has its costliest links to.
+"""
+function leaders(t::Timeline)::Vector{Int}
+    leader, large = collect(eachindex(t.costs)), sum(t.costs) / 80
+    find(i::Int)::Int = leader[i] == i ? i : (leader[i] = find(leader[i]))
+    # A result that many parts read would cross over for some of them anyway.
+    bonds = Tuple{Float64, Int, Int}[
+        (link.cost / max(1, length(t.followers[link.part])), i, link.part)
+        for i in eachindex(t.costs)
+        for link in Link[t.inputs[i]; t.carried[i]]
+    ]
+    for (_, i, j) in sort!(bonds; by = bond -> -bond[1], alg = MergeSort)
+        small, big = t.costs[find(i)] < t.costs[find(j)] ? (find(i), find(j)) : (find(j), find(i))
+        t.costs[small] < large && (leader[small] = big)
     end
-    return Search(t, neighbours, accumulate(+, map(sqrt, t.costs)), Int[], 0)
+    return map(find, eachindex(leader))
+end
+
+"A search that moves only the parts that are their own `leader`."
+function Search(t::Timeline, leader::Vector{Int})
+    neighbours, weights = Vector{Link}[Link[] for _ in leader], zeros(length(leader))
+    for i in eachindex(leader)
+        weights[leader[i]] += t.costs[i]
+        for link in Link[t.inputs[i]; t.carried[i]]
+            a, b = leader[i], leader[link.part]
+            a == b && continue
+            push!(neighbours[a], Link(b, link.cost))
+            push!(neighbours[b], Link(a, link.cost))
+        end
+    end
+    return Search(t, neighbours, accumulate(+, map(sqrt, weights)), Int[], 0)
 end
 
 "A number in [0, 1)."
@@ -67,21 +94,36 @@ function vary!(
     return partner == 0 || move_group!(search, chosen, partner, home)
 end
 
-"Improve on the lanes in a timeline, by simulated annealing. It is left at the best one found."
-function refine!(t::Timeline, effort::Int)::Float64
-    search, rounds = Search(t), min(effort ÷ length(t.costs), 20length(t.costs))
-    chosen, urgency = copy(t.lane), copy(t.urgency)
+"Anneal from the timeline's present lanes, and leave it at the best that was found."
+function anneal!(
+    t::Timeline,
+    leader::Vector{Int},
+    urgency::Vector{Float64},
+    rounds::Int,
+    warmth::Float64,
+)::Float64
+    search, chosen = Search(t, leader), t.lane[leader]
     current = lowest = simulate!(t, chosen, urgency)
     best, trial, start = map(copy, (chosen, urgency)), map(copy, (chosen, urgency)), copy(t.start)
     for round in 1:rounds
         foreach(copyto!, trial, (chosen, urgency))
         vary!(search, trial..., start)
+        foreach(i -> trial[1][i] = trial[1][leader[i]], eachindex(leader))
         score = simulate!(t, trial...)
-        heat = 0.006 * lowest * (1 - round / rounds)^2
+        heat = warmth * lowest * (1 - round / rounds)^2
         score <= current - heat * log(draw!(search)) || continue
         foreach(copyto!, (chosen, urgency, start), (trial..., t.start))
         current = score
         score < lowest && (lowest = score; foreach(copyto!, best, trial))
     end
+    copyto!(urgency, best[2])
     return simulate!(t, best...)
+end
+
+"Improve a timeline: first by whole groups of parts, and then by any. Returns its estimate."
+function refine!(t::Timeline, effort::Int)::Float64
+    count, urgency = length(t.costs), copy(t.urgency)
+    rounds = min(effort ÷ count, 40count) ÷ 2
+    anneal!(t, leaders(t), urgency, rounds, 0.04)
+    return anneal!(t, collect(1:count), urgency, rounds, 0.001)
 end

@@ -24,7 +24,7 @@ refined(s::Schedule, effort::Int)::Schedule = Schedule(
 )
 
 is_divisible(instruction::Instruction)::Bool = instruction.units > 1 &&
-    instruction.cost > 10SIGNAL_COST
+    instruction.cost > 8SIGNAL_COST
 
 "The instructions during which the other lanes are mostly idle."
 function lonely(s::Schedule)::Vector{Instruction}

@@ -1,8 +1,9 @@
 # An estimate of when each part of a step would run, given the lanes that some or all are on.
 
-"Estimated nanoseconds for one core to see that another is done, and to fetch a byte from it."
-const SIGNAL_COST = 150.0
-const BYTE_COST = 0.03
+"Estimated nanoseconds for one core to see that another is done, and to fetch an array and a byte."
+const SIGNAL_COST = 200.0
+const LINK_COST = 60.0
+const BYTE_COST = 0.04
 
 "Another part, by its index, and the nanoseconds that it costs to be on another lane than it."
 struct Link
@@ -38,7 +39,7 @@ end
 function Timeline(parts::Vector{Part}, lanes::Int)
     index, n = Dict{Part, Int}(part => i for (i, part) in enumerate(parts)), length(parts)
     links(inputs::Dict{Part, Int}) = sort!(
-        Link[Link(index[part], 25 + bytes * BYTE_COST) for (part, bytes) in inputs];
+        Link[Link(index[part], LINK_COST + bytes * BYTE_COST) for (part, bytes) in inputs];
         by = link -> link.part,
     )
     inputs, costs = Vector{Link}[links(part.inputs) for part in parts],

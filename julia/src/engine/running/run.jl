@@ -56,7 +56,7 @@ function advance!(work::Workspace, index::Int)::Bool
         (@atomic :acquire work.lanes[wait.lane].progress) >= start + 2wait.jobs || return false
     end
     (@atomicreplace lane.progress progress => progress + 1).success || return false
-    lane.frame.step = step - work.origin
+    lane.frame.step, lane.frame.bases = step - work.origin, work.current
     if isempty(lane.times)
         perform_all(Base.inferencebarrier(work.kernels), job, lane)
     else
@@ -76,22 +76,28 @@ Run the first lane until all have finished the released step. When it has to wai
 jobs that other threads have left, so a step never depends on a thread that is asleep or descheduled.
 """
 function finish_step!(work::Workspace, alone::Bool)::Nothing
-    goal, since = (@atomic :monotonic work.released) << STEP_SHIFT, UInt64(0)
+    goal = (@atomic :monotonic work.released) << STEP_SHIFT
+    since = moved = UInt64(0)
+    seen = 0
     while true
         while advance!(work, 1)
             since = UInt64(0)
         end
-        all(lane -> (@atomic :acquire lane.progress) == goal, work.lanes) && return nothing
-        since == 0 && (since = time_ns())
-        waited = time_ns() - since
+        total = sum(lane -> (@atomic :acquire lane.progress), work.lanes)
+        total == goal * length(work.lanes) && return nothing
+        now = time_ns()
+        since == 0 && (since = moved = now)
+        # Patience starts anew with each move, or a thread would lose its next job as it ends one.
+        total == seen || ((seen, moved) = (total, now))
         for index in 2:length(work.lanes)
-            isodd(@atomic :monotonic work.lanes[index].progress) && (work.neglected[index] = false)
-            if (alone || work.neglected[index] || waited > PATIENCE_NANOSECONDS) &&
+            if isodd(@atomic :monotonic work.lanes[index].progress)
+                work.neglected[index] && (work.neglected[index] = false)
+            elseif (alone || work.neglected[index] || now - moved > PATIENCE_NANOSECONDS) &&
                     advance!(work, index)
                 work.neglected[index], since = true, UInt64(0)
             end
         end
-        since == 0 || (help!(work, 1) ? (since = UInt64(0)) : idle(waited))
+        since == 0 || (help!(work, 1) ? (since = UInt64(0)) : idle(now - since))
     end
 end
 
@@ -104,16 +110,22 @@ end
 "How long `run_steps` keeps control, so that a caller can be interrupted between steps."
 const SLICE_NANOSECONDS = 50_000_000
 
-function swap_shadows!(plan::Plan, bases::Vector{Ptr{UInt8}})::Nothing
+function bind!(plan::Plan, work::Workspace, addresses::Ptr{Ptr{UInt8}})::Nothing
+    (; bases, swapped) = work
+    for port in 1:plan.ports
+        # Writing only what changed leaves the tables in the other cores' caches.
+        address, slot = unsafe_load(addresses, port), port_slot(port)
+        bases[slot] == address || (bases[slot] = swapped[slot] = address)
+    end
     for (; slot, home) in plan.shadows
-        bases[slot], bases[home] = bases[home], bases[slot]
+        swapped[home] == bases[slot] ||
+            ((swapped[home], swapped[slot]) = (bases[slot], bases[home]))
     end
     return nothing
 end
 
-"Put the states that are in their shadows' memory back in the caller's."
+"Copy the states that are in their shadows back to the caller's memory."
 function bring_home!(plan::Plan, bases::Vector{Ptr{UInt8}})::Nothing
-    swap_shadows!(plan, bases)
     for (; slot, home, bytes) in plan.shadows
         unsafe_copyto!(bases[home], bases[slot], bytes)
     end
@@ -133,12 +145,13 @@ function run_slice(plan::Plan, work::Workspace, alone::Bool, done::Int, total::I
         for (offset, value) in ((IS_LAST, is_last), (COPIES_HOME, copies))
             unsafe_load(flags + offset) == value || unsafe_store!(flags + offset, value)
         end
+        work.current = pointer(away ? work.swapped : work.bases)
         @atomic :release work.released = work.origin + done + 1
         finish_step!(work, alone)
         failed = verdict === nothing ? 0 : unsafe_load(locate(Int64, work.lanes[1].frame, verdict))
         failed == 0 || break
         done += 1
-        copies || (swap_shadows!(plan, work.bases); away = !away)
+        away = !away && !copies
         time_ns() < deadline || break
     end
     away && bring_home!(plan, work.bases)
@@ -166,11 +179,7 @@ function run_steps(
     done::Int,
     total::Int,
 )::Progress
-    for port in 1:plan.ports
-        # Writing only what changed leaves the table in the other cores' caches.
-        address = unsafe_load(addresses, port)
-        work.bases[port_slot(port)] == address || (work.bases[port_slot(port)] = address)
-    end
+    bind!(plan, work, addresses)
     # Subnormal numbers are slow, and an optimiser's decaying averages are full of them.
     callers_mode = get_zero_subnormals()
     Base.sigatomic_begin()

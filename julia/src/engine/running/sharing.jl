@@ -35,7 +35,8 @@ function take_piece!(lane::Lane, frame::Frame, from_front::Bool)::Bool
         rest = from_front ? unclaimed + 1 : unclaimed - 256
         (@atomicreplace lane.unclaimed unclaimed => rest).success || continue
         # The lane stays at this call and this step until the piece is finished.
-        call, frame.step = lane.shared::Call, lane.frame.step
+        call = lane.shared::Call
+        from_front || ((frame.step, frame.bases) = (lane.frame.step, lane.frame.bases))
         perform_piece(
             Base.inferencebarrier(call.kernel),
             call,
