@@ -12,6 +12,8 @@ def workload(setup: Setup, **sizes: int) -> Workload:
     contenders = {
         name: _sac_hotloop.contender(problem, **where) for name, where in setup.backends().items()
     }
+    if setup.native and "torch" in setup.peers:
+        contenders["hotloop.fuse on the torch code"] = _sac_torch.fused_contender(problem)
     for suffix, options in setup.jax_forms().items():
         contenders[f"JAX{suffix}"] = _sac_jax.contender(problem, False, options)
         contenders[f"JAX, critics under vmap{suffix}"] = _sac_jax.contender(problem, True, options)

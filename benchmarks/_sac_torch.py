@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+import hotloop
 from benchmarks import _sac_problem as sac
 from benchmarks._cuda_graphs import finished, graphed
 from benchmarks._measure import Contender
@@ -34,6 +35,19 @@ def contender(problem: sac.Problem, steps: int, device: str, form: TorchForm) ->
         return [torch.stack(series).detach() for series in zip(*metrics, strict=True)]
 
     return Contender(graphed(step, device, steps) if form.graphed else run, steps, answer)
+
+
+def fused_contender(problem: sac.Problem) -> Contender:
+    """The same torch code through `hotloop.fuse`."""
+    agent, (steps, batch) = _Agent(problem, capturable=False), problem.indices.shape
+    given = [torch.tensor(x[: sac.CHECKED_STEPS]) for x in (problem.indices, problem.noise)]
+    shape = problem.noise.shape[1:]
+    fused = hotloop.fuse(
+        lambda: agent.update(torch.randint(sac.ROWS, (batch,)), torch.randn(shape))
+    )
+    return Contender(
+        lambda: fused.run(steps=steps), steps, lambda: hotloop.fuse(agent.update).run(*given)
+    )
 
 
 def _tensors(layers: sac.Layers, learned: bool) -> Network:
