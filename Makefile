@@ -57,7 +57,7 @@ $(VENV)/.train: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[dev]" --editable clients
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]" --editable clients
 	touch $@ $(VENV)/.train
 
 # SBX brings many packages that nothing else needs.

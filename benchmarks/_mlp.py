@@ -26,8 +26,12 @@ def workload(setup: Setup, widths: tuple[int, ...], batch: int, steps: int) -> W
     layers = random_layers(rng, *widths)
     data = [rng.standard_normal((steps, batch, n), np.float32) for n in (widths[0], widths[-1])]
     xs, ys = map(torch.tensor, data)
+
+    def fused(backend: str) -> Any:
+        return hotloop.fuse(torch_update(layers), backend=backend)
+
     runs = {
-        name: (partial(hotloop.fuse(torch_update(layers), **where).run, xs, ys), steps)
+        name: (partial(fused(where.get("backend", "auto")).run, xs, ys), steps)
         for name, where in setup.backends().items()
     }
     runs |= {
