@@ -104,6 +104,7 @@ def plot(points: list[Point], title: str, path: Path) -> None:
             panel.plot(grid, rewards.mean(0), label=contender)
             panel.fill_between(grid, rewards.min(0), rewards.max(0), alpha=0.2)
         panel.set_xlabel(axis)
+        panel.locator_params(axis="x", nbins=5)
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("return")
     panels[0].legend()
