@@ -21,11 +21,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Install torch without CUDA
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install --index-url https://download.pytorch.org/whl/cpu \
-            "$(sed -n 's/^TORCH ?= //p' Makefile)"
       - run: bash .ci/run
       # The tests give juliacall stand-ins for its Julia dependencies. This uses the real ones.
       - name: Start juliacall from Julia's registry
