@@ -9,7 +9,7 @@ import numpy as np
 
 from hotloop import _profile
 from hotloop._arrays import Array, empty_like, padded_size
-from hotloop._backend import Backend, Stored
+from hotloop._backend import Backend, Call, Stored
 from hotloop._bridge import Option, compile_program
 from hotloop._checkpoint import StrPath
 from hotloop._embedding._limits import require_batch
@@ -33,6 +33,21 @@ def _ports(options: Options, state: Mapping[str, Stored], lr: float, count: int)
     return by_port(options, state) | hyper
 
 
+def _bound(
+    backend: Backend,
+    options: Options,
+    state: Mapping[str, Stored],
+    count: int,
+    lr: float,
+    threads: int | None,
+) -> tuple[Call, int]:
+    """A call for `count` pairs a step, yet to get its pairs and losses, and their padded size."""
+    require_batch(count, options.dim)
+    size = padded_size(count)
+    program = backend.compile("embedding_train", threads, **_recipe(options, size))
+    return program.bind(_ports(options, state, lr, count)), size
+
+
 def export(
     path: StrPath, options: Options, state: Mapping[str, Stored], batch: int, lr: float
 ) -> None:
@@ -51,10 +66,7 @@ def train(
 ) -> Any:
     """Update `state` in place, one step for each row of `pairs`, and return the losses."""
     steps, count = pairs[0].shape
-    require_batch(count, options.dim)
-    size = padded_size(count)
-    program = backend.compile("embedding_train", threads, **_recipe(options, size))
-    call = program.bind(_ports(options, state, lr, count))
+    call, size = _bound(backend, options, state, count, lr, threads)
     losses = empty_like(pairs[2], (steps,))
     for start, chunk in _padded_chunks(pairs, size):
         for name, array in zip(NAMES, chunk, strict=True):
@@ -75,15 +87,13 @@ def profile(
 ) -> _profile.Profile:
     """Time the first steps that `train` would take."""
     _profile.require_native(backend.name)
-    count = pairs[0].shape[1]
-    require_batch(count, options.dim)
-    size = padded_size(count)
-    program = backend.compile("embedding_train", threads, **_recipe(options, size))
+    call, size = _bound(backend, options, state, pairs[0].shape[1], lr, threads)
     _, chunk = next(_padded_chunks(pairs, size))
     steps = min(len(chunk[0]), _profile.MAX_STEPS)
-    arrays = {f"data.{name}": array for name, array in zip(NAMES, chunk, strict=True)}
-    arrays["output.loss"] = empty_like(pairs[2], (steps,))
-    return _profile.profile(program.bind(_ports(options, state, lr, count) | arrays), steps)
+    for name, array in zip(NAMES, chunk, strict=True):
+        call[f"data.{name}"] = array
+    call["output.loss"] = empty_like(pairs[2], (steps,))
+    return _profile.profile(call, steps)
 
 
 def _padded_chunks(pairs: Pairs, size: int) -> Iterator[tuple[int, list[Array]]]:
