@@ -117,7 +117,7 @@ class Guards:
         return all(map(operator.is_, self._read(), expected))
 
     def _unroll(self, expected: list[Any]) -> Callable[[], object]:
-        """`_read`'s comparisons as one expression, which Python runs about three times as fast.
+        """`_read`'s comparisons as one expression, which saves the iterators' cost.
 
         Its text has only numbered names in it, and nothing of the user's.
         """
