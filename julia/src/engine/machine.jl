@@ -10,15 +10,6 @@ function native_width()::Int
     return 4
 end
 
-"""
-How many independent sums keep a core's multiply-add units busy. With fewer, each waits for the one
-before. Zen 4 takes a 512-bit vector in two halves.
-"""
-sums_in_flight(register_bytes::Int)::Int = register_bytes == 64 && IS_ZEN_4[] ? 4 : 8
-
-const IS_ZEN_4 = Ref(false)
-__init__() = IS_ZEN_4[] = Sys.CPU_NAME == "znver4"
-
 const MAX_THREADS = 64
 
 "The cores that a container's CPU quota pays for."

@@ -24,11 +24,9 @@ struct Flagged{T}
     group::Int
 end
 
-"The terms from `k` on, with the flags of the chunk that `k` is in."
-function from_term(b::Flagged{T}, k::Int)::Flagged{T} where {T}
-    index, within = divrem(k, CHUNK)
-    flags, first = ahead(b.flags, index * b.pitch),
-        ahead(b.first, index * b.chunk + within * b.term)
+"The terms from chunk `index` on."
+function chunk_of(b::Flagged{T}, index::Int)::Flagged{T} where {T}
+    flags, first = ahead(b.flags, index * b.pitch), ahead(b.first, index * b.chunk)
     return Flagged{T}(flags, b.pitch, first, b.term, b.column, b.chunk, b.group)
 end
 

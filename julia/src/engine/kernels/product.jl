@@ -12,13 +12,17 @@ struct Factors
     batches::Int
 end
 
+"How many of a factor's terms are zero. Where they are `SAMPLED`, each step looks."
+@enum Zeros FEW MANY SAMPLED
+
 """
-A product in register tiles. Its units are slices if it is batched. Otherwise they are groups of
-`row_unit` rows, or columns if that is 0.
+A product in register tiles, or one that skips the `zeros` of `b`. Its units are slices if it is
+batched. Otherwise they are groups of `row_unit` rows, or of columns if that is 0.
 """
 struct TiledProduct{T, W} <: Kernel
     factors::Factors
     row_unit::Int
+    zeros::Zeros
 end
 
 "A product with few rows or columns, as dot products along `k`. Its units are likewise."
@@ -26,6 +30,9 @@ struct DotProduct{T, W} <: Kernel
     factors::Factors
     row_unit::Int
 end
+
+column_unit(kernel::TiledProduct)::Int = kernel.zeros === FEW ? 1 : holding(kernel).columns
+column_unit(::DotProduct)::Int = 1
 
 "The most terms of the sum that are packed at once."
 const PANEL_DEPTH = 320
@@ -56,7 +63,8 @@ end
 "The results that some units of an unbatched product stand for."
 function region_of(kernel::Union{TiledProduct, DotProduct}, from::Int, to::Int)::Region
     (; m, n), unit = kernel.factors, kernel.row_unit
-    return unit > 0 ? Region(0, from * unit, min(to * unit, m), 0, n) : Region(0, 0, m, from, to)
+    unit > 0 && return Region(0, from * unit, min(to * unit, m), 0, n)
+    return Region(0, 0, m, from * column_unit(kernel), min(to * column_unit(kernel), n))
 end
 
 function execute(kernel::Union{TiledProduct, DotProduct}, frame::Frame, from::Int, to::Int)
@@ -70,7 +78,8 @@ end
 
 # A large product is shared by rows, since threads that shared its columns would each pack all of `a`.
 function row_pieces(kernel::TiledProduct{T, W}, r::Region)::Int where {T, W}
-    return kernel.factors.k >= 96 ? cld(r.bottom - r.top, W) ÷ 8 : 0
+    height = kernel.zeros === MANY ? min(8, holding(kernel).usual) : 8
+    return kernel.factors.k >= 96 ? cld(r.bottom - r.top, W) ÷ height : 0
 end
 
 function most_pieces(kernel::TiledProduct, from::Int, to::Int)::Int
@@ -91,8 +100,9 @@ function execute_piece(
         return execute(kernel, frame, piece_range(from, to, piece, pieces)...)
     r = region_of(kernel, from, to)
     if row_pieces(kernel, r) <= 1
-        columns = piece_range(r.from, r.to, piece, pieces)
-        return multiply(kernel, frame, Region(0, r.top, r.bottom, columns...), false)
+        unit = column_unit(kernel)
+        left, right = r.from .+ unit .* piece_range(0, cld(r.to - r.from, unit), piece, pieces)
+        return multiply(kernel, frame, Region(0, r.top, r.bottom, left, min(right, r.to)), false)
     end
     top, bottom = r.top .+ W .* piece_range(0, cld(r.bottom - r.top, W), piece, pieces)
     rows = Region(0, top, min(bottom, r.bottom), r.from, r.to)
@@ -126,7 +136,7 @@ end
 
 "`continues` says that the frame's last work was on other rows of the same product and columns."
 function multiply(kernel::TiledProduct, frame::Frame, region::Region, continues::Bool)::Nothing
-    skipping_pays(kernel, frame, region) || return multiply_tiles(kernel, frame, region)
+    skips(kernel, frame, region) || return multiply_tiles(kernel, frame, region)
     return multiply_skipping(kernel, frame, region, continues)
 end
 
@@ -224,7 +234,10 @@ function row_unit(a::View, b::View, as_dots::Bool, lanes::Int)::Int
     return min(m, k) > n && m >= 8lanes && !(is_per_step(a) && n >= 4) ? 16 : 0
 end
 
-"`c = finish(start + a * b)`. The columns of `start` and `gate` must be contiguous."
+"""
+`c = finish(start + a * b)`. The columns of `start` and `gate` must be contiguous. `rectified` says
+that `b` has a ReLU's zeros.
+"""
 function product_instruction(
     c::View,
     a::View,
@@ -232,6 +245,7 @@ function product_instruction(
     start::Union{View, Nothing},
     gate::Union{View, Nothing},
     relu::Bool,
+    rectified::Bool,
     width::Int,
 )::Instruction
     m, n, batches = size(c, 1), size(c, 2), size(c, 3)
@@ -252,15 +266,20 @@ function product_instruction(
     lanes, as_dots = lanes_of(c.type, width), dots < work + packing
     as_dots && ((work, packing) = (dots, 0.0))
     unit = batches > 1 ? 0 : row_unit(a, b, as_dots, lanes)
-    axis, span = batches > 1 ? (3, 1) : unit > 0 ? (1, unit) : (2, 1)
+    # Only data is whole before any region starts, so only there can all of them take one sample.
+    zeros = as_dots || !may_skip(factors, c.type, lanes) ? FEW : rectified ? MANY : is_per_step(b) ? SAMPLED : FEW
+    zeros === MANY && (work *= 0.75)
+    kernel = as_dots ?
+        DotProduct{c.type, lanes}(factors, unit) :
+        TiledProduct{c.type, lanes}(factors, unit, zeros)
+    axis, span = batches > 1 ? (3, 1) : unit > 0 ? (1, unit) : (2, column_unit(kernel))
     accesses = [
         reading(a, axis == 2 ? 0 : axis, span),
-        reading(b, unit > 0 ? 0 : axis),
+        reading(b, unit > 0 ? 0 : axis, span),
         writing(c, axis, span),
     ]
     append!(accesses, (reading(view, axis, span) for view in (start, gate) if view !== nothing))
     work = max(work, memory_cost(accesses) / batches)
-    kernel = (as_dots ? DotProduct : TiledProduct){c.type, lanes}(factors, unit)
-    axis == 2 && return Instruction(kernel, accesses, n, work, packing)
+    axis == 2 && return Instruction(kernel, accesses, cld(n, span), work, packing)
     return Instruction(kernel, accesses, cld(size(c, axis), span), batches * (work + packing))
 end

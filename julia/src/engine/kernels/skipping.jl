@@ -1,66 +1,75 @@
 # Products that skip the zeros of `b`. After a ReLU, and in its gradient, about half are zeros.
 #
-# Some rows of one column of the result are held in registers, and each term that is not zero adds
-# a column of `a` to them. That takes a load for every multiply-add, so a block of `a` must stay in
-# the first-level cache. Terms are added in the order in which tiles add them, so the results are
-# equal.
+# Some rows of a column of the result are held in registers, and each term that is not zero adds a
+# column of `a` to them. That takes a load for every multiply-add, so a block of `a` must stay in
+# the first-level cache.
+#
+# With AVX-512, two neighbouring columns are held, and the terms that both have come first and share
+# their loads. That order rounds differently from tiles. So such a product skips in all of its
+# regions or in none, and no region parts a pair.
 
-"The fewest and the most vectors that are held."
-const HELD_VECTORS = 4:12
+"""
+How many `columns` are held at once, and how many vectors of each: the `fewest` for which skipping
+pays, the `usual` number and the `most`.
+"""
+function holding(register_bytes::Int)
+    register_bytes == 64 && return (; columns = 2, fewest = 4, usual = 4, most = 7)
+    return (; columns = 1, fewest = 7, usual = 12, most = 12)
+end
+holding(::TiledProduct{T, W}) where {T, W} = holding(W * sizeof(T))
 
 "The most terms, and the most columns, of `b` that are flagged at once."
 const MOST_FLAGGED = 512
 
-"How many vectors of `b` are looked at, to tell whether skipping pays."
+"How many vectors of `b` are looked at, where its zeros are `SAMPLED`."
 const SAMPLES = 16
 
-"The most of `a` that is packed at once."
-const BLOCK_BYTES = 24_576
-
-"The terms that are added in one pass over a strip: a chunk, or half of one."
-function block_depth(register_bytes::Int, vectors::Int)::Int
-    return vectors * register_bytes * CHUNK <= BLOCK_BYTES ? CHUNK : CHUNK ÷ 2
-end
+"The room for a packed block of `a`."
+const BLOCK_BYTES = 7CACHE_LINE * CHUNK
 
 "Whether a product has the shape and the layout for skipping."
-function may_skip(kernel::TiledProduct{T, W})::Bool where {T, W}
-    (; m, n, k, b) = kernel.factors
-    return cld(m, W) >= first(HELD_VECTORS) && k >= 16 && n >= W && (b.rows == 1 || b.columns == 1)
+function may_skip(f::Factors, type::DataType, lanes::Int)::Bool
+    (; m, n, k, b) = f
+    tall = cld(m, lanes) >= holding(lanes * sizeof(type)).fewest
+    return tall && k >= 16 && n >= lanes && (b.rows == 1 || b.columns == 1)
 end
 
-function skipping_scratch(kernel::TiledProduct{T, W})::Int where {T, W}
+function skipping_scratch(kernel::TiledProduct{T})::Int where {T}
     (; n, k, b) = kernel.factors
     flags = flagged_bytes(T, b, min(k, MOST_FLAGGED), min(n, MOST_FLAGGED))
-    return may_skip(kernel) ? BLOCK_BYTES + flags : 0
+    return kernel.zeros === FEW ? 0 : BLOCK_BYTES + flags
 end
 
-"The answer is the same for all regions of the same columns that are eight or more vectors high."
-function skipping_pays(kernel::TiledProduct{T, W}, frame::Frame, r::Region)::Bool where {T, W}
-    (; k, b), vectors, n = kernel.factors, cld(r.bottom - r.top, W), r.to - r.from
-    may_skip(kernel) && vectors >= first(HELD_VECTORS) && n >= W || return false
-    terms, columns = b.rows == 1 ? (k - W, n - 1) : (k - 1, n - W)
-    corner, found = ahead(element(T, frame, b, 0, r.slice), r.from * b.columns), 0
+"Whether to skip at this step. The answer is the same for all regions that are tall enough."
+function skips(kernel::TiledProduct{T, W}, frame::Frame, r::Region)::Bool where {T, W}
+    (; columns, fewest) = holding(kernel)
+    columns == 1 && cld(r.bottom - r.top, W) < fewest && return false
+    kernel.zeros === SAMPLED || return kernel.zeros === MANY
+    (; n, k, b) = kernel.factors
+    terms, last = b.rows == 1 ? (k - W, n - 1) : (k - 1, n - W)
+    corner, found = element(T, frame, b, 0, r.slice), 0
     @rolled for i in 0:(SAMPLES - 1)
-        row, column = terms * (7i % SAMPLES) ÷ (SAMPLES - 1), columns * i ÷ (SAMPLES - 1)
+        row, column = terms * (7i % SAMPLES) ÷ (SAMPLES - 1), last * i ÷ (SAMPLES - 1)
         sample = load(Vec{W, T}, ahead(corner, row * b.rows + column * b.columns))
         found += count_ones(nonzero_bits(sample))
     end
-    # Flagging, and copying a strided `b`, weigh more the fewer vectors share them.
-    break_even = 0.76 - (b.rows == 1 ? 0.64 : 0.96) / min(vectors, 8)
-    return found < break_even * min(1.0, vectors / sums_in_flight(W * sizeof(T))) * SAMPLES * W
+    return found < 0.6SAMPLES * W
 end
 
-"Whether `count` vectors, four or more, are finite. Zero times anything else is NaN, and must stay."
+"Whether `count` vectors are finite."
 @inline function all_finite(::Val{W}, a::Ptr{T}, count::Int)::Bool where {W, T}
     S = signed(Base.uinttype(T))
     @inline function spoilt(i::Int)
         x = load(Vec{W, T}, ahead(a, i * W))
         return bits_as(S, x - x)
     end
-    @inline four(i::Int) = (spoilt(i) | spoilt(i + 1)) | (spoilt(i + 2) | spoilt(i + 3))
-    found = four(count - 4)
-    @rolled for i in 0:(count ÷ 4 - 1)
-        found |= four(4i)
+    found, i = zero(Vec{W, S}), 0
+    @rolled while i + 4 <= count
+        found |= (spoilt(i) | spoilt(i + 1)) | (spoilt(i + 2) | spoilt(i + 3))
+        i += 4
+    end
+    @rolled while i < count
+        found, i = found | spoilt(i), i + 1
     end
     return fold(|, found) == 0
 end
@@ -69,11 +78,8 @@ end
 struct Block{T}
     a::Ptr{T}
     b::Flagged{T}
-    "Where the block's terms are in a word of flags."
-    shift::Int
-    mask::UInt64
-    "The terms to take whatever their flags say."
-    forced::UInt64
+    "The flags to invert."
+    flipped::UInt64
     c::Ptr{T}
     c_column::Int
     start::Ptr{T}
@@ -86,56 +92,79 @@ struct Block{T}
 end
 
 @generated function add_block(::Val{W}, ::Val{M}, p::Block{T}) where {W, M, T}
-    V, sums = Vec{W, T}, [Symbol(:sum_, i) for i in 1:M]
-    every(f) = Expr(:block, (f(sums[i], i) for i in 1:M)...)
-    # A column's last vector overlaps the one before.
-    at(x::Symbol, i::Int) = :(ahead($x, $(i == M ? :(p.rows - W) : (i - 1) * W)))
+    V, N, lanes = Vec{W, T}, holding(W * sizeof(T)).columns, M == 1 ? :(p.rows) : AllLanes()
+    sum(i, side) = Symbol(:sum_, i, :_, side)
+    every(f) = Expr(:block, (f(sum(i, side), i, side) for side in 1:N for i in 1:M)...)
     column(name::Symbol, j) = :(ahead(p.$name, $j * p.$(Symbol(name, :_column))))
     terms(j) = :(ahead(p.b.first, $j * p.b.column + ($j >>> $(trailing_zeros(W))) * p.b.group))
-    function prefetching(x, count::Int)
-        offsets = 0:CACHE_LINE:(count * sizeof(T) - 1)
-        return Expr(:block, (:(prefetch(Ptr{UInt8}($x) + $i)) for i in offsets)...)
+    # A column's last vector overlaps the one before, so only a lone vector needs a mask.
+    function at(name::Symbol, i::Int, side::Int)
+        return :(ahead($(column(name, :(held[$side]))), $(1 < i == M ? :(p.rows - W) : (i - 1) * W)))
     end
-    term = quote
-        word == 0 && break
-        k = trailing_zeros(word)
-        factor, a = $V(unsafe_load(b + k * b_term)), opaque(ahead(p.a, k * $(M * W)))
-        $(every((sum, i) -> :($sum = muladd(load($V, ahead(a, $((i - 1) * W))), factor, $sum))))
-        word &= word - 1
+    function prefetching(place, count::Int)
+        lines = Iterators.product(0:CACHE_LINE:(count * sizeof(T) - 1), 2:(N + 1))
+        asks = (:(prefetch(Ptr{UInt8}($(place(:(j + $d)))) + $i)) for (i, d) in lines)
+        return Expr(:block, asks...)
+    end
+    function term(word::Symbol, sides::Int...)
+        factor(side) = Symbol(:factor_, side)
+        code = Any[:(k = trailing_zeros($word)), :(a = opaque(ahead(p.a, k * $(M * W))))]
+        append!(code, (:($(factor(s)) = $V(unsafe_load(b[$s] + k * b_term))) for s in sides))
+        for i in 1:M
+            push!(code, :(x = load($V, ahead(a, $((i - 1) * W)))))
+            append!(code, (:($(sum(i, s)) = muladd(x, $(factor(s)), $(sum(i, s)))) for s in sides))
+        end
+        return Expr(:block, code..., :($word &= $word - 1))
+    end
+    function all_terms(word::Symbol, sides::Int...)
+        next = :($word == 0 && break; $(term(word, sides...)))
+        return :(@rolled while true; $next; $(N == 1 ? next : nothing); end)
+    end
+    paired = quote
+        right = xor(unsafe_load(ahead(p.b.flags, held[2])), p.flipped)
+        both = left & right
+        left, right = xor(left, both), xor(right, both)
+        $(all_terms(:both, 1, 2))
+        # One column alone may have too few sums to keep the multiply-add units busy.
+        @rolled while (left != 0) & (right != 0)
+            $(term(:left, 1))
+            $(term(:right, 2))
+        end
+        $(all_terms(:right, 2))
     end
     return quote
         $(Expr(:meta, :noinline))
         b_term = p.b.term * sizeof(T)
-        @rolled for j in 0:(p.columns - 1)
-            word = (unsafe_load(ahead(p.b.flags, j)) >> (p.shift & 63) | p.forced) & p.mask
-            b = $(terms(:j))
-            c, start, reference = $(column(:c, :j)), $(column(:start, :j)), $(column(:gate, :j))
+        @rolled for j in 0:$N:(p.columns - 1)
+            # A last column that is left over is its own partner.
+            held = (j, min(j + 1, p.columns - 1))
+            b = ($(terms(:(held[1]))), $(terms(:(held[2]))))
+            left = xor(unsafe_load(ahead(p.b.flags, j)), p.flipped)
             # Tests that LLVM could see through would have it copy this loop for each case.
-            if opaque(start) == C_NULL
-                $(every((sum, _) -> :($sum = zero($V))))
+            if opaque(p.start) == C_NULL
+                $(every((sum, _, _) -> :($sum = zero($V))))
             else
-                $(every((sum, i) -> :($sum = load($V, $(at(:start, i))))))
+                $(every((sum, i, side) -> :($sum = load($V, $(at(:start, i, side)), $lanes))))
             end
-            $(prefetching(column(:c, :(j + 2)), M * W))
-            $(prefetching(terms(:(j + 2)), block_depth(W * sizeof(T), M)))
-            reference == C_NULL || $(prefetching(column(:gate, :(j + 2)), M * W))
-            @rolled while true
-                $term
-                $term
-            end
+            $(prefetching(terms, CHUNK))
+            opaque(p.gate) == C_NULL || $(prefetching(j -> column(:gate, j), M * W))
+            $(N == 2 ? paired : nothing)
+            $(all_terms(:left, 1))
             if p.relu
-                $(every((sum, _) -> :($sum = relu($sum))))
-            elseif reference != C_NULL
-                $(every((sum, i) -> :($sum = gate(load($V, $(at(:reference, i))), $sum))))
+                $(every((sum, _, _) -> :($sum = relu($sum))))
+            elseif opaque(p.gate) != C_NULL
+                $(every((sum, i, s) -> :($sum = gate(load($V, $(at(:gate, i, s)), $lanes), $sum))))
             end
-            $(every((sum, i) -> :(store($(at(:c, i)), $sum))))
+            $(every((sum, i, side) -> :(store($(at(:c, i, side)), $sum, $lanes))))
         end
         return nothing
     end
 end
 
-@generated function add_block(width::Val, vectors::Int, p::Block)
-    cases = (:(vectors == $M && return add_block(width, Val($M), p)) for M in HELD_VECTORS)
+@generated function add_block(width::Val{W}, vectors::Int, p::Block{T}) where {W, T}
+    (; columns, most) = holding(W * sizeof(T))
+    heights = (columns == 1 ? most ÷ 2 : 1):most
+    cases = (:(vectors == $M && return add_block(width, Val($M), p)) for M in heights)
     return Expr(:block, cases..., :(return nothing))
 end
 
@@ -150,30 +179,31 @@ function add_strip(
 ) where {T, W}
     f, packed = kernel.factors, Ptr{T}(frame.scratch)
     rows, a = r.bottom - r.top, element(T, frame, f.a, r.top, r.slice)
-    most = block_depth(W * sizeof(T), cld(rows, W))
     @inline function placed(x::Union{Strided, Nothing})::Tuple{Ptr{T}, Int}
         step = column_stride(x)
         return ahead(element(T, frame, x, r.top, r.slice), r.from * step), step
     end
     c, start, gate, none = placed(f.c), placed(f.start), placed(f.gate), placed(nothing)
-    for index in 0:(cld(depth, most) - 1)
-        k, count = first + index * most, min(most, depth - index * most)
+    for index in 0:(cld(depth, CHUNK) - 1)
+        k, count = first + index * CHUNK, min(CHUNK, depth - index * CHUNK)
         pack(Val(W), packed, ahead(a, k * f.a.columns), f.a, rows, count)
-        finite, finishes = all_finite(Val(W), packed, count * cld(rows, W)), k + count == f.k
-        block = Block{T}(
-            packed,
-            from_term(b, k - first),
-            (k - first) % CHUNK,
-            typemax(UInt64) >> (64 - count),
-            finite ? 0 : typemax(UInt64),
-            c...,
-            (k == 0 ? start : c)...,
-            (finishes ? gate : none)...,
-            finishes && f.relu,
-            rows,
-            r.to - r.from,
-        )
-        add_block(Val(W), cld(rows, W), block)
+        # Zero times what is not finite is NaN, so then a second pass takes the zeros.
+        passes = all_finite(Val(W), packed, count * cld(rows, W)) ? 1 : 2
+        for pass in 1:passes
+            finishes = pass == passes && k + count == f.k
+            block = Block{T}(
+                packed,
+                chunk_of(b, index),
+                pass == 1 ? 0 : typemax(UInt64) >> (64 - count),
+                c...,
+                (pass == 1 && k == 0 ? start : c)...,
+                (finishes ? gate : none)...,
+                finishes && f.relu,
+                rows,
+                r.to - r.from,
+            )
+            add_block(Val(W), cld(rows, W), block)
+        end
     end
     return nothing
 end
@@ -185,7 +215,8 @@ function multiply_skipping(
     continues::Bool,
 ) where {T, W}
     f, vectors = kernel.factors, cld(r.bottom - r.top, W)
-    strips, memory = cld(vectors, last(HELD_VECTORS)), frame.scratch + BLOCK_BYTES
+    (; usual, most) = holding(kernel)
+    strips, memory = max(vectors ÷ usual, cld(vectors, most)), frame.scratch + BLOCK_BYTES
     ready = continues && max(r.to - r.from, f.k) <= MOST_FLAGGED
     for from in r.from:MOST_FLAGGED:(r.to - 1), k in 0:MOST_FLAGGED:(f.k - 1)
         to, depth = min(from + MOST_FLAGGED, r.to), min(MOST_FLAGGED, f.k - k)

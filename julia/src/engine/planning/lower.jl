@@ -171,11 +171,8 @@ function lower_product!(l::Lowering, node::Node)::View
     if isempty(node.attrs) &&
             saving > (size(node, 1) == 1 ? 0.0 : 0.5 * size(node, 1) * size(node, 2))
         flipped = temporary(l, node.type, [size(node, 2), size(node, 1), size(node, 3)])
-        emit!(
-            l,
-            product_instruction(flipped, flipped_a, flipped_b, nothing, nothing, false, l.width),
-            node,
-        )
+        plain = (nothing, nothing, false, is_rectified(node.args[1]))
+        emit!(l, product_instruction(flipped, flipped_a, flipped_b, plain..., l.width), node)
         result = permuted(flipped, [2, 1])
         return is_dense(result) ? reshaped(result, node.dims) : copied!(l, result, node)
     end
@@ -195,6 +192,7 @@ function lower_product!(l::Lowering, node::Node)::View
             extra(ADDS),
             extra(GATES),
             RECTIFIES in node.attrs,
+            is_rectified(node.args[2]),
             l.width,
         ),
         node,

@@ -175,6 +175,18 @@ function product_epilogue(node::Node, uses::Uses)::Node
     return node
 end
 
+"Whether a value has the zeros of a ReLU or a gate, looking through at most `depth` other steps."
+function is_rectified(node::Node, depth::Int = 4)::Bool
+    (; op, args, attrs) = origin(node)
+    op === :matmul && return RECTIFIES in attrs || GATES in attrs
+    op in (:relu, :gate) && return true
+    below(x::Node) = depth > 0 && is_rectified(x, depth - 1)
+    op === :multiply && return any(below, args)
+    op in (:divide, :negate, :convert) && return below(args[1])
+    op === :select && return all(x -> IR.is_constant(x, 0) || below(x), args[2:3])
+    return op === :concatenate && all(below, args)
+end
+
 function match_patterns(roots::Vector{Node})::Vector{Node}
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
     for rule in (
