@@ -21,7 +21,7 @@ end
     few::NTuple{R, Ptr{T}},
     four::NTuple{4, Ptr{T}},
     n::Int,
-    coming::NTuple{2, Ptr{T}},
+    coming::NTuple{4, Ptr{T}},
 ) where {W, R, T}
     V, sum = Vec{W, T}, [Symbol(:sum_, r, :_, j) for r in 1:R, j in 1:4]
     function terms(lanes)
@@ -41,8 +41,7 @@ end
         i = 0
         @rolled while i + W <= n
             $(terms(AllLanes()))
-            prefetch(Ptr{UInt8}(ahead(coming[1], i)), Val(2))
-            prefetch(Ptr{UInt8}(ahead(coming[2], i)), Val(2))
+            $((:(prefetch(Ptr{UInt8}(ahead(coming[$j], i)), Val(2))) for j in 1:(R < 4 ? 2 : 4))...)
             i = opaque(i + W)
         end
         i < n && $(terms(:(n - i)))
@@ -106,40 +105,48 @@ end
     long::Side,
     j::Int,
     four::NTuple{4},
+    coming::NTuple{4},
     k::Int,
 )
     few = ntuple(@inline(r -> ahead(short.first, (i + r - 1) * short.step)), rows)
-    # The next four vectors may be far out in memory. Tiles take turns to ask for one, or for two.
-    turn, apart = cld(i - short.from, 3), short.to - short.from > 9 ? 0 : 2
-    coming = ahead.(four[4], (1 .+ (turn, turn + apart) .% 4) .* long.step)
     sums, count = dots(width, few, four, k, coming), min(4, long.to - j)
     ntuple(@inline(r -> store_dots(sums[r], out, short, i + r - 1, long, j, count)), rows)
     return nothing
 end
 
-@noinline function dot_tiles(width::Val, out::Finish, short::Side, long::Side, k::Int)::Nothing
-    for j in long.from:4:(long.to - 1)
-        # At the end of the long side, its last vector is repeated.
-        four = ntuple(
-            @inline(r -> ahead(long.first, (min(j + r, long.to) - 1) * long.step)),
-            Val(4),
-        )
-        i = short.from
-        while i < short.to
-            left = short.to - i
-            if left == 1
-                dot_tile(width, Val(1), out, short, i, long, j, four, k)
-                i += 1
-            elseif left == 2 || left == 4
-                dot_tile(width, Val(2), out, short, i, long, j, four, k)
-                i += 2
-            else
-                dot_tile(width, Val(3), out, short, i, long, j, four, k)
-                i += 3
+"The most vectors of the short side that a tile takes."
+most_dot_rows(register_bytes::Int)::Int = register_count(register_bytes) > 16 ? 5 : 3
+
+@generated function dot_tiles(
+    width::Val{W},
+    out::Finish{T},
+    short::Side{T},
+    long::Side{T},
+    k::Int,
+) where {W, T}
+    most = most_dot_rows(W * sizeof(T))
+    cases = map(1:most) do R
+        return :(rows == $R && dot_tile(width, Val($R), out, short, i, long, j, four, coming, k))
+    end
+    return quote
+        $(Expr(:meta, :noinline))
+        count = cld(short.to - short.from, $most)
+        least, taller = divrem(short.to - short.from, count)
+        # The next four vectors may be far out in memory. Tiles take turns to ask for them.
+        share = count == 1 ? 4 : count < 4 ? 2 : 1
+        for j in long.from:4:(long.to - 1)
+            # At the end of the long side, its last vector is repeated.
+            four = ahead.(long.first, (min.(j .+ (1, 2, 3, 4), long.to) .- 1) .* long.step)
+            i = short.from
+            for turn in 0:(count - 1)
+                asked = (turn * share .+ (0, 1, 2, 3) .& (share - 1)) .& 3
+                coming, rows = ahead.(four[4], (1 .+ asked) .* long.step), least + (turn < taller)
+                $(cases...)
+                i += rows
             end
         end
+        return nothing
     end
-    return nothing
 end
 
 function multiply(kernel::DotProduct{T, W}, frame::Frame, region::Region, ::Bool) where {T, W}

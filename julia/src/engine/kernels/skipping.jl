@@ -89,6 +89,8 @@ struct Block{T}
     relu::Bool
     rows::Int
     columns::Int
+    "The next block of `a`, in `lines` runs of four cache lines."
+    coming::Coming
 end
 
 @generated function add_block(::Val{W}, ::Val{M}, p::Block{T}) where {W, M, T}
@@ -147,6 +149,10 @@ end
                 $(every((sum, i, side) -> :($sum = load($V, $(at(:start, i, side)), $lanes))))
             end
             $(prefetching(terms, CHUNK))
+            if j >>> $(N - 1) < p.coming.lines
+                run = p.coming.first + (j >>> $(N - 1)) * p.coming.stride
+                $((:(prefetch(run + $(i * CACHE_LINE), Val(2))) for i in 0:3)...)
+            end
             opaque(p.gate) == C_NULL || $(prefetching(j -> column(:gate, j), M * W))
             $(N == 2 ? paired : nothing)
             $(all_terms(:left, 1))
@@ -187,6 +193,9 @@ function add_strip(
     for index in 0:(cld(depth, CHUNK) - 1)
         k, count = first + index * CHUNK, min(CHUNK, depth - index * CHUNK)
         pack(Val(W), packed, ahead(a, k * f.a.columns), f.a, rows, count)
+        next = ahead(a, k + count < f.k ? (k + count) * f.a.columns : rows * f.a.rows)
+        stride, runs = f.a.rows == 1 ? (f.a.columns, CHUNK) : (f.a.rows, rows)
+        coming = Coming(next, stride * sizeof(T), f.m * f.k > 2rows * CHUNK ? runs : 0)
         # Zero times what is not finite is NaN, so then a second pass takes the zeros.
         passes = all_finite(Val(W), packed, count * cld(rows, W)) ? 1 : 2
         for pass in 1:passes
@@ -201,6 +210,7 @@ function add_strip(
                 finishes && f.relu,
                 rows,
                 r.to - r.from,
+                coming,
             )
             add_block(Val(W), cld(rows, W), block)
         end
