@@ -7,6 +7,8 @@ const PRODUCT_SIZES = [
     7,
     8,
     9,
+    10,
+    11,
     12,
     13,
     16,
@@ -47,8 +49,14 @@ function product_is_exact(rng, T, m, k, n; density = 1, options...)
     stored = Any[stored_matrix(rng, T, dims...) for dims in ((m, k), (k, n), (m, n))]
     arrays, finish = Any[array for (array, _) in stored], rand(rng, EPILOGUES)
     arrays[2] .*= rand(rng, size(arrays[2])...) .< density
-    f(xs) = finish(stored[1][2](xs[1]) * stored[2][2](xs[2]), stored[3][2](xs[3]))
+    right = density < 1 ? x -> relu.(x) : identity
+    f(xs) = finish(stored[1][2](xs[1]) * stored[2][2](right(xs[2])), stored[3][2](xs[3]))
     return same_values(compiled(f, arrays; options...), f(arrays))
+end
+
+function tiled_kernels(loop)
+    kernels = [call.kernel for lane in loop.plan.lanes for job in lane for call in job.calls]
+    return filter(kernel -> kernel isa Engine.TiledProduct, kernels)
 end
 
 @testset "$T at width $width" for T in FLOATS, width in Engine.WIDTHS
@@ -84,21 +92,17 @@ end
     rng, lanes = Xoshiro(width), Engine.lanes_of(T, width)
     depths, widths = [16, 17, 31, 32, 33, 63, 64, 65, 97, 130, 515], [16, 17, 23, 40, 100, 520]
     @testset "$m rows" for m in (3lanes + 1):(lanes ÷ 2 + 1):(26lanes)
-        k, n, density = rand(rng, depths), rand(rng, widths), rand(rng, [0, 0.1, 0.3, 0.5])
+        k, n, density = rand(rng, depths), rand(rng, widths), rand(rng, [0, 0.2, 0.6, 0.99])
         @test product_is_exact(rng, T, m, k, n; density, width, threads = rand(rng, 1:3))
     end
-    @testset "$vectors vectors of $name columns" for vectors in (4, 9), (name, layout) in (
+    @testset "$vectors vectors of $name columns" for vectors in (7, 9), (name, layout) in (
             "dense" => identity,
             "strided" => permutedims,
         )
-        f(a, b) = a * layout(b)
-        a, b = randn(rng, T, vectors * lanes - 1, 70), relu.(randn(rng, T, 70, 40) .- 1)
+        f(a, b) = a * layout(relu.(b))
+        a, b = randn(rng, T, vectors * lanes - 1, 70), relu.(randn(rng, T, 70, 41))
         product = compile(f, a, layout(b); width, threads = 1)
-        kernel = only(only(only(product.loop.plan.lanes)).calls).kernel
-        @test Engine.may_skip(kernel)
-        # The first columns get the same sums, whether the others call for skipping or for tiles.
-        full = hcat(b[:, 1:2], ones(T, 70, 38))
-        @test product(a, layout(b))[:, 1:2] == product(a, layout(full))[:, 1:2]
+        @test only(tiled_kernels(product.loop)).zeros === Engine.MANY
         @testset "zero times $bad is NaN" for bad in (Inf, -Inf, NaN), k in (1, 64, 70)
             spoilt, terms = copy(a), copy(b)
             spoilt[rand(rng, [1, end]), k], terms[5, 7] = bad, bad
@@ -106,6 +110,32 @@ end
             @test isnan.(product(spoilt, layout(terms))) == isnan.(expected)
         end
     end
+end
+
+@testset "skipping rounds alike at any thread count, at width $width" for width in Engine.WIDTHS
+    rng = Xoshiro(width)
+    @testset "$m × $k × $n" for (m, k, n) in ((130, 700, 67), (120, 300, 411), (400, 130, 390))
+        a, b = randn(rng, Float32, m, k), randn(rng, Float32, k, n)
+        f(a, b) = a * relu.(b), a * relu.(b')', (a * relu.(b)) * relu.(b)'
+        alone = compiled(f, a, b; width, threads = 1)
+        @test alone[1] ≈ Float64.(a) * relu.(b) rtol = 1.0e-5
+        @test all(threads -> compiled(f, a, b; width, threads) == alone, (2, 3, 16))
+    end
+end
+
+@testset "each step's data decides whether its zeros are skipped, at width $width" for width in Engine.WIDTHS
+    rng = Xoshiro(width)
+    weights, xs = randn(rng, Float32, 120, 300), randn(rng, Float32, 300, 151, 3)
+    xs[:, :, 2] .*= rand(rng, 300, 151) .< 0.2
+    xs[:, 1:70, 3] .= 0
+    results = map((1, 3)) do threads
+        options = (; data = xs, hyper = weights)
+        loop = compile_loop((_, x, w) -> ((;), w * x), (;); options..., threads, width)
+        @test all(kernel -> kernel.zeros === Engine.SAMPLED, tiled_kernels(loop))
+        return run!(loop, (;); options...)
+    end
+    @test results[1] ≈ stack(x -> Float64.(weights) * x, eachslice(xs; dims = 3)) rtol = 1.0e-5
+    @test results[1] == results[2]
 end
 
 test_like_julia(
@@ -150,13 +180,12 @@ end
     @test sums == stack(x -> x * (outputs(x) .> 0)', eachslice(xs; dims = 3))
 end
 
-@testset "long calls come in pieces, and each piece is done once" for zeros_in_nine in (0, 7)
-    rng, values = Xoshiro(5), Float32[-1; 1; zeros(zeros_in_nine)]
-    a, start = rand(rng, values, 300, 300), zeros(Float32, 300, 300)
-    loop = compile_loop((c, _, a) -> (c .+ a * a, nothing), start; hyper = a, threads = 2)
+@testset "long calls come in pieces, and each piece is done once" for right in (identity, relu)
+    a, start = rand(Xoshiro(5), Float32[-1, 1], 300, 300), zeros(Float32, 300, 300)
+    loop = compile_loop((c, _, a) -> (c .+ a * right.(a), nothing), start; hyper = a, threads = 2)
     @test any(call.pieces > 1 for lane in loop.plan.lanes for job in lane for call in job.calls)
     run!(loop, start; hyper = a, steps = 300)
-    @test start == 300 * a * a
+    @test start == 300 * a * right.(a)
 end
 
 @testset "Adam's step is one loop, and right at every length, at width $width" for width in Engine.WIDTHS

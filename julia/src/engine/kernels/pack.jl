@@ -30,6 +30,11 @@
     return Expr(:block, Expr(:meta, :inline), code..., :(return nothing))
 end
 
+"Whether `rows` rows of a matrix are laid out as `pack` would leave them."
+@inline function is_packed(::Val{W}, first::Ptr{T}, a::Strided, rows::Int)::Bool where {W, T}
+    return a.rows == 1 && a.columns == rows && rows % W == 0 && UInt(first) % (W * sizeof(T)) == 0
+end
+
 """
 Copy `rows × depth` elements of a strided matrix to columns of whole vectors. The last vector ends
 at the last row, or is filled with zeros if it is the only one. There must be room for `depth`

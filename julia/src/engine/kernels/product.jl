@@ -110,8 +110,16 @@ function execute_piece(
 end
 
 "The vectors down the next strips, and how many strips of that height to take together."
-@inline function next_strips(::Val{W}, ::Type{T}, rows::Int, depth::Int, room::Int) where {W, T}
-    usual, vectors = tile_vectors(W * sizeof(T)), cld(rows, W)
+@inline function next_strips(
+    ::Val{W},
+    ::Type{T},
+    rows::Int,
+    columns::Int,
+    depth::Int,
+    room::Int,
+) where {W, T}
+    usual = columns in wide_tiles(W * sizeof(T)) ? 2 : tile_vectors(W * sizeof(T))
+    vectors = cld(rows, W)
     vectors <= usual + 1 && return vectors, 1
     whole = min(rows ÷ (usual * W), vectors ÷ usual - (vectors % usual == 1))
     most = max(1, room ÷ (depth * usual * W * sizeof(T)))
@@ -149,7 +157,7 @@ function multiply_tiles(kernel::TiledProduct{T, W}, frame::Frame, region::Region
     while k < f.k
         depth, row = min(most, f.k - k), top
         while row < bottom
-            vectors, panels = next_strips(Val(W), T, bottom - row, depth, room)
+            vectors, panels = next_strips(Val(W), T, bottom - row, to - from, depth, room)
             height, finishes = vectors * W, k + depth == f.k
             rows = min(height, bottom - row)
             source = ahead(element(T, frame, f.a, row, slice), k * f.a.columns)

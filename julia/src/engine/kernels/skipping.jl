@@ -183,7 +183,7 @@ function add_strip(
     first::Int,
     depth::Int,
 ) where {T, W}
-    f, packed = kernel.factors, Ptr{T}(frame.scratch)
+    f = kernel.factors
     rows, a = r.bottom - r.top, element(T, frame, f.a, r.top, r.slice)
     @inline function placed(x::Union{Strided, Nothing})::Tuple{Ptr{T}, Int}
         step = column_stride(x)
@@ -192,7 +192,11 @@ function add_strip(
     c, start, gate, none = placed(f.c), placed(f.start), placed(f.gate), placed(nothing)
     for index in 0:(cld(depth, CHUNK) - 1)
         k, count = first + index * CHUNK, min(CHUNK, depth - index * CHUNK)
-        pack(Val(W), packed, ahead(a, k * f.a.columns), f.a, rows, count)
+        packed = ahead(a, k * f.a.columns)
+        if !is_packed(Val(W), packed, f.a, rows)
+            pack(Val(W), Ptr{T}(frame.scratch), packed, f.a, rows, count)
+            packed = Ptr{T}(frame.scratch)
+        end
         next = ahead(a, k + count < f.k ? (k + count) * f.a.columns : rows * f.a.rows)
         stride, runs = f.a.rows == 1 ? (f.a.columns, CHUNK) : (f.a.rows, rows)
         coming = Coming(next, stride * sizeof(T), f.m * f.k > 2rows * CHUNK ? runs : 0)

@@ -11,6 +11,9 @@ function tile_columns(register_bytes::Int, vectors::Int)::Int
     return min(vectors == 1 ? 8 : 6, (register_count(register_bytes) - 1) ÷ vectors - 1)
 end
 
+"The numbers of columns that one tile of two vectors takes at once, so that `a` is read only once."
+wide_tiles(register_bytes::Int)::UnitRange{Int} = 7:(register_count(register_bytes) > 16 ? 12 : 0)
+
 "Memory to ask for a little at a time, while tiles are computed."
 struct Coming
     first::Ptr{UInt8}
@@ -152,5 +155,8 @@ end
             end
         end
     end
-    return Expr(:block, cases..., :(return nothing))
+    wide = map(wide_tiles(W * sizeof(T))) do N
+        return :(vectors == 2 && to - from == $N && return tiles(Val(W), Val(2), Val($N), p, from, 1))
+    end
+    return Expr(:block, wide..., cases..., :(return nothing))
 end

@@ -38,6 +38,8 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
         union!(awaited, waits[part])
     end
     lanes, job_of, closed = Vector{Job}[Job[] for _ in 1:count], Dict{Part, Int}(), trues(count)
+    # Calls with equal conditions share one list, which then stays in the cache.
+    conditions = Dict{Vector{Condition}, Vector{Condition}}()
     for part in parts
         lane, instruction = lanes[part.lane], part.instruction
         if closed[part.lane] || !isempty(waits[part])
@@ -53,7 +55,7 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
                 part.from,
                 part.to,
                 count > 1 ? piece_count(part) : 1,
-                instruction.conditions,
+                get!(conditions, instruction.conditions, instruction.conditions),
             ),
         )
         job_of[part], closed[part.lane] = length(lane), part in awaited
