@@ -106,7 +106,7 @@ end
         @testset "zero times $bad is NaN" for bad in (Inf, -Inf, NaN), k in (1, 64, 70)
             spoilt, terms = copy(a), copy(b)
             spoilt[rand(rng, [1, end]), k], terms[5, 7] = bad, bad
-            expected = [sum(x .* y) for x in eachrow(spoilt), y in eachcol(terms)]
+            expected = [sum(x .* y) for x in eachrow(spoilt), y in eachcol(relu.(terms))]
             @test isnan.(product(spoilt, layout(terms))) == isnan.(expected)
         end
     end

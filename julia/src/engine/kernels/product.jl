@@ -275,7 +275,9 @@ function product_instruction(
     as_dots && ((work, packing) = (dots, 0.0))
     unit = batches > 1 ? 0 : row_unit(a, b, as_dots, lanes)
     # Only data is whole before any region starts, so only there can all of them take one sample.
-    zeros = as_dots || !may_skip(factors, c.type, lanes) ? FEW : rectified ? MANY : is_per_step(b) ? SAMPLED : FEW
+    zeros = as_dots || !may_skip(factors, c.type, lanes) ?
+        FEW :
+        rectified ? MANY : is_per_step(b) ? SAMPLED : FEW
     zeros === MANY && (work *= 0.75)
     kernel = as_dots ?
         DotProduct{c.type, lanes}(factors, unit) :

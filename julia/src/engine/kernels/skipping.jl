@@ -101,7 +101,9 @@ end
     terms(j) = :(ahead(p.b.first, $j * p.b.column + ($j >>> $(trailing_zeros(W))) * p.b.group))
     # A column's last vector overlaps the one before, so only a lone vector needs a mask.
     function at(name::Symbol, i::Int, side::Int)
-        return :(ahead($(column(name, :(held[$side]))), $(1 < i == M ? :(p.rows - W) : (i - 1) * W)))
+        return :(
+            ahead($(column(name, :(held[$side]))), $(1 < i == M ? :(p.rows - W) : (i - 1) * W))
+        )
     end
     function prefetching(place, count::Int)
         lines = Iterators.product(0:CACHE_LINE:(count * sizeof(T) - 1), 2:(N + 1))
@@ -120,7 +122,12 @@ end
     end
     function all_terms(word::Symbol, sides::Int...)
         next = :($word == 0 && break; $(term(word, sides...)))
-        return :(@rolled while true; $next; $(N == 1 ? next : nothing); end)
+        return :(
+            @rolled while true
+                $next
+                $(N == 1 ? next : nothing)
+            end
+        )
     end
     paired = quote
         right = xor(unsafe_load(ahead(p.b.flags, held[2])), p.flipped)

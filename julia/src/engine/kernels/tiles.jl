@@ -156,7 +156,9 @@ end
         end
     end
     wide = map(wide_tiles(W * sizeof(T))) do N
-        return :(vectors == 2 && to - from == $N && return tiles(Val(W), Val(2), Val($N), p, from, 1))
+        return :(
+            vectors == 2 && to - from == $N && return tiles(Val(W), Val(2), Val($N), p, from, 1)
+        )
     end
     return Expr(:block, wide..., cases..., :(return nothing))
 end
