@@ -7,7 +7,8 @@ own. The step really runs while it is recorded, and what it overwrites is put ba
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 
@@ -39,12 +40,16 @@ def _window(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
 
 
-class Original(NamedTuple):
+@dataclass(eq=False)
+class Original:
     """`tensor[index]` has been copied to `rows`, where eager torch would have made a view."""
 
     tensor: torch.Tensor
-    index: list[torch.Tensor | None]  # type: ignore[assignment]
+    index: list[torch.Tensor | None]
     rows: torch.Tensor
+    frozen: bool = False  # so that a write to `rows`, which might not be meant for it, is refused
+    outdated: bool = False  # by a write to `tensor`
+    is_passing_on: bool = False  # a write to `rows`, to `tensor`
 
 
 class Block:
@@ -65,10 +70,7 @@ class Block:
         self.backup: torch.UntypedStorage | None = None
         self.copy: torch.Tensor | None = None  # a constant's first values
         self.original: Original | None = None
-        self.frozen = False  # so that a write, which might not be meant for that, is refused
         self.taken: list[Block] = []  # those whose original lies in this one
-        self.outdated = False  # by a write to its original
-        self.is_passing_on = False  # a write of its own, to its original
 
     def tensor(self) -> torch.Tensor:
         """The whole storage in its port's shape."""
@@ -102,11 +104,10 @@ class Memory:
             block = self.blocks[key] = Block(tensor, kind)
         return block
 
-    def tie(self, original: Original) -> Block:
+    def tie(self, original: Original) -> None:
         block = self.block(original.rows)
         block.original = original
         self.block(original.tensor).taken.append(block)
-        return block
 
     def declare(self, block: Block, role: Literal["hyper", "data"] = "hyper") -> None:
         assert block.shape is not None
@@ -220,7 +221,7 @@ class Memory:
             raise RefusalError(
                 f"views {block.dtype} memory as {tensor.dtype}", "Convert with .to(dtype) instead."
             )
-        if block.outdated:
+        if block.original is not None and block.original.outdated:
             raise RefusalError(
                 "uses x[i], for an i that changes, after it has written to x",
                 "Take x[i].clone() before the write, or index again after it.",
@@ -230,8 +231,8 @@ class Memory:
 
 def _outdate(block: Block) -> None:
     for each in block.taken:
-        if not each.is_passing_on:
-            each.outdated = True
+        if each.original is not None and not each.original.is_passing_on:
+            each.original.outdated = True
             _outdate(each)
 
 

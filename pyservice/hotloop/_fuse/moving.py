@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from hotloop._fuse.memory import Block, Original
+from hotloop._fuse.memory import Original
 from hotloop._fuse.numbers import Symbol, dtype_for, is_stand_in
 
 if TYPE_CHECKING:
@@ -57,13 +57,13 @@ class Gaps:
     """
 
     def __init__(self) -> None:
-        self.unused: dict[int, tuple[torch.Tensor, list[Block]]] = {}
+        self.unused: dict[int, tuple[torch.Tensor, list[Original]]] = {}
 
     def note_use(self, name: str, arguments: list[Any]) -> None:
         in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
         for argument in arguments[in_place:]:
-            for block in self.unused.pop(id(argument), (None, ()))[1]:
-                block.frozen = True
+            for original in self.unused.pop(id(argument), (None, ()))[1]:
+                original.frozen = True
 
 
 def read(recorder: Recorder, target: torch.Tensor, moving: Moving, gaps: Gaps) -> torch.Tensor:
@@ -71,8 +71,8 @@ def read(recorder: Recorder, target: torch.Tensor, moving: Moving, gaps: Gaps) -
     further: Moving | None = moving
     while further is not None:
         is_dense = rows.narrow(further.axis, 0, len(further.positions)).is_contiguous()
-        (rows, block), rest = _copy(recorder, rows, further), further.rest
-        with_gaps += [] if is_dense else [block]
+        (rows, original), rest = _copy(recorder, rows, further), further.rest
+        with_gaps += [] if is_dense else [original]
         further = find(recorder, rows, rest)
     result = rows[rest]
     if with_gaps:
@@ -99,14 +99,16 @@ def as_value(value: Any) -> Any:
     return value._as_tensor(dtype_for(value._kind)) if is_stand_in(value) else value
 
 
-def _copy(recorder: Recorder, target: torch.Tensor, moving: Moving) -> tuple[torch.Tensor, Block]:
+def _copy(
+    recorder: Recorder, target: torch.Tensor, moving: Moving
+) -> tuple[torch.Tensor, Original]:
     axis, positions = moving.axis, moving.positions
     index: Any = (*[slice(None)] * axis, positions)
     rows = target[index].contiguous()
     original = Original(target.detach(), [*[None] * axis, positions], rows.detach())
     with recorder.aside():
-        block = recorder.memory.tie(original)
-    return rows.squeeze(axis) if moving.drops_axis else rows, block
+        recorder.memory.tie(original)
+    return rows.squeeze(axis) if moving.drops_axis else rows, original
 
 
 def _is_simple(item: Any) -> bool:

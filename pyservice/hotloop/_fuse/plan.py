@@ -31,8 +31,7 @@ class Plan:
         self.trial = trial
         self.memory, self.graph = trial.recorder.memory, trial.recorder.graph
         self.flags, changes = effects.sort(trial)
-        passed_on = list(trial.results)
-        tree.flatten([change.new for change in changes], passed_on)
+        passed_on = [*trial.results, *_leaves([change.new for change in changes])]
         for leaf in (x._tensor if type(x) is Logged else x for x in passed_on):
             if _is_dense(leaf):  # handing a tensor on is a use, though no operation saw it
                 self.memory.read(leaf)
@@ -86,12 +85,11 @@ class Plan:
             if grad is not None and not grad.is_sparse and self.memory.knows(grad):
                 places[entry.identity("grad")] = Change(entry, "grad", grad, grad)
         for change in changes:
-            identity, before, after = change.entry.identity(change.key), list[Any](), list[Any]()
+            identity = change.entry.identity(change.key)
             places[identity] = change
-            tree.flatten(change.old, before)
-            tree.flatten(change.new, after)
-            has_numbers = not all(map(torch.is_tensor, before))
-            if has_numbers and Logged in map(type, after) and identity not in hints.logged:
+            has_numbers = not all(map(torch.is_tensor, _leaves(change.old)))
+            logs = has_numbers and Logged in map(type, _leaves(change.new))
+            if logs and identity not in hints.logged:
                 hints.logged[identity] = change.entry, change.key
                 raise AgainError
         return list(places.values())
@@ -101,8 +99,7 @@ class Plan:
         found = [Slot.of(change) for change in changes]
         tensors = [[x._tensor if type(x) is Logged else x for x in leaves] for _, leaves in found]
         counts = Counter(storage_id(x) for row in tensors for x in row if _is_dense(x))
-        static, news = set(self._static), list[Any]()
-        tree.flatten([change.new for change in changes], news)
+        static, news = set(self._static), _leaves([change.new for change in changes])
         kept = Counter(storage_id(x) for x in news if _is_dense(x))
         for change, (slot, _), leaves in zip(changes, found, tensors, strict=True):
             for index, leaf in enumerate(leaves):
@@ -208,11 +205,9 @@ class Plan:
 
     def _carry(self, change: Change, slot: Slot, index: int, block: Block) -> None:
         """A tensor that the step reads and then replaces is state, kept in a fresh copy."""
-        after: list[Any] = []
-        tree.flatten(change.new, after)
         if slot.new_form != slot.form:
             return
-        leaf, made = after[index], slot.outputs[index]
+        leaf, made = _leaves(change.new)[index], slot.outputs[index]
         if isinstance(leaf, torch.Tensor) and not leaf.is_sparse:
             source = self.memory.block(leaf)
             if leaf.requires_grad and slot.key != "grad":
@@ -235,9 +230,7 @@ class Plan:
         held = [(sharing.Holder(None, i), x) for i, x in enumerate(self.trial.stand_ins)]
         for slot, change in zip(self.slots, changes, strict=True):
             if slot.changed and slot.key not in ("grad", "data"):
-                after: list[Any] = []
-                tree.flatten(change.new, after)
-                held += [(sharing.Holder(slot, i), x) for i, x in enumerate(after)]
+                held += [(sharing.Holder(slot, i), x) for i, x in enumerate(_leaves(change.new))]
         held = [(holder, x) for holder, x in held if _is_dense(x) and x.numel()]
         views = [
             (holder, sharing.Holder(None, 0, x.detach()))
@@ -274,6 +267,12 @@ class Plan:
                     "Use one tensor, and views of it, for that memory.",
                     place,
                 )
+
+
+def _leaves(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree.flatten(value, leaves)
+    return leaves
 
 
 def _is_dense(leaf: Any) -> bool:

@@ -214,14 +214,14 @@ class Recorder(TorchDispatchMode):
         if (original := block.original) is None:
             return
         learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands))
-        if learns or block.frozen:
+        if learns or original.frozen:
             raise RefusalError(
                 "changes x[i] in place, for an i that changes",
                 "Assign to it instead, as in x[i] = x[i] + y.",
             )
-        block.is_passing_on = True
+        original.is_passing_on = True
         self._record(aten.index_put_.default, (original.tensor, original.index, original.rows), {})
-        block.is_passing_on = False
+        original.is_passing_on = False
 
     def _positions(self, index: torch.Tensor | None) -> list[Any]:
         """A mask made from constants, such as ~torch.eye(n), picks the same places each time."""
