@@ -88,14 +88,16 @@ end
     end
 end
 
-@testset "zeros are skipped, in $T at width $width" for T in FLOATS, width in Engine.WIDTHS
+function test_skipping(T, width)
     rng, lanes = Xoshiro(width), Engine.lanes_of(T, width)
     depths, widths = [16, 17, 31, 32, 33, 63, 64, 65, 97, 130, 515], [16, 17, 23, 40, 100, 520]
     @testset "$m rows" for m in (3lanes + 1):(lanes ÷ 2 + 1):(26lanes)
         k, n, density = rand(rng, depths), rand(rng, widths), rand(rng, [0, 0.2, 0.6, 0.99])
         @test product_is_exact(rng, T, m, k, n; density, width, threads = rand(rng, 1:3))
     end
-    @testset "$vectors vectors of $name columns" for vectors in (7, 9), (name, layout) in (
+    tall = Engine.processor().loads_keep_pace ? (4, 9) : (7, 15)
+    width == 16 || (tall = (7, 9))
+    @testset "$vectors vectors of $name columns" for vectors in tall, (name, layout) in (
             "dense" => identity,
             "strided" => permutedims,
         )
@@ -112,7 +114,7 @@ end
     end
 end
 
-@testset "skipping rounds alike at any thread count, at width $width" for width in Engine.WIDTHS
+function test_rounding_at_any_thread_count(width)
     rng = Xoshiro(width)
     @testset "$m × $k × $n" for (m, k, n) in ((130, 700, 67), (120, 300, 411), (400, 130, 390))
         a, b = randn(rng, Float32, m, k), randn(rng, Float32, k, n)
@@ -121,6 +123,26 @@ end
         @test alone[1] ≈ Float64.(a) * relu.(b) rtol = 1.0e-5
         @test all(threads -> compiled(f, a, b; width, threads) == alone, (2, 3, 16))
     end
+end
+
+function on_each_processor(test, width)
+    kinds = [(32, true), (48, true), (48, false)]
+    @testset "$kib KiB, $keeps_pace" for (kib, keeps_pace) in (width == 16 ? kinds : kinds[1:1])
+        Engine.ASSUMED_PROCESSOR[] = Engine.Processor(1024kib, keeps_pace)
+        try
+            test()
+        finally
+            Engine.ASSUMED_PROCESSOR[] = nothing
+        end
+    end
+end
+
+@testset "zeros are skipped, in $T at width $width" for T in FLOATS, width in Engine.WIDTHS
+    on_each_processor(() -> test_skipping(T, width), width)
+end
+
+@testset "skipping rounds alike at any thread count, at width $width" for width in Engine.WIDTHS
+    on_each_processor(() -> test_rounding_at_any_thread_count(width), width)
 end
 
 @testset "each step's data decides whether its zeros are skipped, at width $width" for width in Engine.WIDTHS

@@ -10,6 +10,24 @@ function native_width()::Int
     return 4
 end
 
+"What the choice of a kernel depends on, besides the vector width."
+struct Processor
+    first_cache_bytes::Int
+    "Whether AVX-512 vectors load as fast as they multiply. On Intel's, loads have half that rate."
+    loads_keep_pace::Bool
+end
+
+"A processor to plan for in place of this one, so that any machine can test every choice."
+const ASSUMED_PROCESSOR = Ref{Union{Processor, Nothing}}(nothing)
+
+const SC_LEVEL1_DCACHE_SIZE = 188
+
+function processor()::Processor
+    told = Sys.islinux() ? Int(ccall(:sysconf, Clong, (Cint,), SC_LEVEL1_DCACHE_SIZE)) : 0
+    own = Processor(max(told, 32 * 1024), startswith(Sys.CPU_NAME, "znver"))
+    return something(ASSUMED_PROCESSOR[], own)
+end
+
 const MAX_THREADS = 64
 
 "The cores that a container's CPU quota pays for."

@@ -23,6 +23,8 @@ struct TiledProduct{T, W} <: Kernel
     factors::Factors
     row_unit::Int
     zeros::Zeros
+    "The usual vectors down a strip that skips."
+    strip::Int
 end
 
 "A product with few rows or columns, as dot products along `k`. Its units are likewise."
@@ -78,7 +80,7 @@ end
 
 # A large product is shared by rows, since threads that shared its columns would each pack all of `a`.
 function row_pieces(kernel::TiledProduct{T, W}, r::Region)::Int where {T, W}
-    height = kernel.zeros === MANY ? min(8, holding(kernel).usual) : 8
+    height = kernel.zeros === MANY ? min(8, kernel.strip) : 8
     return kernel.factors.k >= 96 ? cld(r.bottom - r.top, W) ÷ height : 0
 end
 
@@ -281,7 +283,7 @@ function product_instruction(
     zeros === MANY && (work *= 0.75)
     kernel = as_dots ?
         DotProduct{c.type, lanes}(factors, unit) :
-        TiledProduct{c.type, lanes}(factors, unit, zeros)
+        TiledProduct{c.type, lanes}(factors, unit, zeros, strip_vectors(4width))
     axis, span = batches > 1 ? (3, 1) : unit > 0 ? (1, unit) : (2, column_unit(kernel))
     accesses = [
         reading(a, axis == 2 ? 0 : axis, span),

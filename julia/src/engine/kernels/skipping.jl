@@ -8,15 +8,29 @@
 # their loads. That order rounds differently from tiles. So such a product skips in all of its
 # regions or in none, and no region parts a pair.
 
-"""
-How many `columns` are held at once, and how many vectors of each: the `fewest` for which skipping
-pays, the `usual` number and the `most`.
-"""
+"How many `columns` are held at once, and the `most` vectors of each."
 function holding(register_bytes::Int)
-    register_bytes == 64 && return (; columns = 2, fewest = 4, usual = 4, most = 7)
-    return (; columns = 1, fewest = 7, usual = 12, most = 12)
+    return register_bytes == 64 ? (; columns = 2, most = 8) : (; columns = 1, most = 12)
 end
 holding(::TiledProduct{T, W}) where {T, W} = holding(W * sizeof(T))
+
+"The fewest vectors down a strip for which skipping pays, where loads are what it waits for."
+const TALL_STRIP = 7
+
+"The usual vectors down a strip. A taller one does more for each term found, but needs more cache."
+function strip_vectors(register_bytes::Int)::Int
+    (; columns, most) = holding(register_bytes)
+    return columns == 1 || 3BLOCK_BYTES <= 2processor().first_cache_bytes ? most : most ÷ 2
+end
+
+strip_count(vectors::Int, usual::Int, most::Int)::Int = max(vectors ÷ usual, cld(vectors, most))
+
+function is_tall_enough(vectors::Int, register_bytes::Int)::Bool
+    (; columns, most) = holding(register_bytes)
+    columns == 1 && return vectors >= TALL_STRIP
+    lowest = vectors ÷ strip_count(vectors, strip_vectors(register_bytes), most)
+    return lowest >= (processor().loads_keep_pace ? 4 : TALL_STRIP)
+end
 
 "The most terms, and the most columns, of `b` that are flagged at once."
 const MOST_FLAGGED = 512
@@ -25,12 +39,12 @@ const MOST_FLAGGED = 512
 const SAMPLES = 16
 
 "The room for a packed block of `a`."
-const BLOCK_BYTES = 7CACHE_LINE * CHUNK
+const BLOCK_BYTES = 8CACHE_LINE * CHUNK
 
 "Whether a product has the shape and the layout for skipping."
 function may_skip(f::Factors, type::DataType, lanes::Int)::Bool
     (; m, n, k, b) = f
-    tall = cld(m, lanes) >= holding(lanes * sizeof(type)).fewest
+    tall = is_tall_enough(cld(m, lanes), lanes * sizeof(type))
     return tall && k >= 16 && n >= lanes && (b.rows == 1 || b.columns == 1)
 end
 
@@ -42,8 +56,7 @@ end
 
 "Whether to skip at this step. The answer is the same for all regions that are tall enough."
 function skips(kernel::TiledProduct{T, W}, frame::Frame, r::Region)::Bool where {T, W}
-    (; columns, fewest) = holding(kernel)
-    columns == 1 && cld(r.bottom - r.top, W) < fewest && return false
+    holding(kernel).columns == 1 && cld(r.bottom - r.top, W) < TALL_STRIP && return false
     kernel.zeros === SAMPLED || return kernel.zeros === MANY
     (; n, k, b) = kernel.factors
     terms, last = b.rows == 1 ? (k - W, n - 1) : (k - 1, n - W)
@@ -236,8 +249,8 @@ function multiply_skipping(
     continues::Bool,
 ) where {T, W}
     f, vectors = kernel.factors, cld(r.bottom - r.top, W)
-    (; usual, most) = holding(kernel)
-    strips, memory = max(vectors ÷ usual, cld(vectors, most)), frame.scratch + BLOCK_BYTES
+    strips = strip_count(vectors, kernel.strip, holding(kernel).most)
+    memory = frame.scratch + BLOCK_BYTES
     ready = continues && max(r.to - r.from, f.k) <= MOST_FLAGGED
     for from in r.from:MOST_FLAGGED:(r.to - 1), k in 0:MOST_FLAGGED:(f.k - 1)
         to, depth = min(from + MOST_FLAGGED, r.to), min(MOST_FLAGGED, f.k - k)

@@ -131,7 +131,7 @@ end
     Plan(program; threads, width)
 
 Plan a program that has no underived gradients, for at most `threads` threads and for vectors of
-`width` Float32s. Results depend on `width` in their rounding, and never on `threads`.
+`width` Float32s. Rounding depends on `width` and the processor, and never on `threads`.
 """
 function Plan(program::Program; threads::Int = default_threads(), width::Int = native_width())
     width in WIDTHS || throw(HotLoopError("width is $width, but it must be one of $WIDTHS."))
