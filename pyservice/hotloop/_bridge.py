@@ -219,6 +219,7 @@ class Call(RawCall):
         super().__init__(program)
         self._arrays: dict[str, Array] = {}
         self._steps: dict[str, int] = {}
+        self._room = math.inf
 
     def __setitem__(self, name: str, array: Array) -> None:
         # The engine trusts these addresses, so nothing but these checks keeps it within bounds.
@@ -240,6 +241,7 @@ class Call(RawCall):
         self._words[self.program.words[name]] = address_of(array)
         if per_step:
             self._steps[name] = len(array)
+            self._room = min(self._steps.values())
         self._arrays[name] = array
 
     def unbind(self, *names: str) -> None:
@@ -252,11 +254,10 @@ class Call(RawCall):
         return dict(self._arrays)
 
     def _require_room(self, steps: int) -> None:
-        room = min(self._steps.values()) if self._steps else math.inf
-        if len(self._arrays) != len(self.program.ports) or steps > room:
+        if len(self._arrays) != len(self.program.ports) or steps > self._room:
             unbound = [name for name in self.program.ports if name not in self._arrays]
             raise HotloopError(
-                f"A run of {steps} steps has room for {room}, and lacks {unbound}. "
+                f"A run of {steps} steps has room for {self._room}, and lacks {unbound}. "
                 "This is a fault in hotloop."
             )
 

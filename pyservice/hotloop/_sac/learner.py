@@ -83,6 +83,8 @@ class Learner:
         self._oldest, self._count = np.zeros((), np.int64), np.zeros((), np.int64)
         self._metrics = {name: aligned_zeros((_SHORT_RUN,), dtype) for name in METRICS}
         self._usual: tuple[Stored, Call] | None = None
+        # The latest short run's part of the metrics. Slicing is slow once a step has run.
+        self._latest: tuple[int, dict[str, Array]] = -1, {}
         self._initialise()
 
     def _initialise(self) -> None:
@@ -179,7 +181,11 @@ class Learner:
                 "it stand. Lower the learning rates, scale the observations and rewards, or set "
                 "max_grad_norm."
             )
-        return {name: x[:steps].copy() for name, x in metrics.items()} if short else metrics
+        if not short:
+            return metrics
+        if self._latest[0] != steps:
+            self._latest = steps, {name: x[:steps] for name, x in metrics.items()}
+        return {name: x.copy() for name, x in self._latest[1].items()}
 
     def profile(self, buffer: Stored, oldest: int, count: int, steps: int) -> Profile:
         require_native(self.backend.name)

@@ -1,4 +1,8 @@
-"""Changes to a step's text that suit one device, or one precision."""
+"""Changes to a step's text that suit one device, or one precision.
+
+They are made here and not by Julia's printer, since an exported program meets its device only when
+it is loaded, without Julia.
+"""
 
 from __future__ import annotations
 
