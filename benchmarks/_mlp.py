@@ -18,28 +18,35 @@ from benchmarks._setup import Setup, TorchForm
 
 LR = 1e-3
 _EAGER = TorchForm()
+_ACTIVATIONS = {"relu": (nn.ReLU, jax.nn.relu), "tanh": (nn.Tanh, jnp.tanh)}
 
 
-def workload(setup: Setup, widths: tuple[int, ...], batch: int, steps: int) -> Workload:
+def workload(
+    setup: Setup, widths: tuple[int, ...], batch: int, steps: int, activation: str
+) -> Workload:
     """Contenders with the same weights and batches. They answer with their first few losses."""
     rng = np.random.default_rng(0)
     layers = random_layers(rng, *widths)
     data = [rng.standard_normal((steps, batch, n), np.float32) for n in (widths[0], widths[-1])]
     xs, ys = map(torch.tensor, data)
+    module, function = _ACTIVATIONS[activation]
 
     def fused(backend: str) -> Any:
-        return hotloop.fuse(torch_update(layers), backend=backend)
+        return hotloop.fuse(torch_update(layers, module), backend=backend)
 
     runs = {
         name: (partial(fused(where.get("backend", "auto")).run, xs, ys), steps)
         for name, where in setup.backends().items()
     }
     runs |= {
-        "JAX": (_jax_run(layers, data, transposed=True), steps),
-        "JAX, weights as torch has them": (_jax_run(layers, data, transposed=False), steps),
+        "JAX": (_jax_run(layers, function, data, transposed=True), steps),
+        "JAX, weights as torch has them": (
+            _jax_run(layers, function, data, transposed=False),
+            steps,
+        ),
     }
     for name, form in setup.torch_forms().items():
-        update, few = torch_update(layers, form, fused=True), steps // 2
+        update, few = torch_update(layers, module, form, fused=True), steps // 2
         runs[name] = (lambda f=update, n=few: torch.stack(list(map(f, xs[:n], ys))), few)
     return {
         name: Contender(run, count, lambda run=run: [run()[:CHECKED_STEPS]])
@@ -48,14 +55,17 @@ def workload(setup: Setup, widths: tuple[int, ...], batch: int, steps: int) -> W
 
 
 def torch_update(
-    layers: Layers, form: TorchForm = _EAGER, **adam_options: bool
+    layers: Layers,
+    activation: type[nn.Module] = nn.ReLU,
+    form: TorchForm = _EAGER,
+    **adam_options: bool,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """One update, as it is usually written."""
     model = nn.Sequential()
     for weight, bias in layers:
         linear = nn.Linear(*reversed(weight.shape))
         linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
-        model.extend([linear, nn.ReLU()])
+        model.extend([linear, activation()])
     del model[-1]
     optimizer = torch.optim.Adam(model.parameters(), LR, **adam_options)
     loss_of = form.loss(lambda x, y: nn.functional.mse_loss(model(x), y))
@@ -70,7 +80,9 @@ def torch_update(
     return update
 
 
-def _jax_run(layers: Layers, data: list[np.ndarray], transposed: bool) -> Callable[[], jax.Array]:
+def _jax_run(
+    layers: Layers, activation: Callable[..., Any], data: list[np.ndarray], transposed: bool
+) -> Callable[[], jax.Array]:
     """`transposed` stores weights `[in, out]`. Which is faster depends on the size."""
     adam = optax.adam(LR)
     params = jax.tree.map(lambda x: jnp.array(x.T if transposed else x), layers)
@@ -78,7 +90,7 @@ def _jax_run(layers: Layers, data: list[np.ndarray], transposed: bool) -> Callab
 
     def loss_of(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         for index, (weight, bias) in enumerate(params):
-            x = (jax.nn.relu(x) if index else x) @ (weight if transposed else weight.T) + bias
+            x = (activation(x) if index else x) @ (weight if transposed else weight.T) + bias
         return ((x - y) ** 2).mean()
 
     def step(state: Any, batch: Any) -> Any:

@@ -40,10 +40,10 @@ def _sac(obs_dim: int, action_dim: int, width: int, batch: int) -> Recipe:
     return Recipe("_sac.workload", sizes | {"steps": _steps_for(flops)}, flops)
 
 
-def _mlp(*widths: int, batch: int) -> Recipe:
+def _mlp(*widths: int, batch: int, activation: str = "relu") -> Recipe:
     layers = [a * b for a, b in itertools.pairwise(widths)]
     flops = 2 * batch * (3 * sum(layers) - layers[0])
-    sizes = {"widths": widths, "batch": batch, "steps": _steps_for(flops)}
+    sizes = {"widths": widths, "batch": batch, "steps": _steps_for(flops), "activation": activation}
     return Recipe("_mlp.workload", sizes, flops)
 
 
@@ -68,6 +68,9 @@ _MLP_SHAPES += [((60, 250, 250, 10), 200), ((33, 512, 512, 7), 64)]
 OTHER_SHAPES = {
     **{"sac-{0}+{1}-{2}-{2}-b{3}".format(*shape): _sac(*shape) for shape in _SAC_SHAPES},
     **{f"mlp-{'-'.join(map(str, w))}-b{n}": _mlp(*w, batch=n) for w, n in _MLP_SHAPES},
+    # No zeros to skip.
+    "mlp-32-64-64-1-b64-tanh": _mlp(32, 64, 64, 1, batch=64, activation="tanh"),
+    "mlp-60-250-250-10-b200-tanh": _mlp(60, 250, 250, 10, batch=200, activation="tanh"),
 }
 
 WORKLOADS = STATED | OTHER_SHAPES
