@@ -39,6 +39,16 @@ column_unit(::DotProduct)::Int = 1
 "The most terms of the sum that are packed at once."
 const PANEL_DEPTH = 320
 
+"The terms of the sum that are taken at once. No result depends on it."
+function panel_depth(f::Factors, lanes::Int)::Int
+    most = PANEL_DEPTH
+    # Each term of such a `b` takes a cache line, and each of a large, thin `a` a stream from memory.
+    if f.b.rows != 1 && f.k > PANEL_DEPTH ÷ 2
+        most = f.n <= 24 && f.m * f.k > 100_000 ? 64 : 128
+    end
+    return f.k <= most ? f.k : round_up(cld(f.k, cld(f.k, most)), lanes)
+end
+
 "Strips of `a` are taken together up to this size, and stay in the first-level cache meanwhile."
 const RESIDENT_BYTES = 20_000
 
@@ -153,7 +163,7 @@ end
 function multiply_tiles(kernel::TiledProduct{T, W}, frame::Frame, region::Region) where {T, W}
     (; slice, top, bottom, from, to) = region
     f = kernel.factors
-    most = f.k <= PANEL_DEPTH ? f.k : round_up(cld(f.k, cld(f.k, PANEL_DEPTH)), W)
+    most = panel_depth(f, W)
     # A `b` that is strided along the sum takes a cache line for each term.
     k, room = 0, f.b.rows == 1 ? RESIDENT_BYTES : RESIDENT_BYTES - 2CACHE_LINE * most
     while k < f.k
