@@ -105,6 +105,16 @@ end
     end
 end
 
+@testset "a hiccup does not move the pacer to the slower way" begin
+    pacer, together, alone = Engine.Pacer(), 100_000, 150_000
+    slower_share(pacer, 1000, together, alone)
+    shares = map(1:200) do _
+        pacer.alone || Engine.note!(pacer, 1, 50together)
+        return slower_share(pacer, 137, together, alone)
+    end
+    @test sum(shares) / length(shares) < 0.03
+end
+
 @testset "a run that changes between one thread and two gives the same state" begin
     rng, adam = Xoshiro(4), Adam(0.01)
     x, start = randn(rng, Float32, 64, 200), Any[randn(rng, Float32, 64, 64) ./ 8 for _ in 1:2]

@@ -14,7 +14,7 @@ const SHORT_NANOSECONDS = 2_000_000
 is_short(nanoseconds::Float64)::Bool = nanoseconds < SHORT_NANOSECONDS
 
 "The share of the time that may be lost to trials."
-const TRIAL_SHARE = 0.02
+const TRIAL_SHARE = 0.005
 
 "Chooses between all lanes and one thread. Its times are nanoseconds within runs."
 Base.@kwdef mutable struct Pacer
@@ -26,7 +26,9 @@ Base.@kwdef mutable struct Pacer
     steps::Int = 0
     "The time for a step when last measured: the chosen way's, and the other's."
     pace::Float64 = Inf
-    rival::Float64 = Inf
+    rival::Float64 = 0
+    "The chosen way's latest measurement. Its `pace` is the better of two, since one may be a hiccup."
+    latest::Float64 = Inf
     "The time since the last trial."
     since::Int = 0
 end
@@ -37,9 +39,10 @@ function time_left(p::Pacer)::Int
     return (p.phase === :trying ? TRIAL_NANOSECONDS : SETTLE_NANOSECONDS) - p.spent
 end
 
-"The closer the two ways are, the less a trial loses, and the sooner it is due."
+"A trial is due once the chosen way has fallen behind, and otherwise the sooner the less it loses."
 function trial_is_due(p::Pacer)::Bool
-    slowness = isfinite(p.rival) ? max(0.0, 1 - p.pace / p.rival) : 0.0
+    p.pace >= p.rival && return p.since >= 2WATCH_NANOSECONDS
+    slowness = 1 - p.pace / p.rival
     # Settling and the trial each take a step at least.
     settling = max(SETTLE_NANOSECONDS, p.pace)
     loss = (settling + max(TRIAL_NANOSECONDS, p.pace)) * slowness + settling / 2
@@ -52,13 +55,14 @@ function note!(p::Pacer, steps::Int, nanoseconds::Int)::Nothing
     time_left(p) <= 0 && p.steps > 0 || return nothing
     pace = p.spent / p.steps
     if p.phase === :watching
-        p.pace, p.since = pace, p.since + p.spent
+        p.pace, p.latest, p.since = min(pace, p.latest), pace, p.since + p.spent
         trial_is_due(p) && ((p.alone, p.phase) = (!p.alone, :settling))
     elseif p.phase === :settling
         p.phase = :trying
     else
         pace < p.pace || (p.alone = !p.alone)
         (p.pace, p.rival), p.phase, p.since = minmax(pace, p.pace), :watching, 0
+        p.latest = p.pace
     end
     p.steps = p.spent = 0
     return nothing
