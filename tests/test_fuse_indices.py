@@ -92,6 +92,31 @@ def test_any_mix_of_reads_and_writes_gives_eagers_result(lines):
         twins(X[i], i)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "h[i] = h[i] + x",
+        "h[i, 1:] = s.table[0, :2] * x[0]",
+        "h[:, i % 3] = x[0]",
+        "h[:, i % 3] = h[:, i % 3] * x[0]",
+        "h[..., i % 3] = h[:, (i + 1) % 3].exp()",
+        "h[i, i % 3] = h.sum()",
+        "h[i : i + 2, 0] = s.table[3, 1:]",
+        "h = torch.zeros(12, 3); h[2:5, i % 3] = s.table[0] * x",
+    ],
+)
+def test_gradients_pass_through_an_assignment(line):
+    def make():
+        last = "seen += torch.autograd.grad(h.sin().sum(), s.table)"
+        s = running("h = s.table * 2", line, last)()
+        s.table.requires_grad_()
+        return s
+
+    twins = Twins(make)
+    twins.run(X[:6], torch.tensor([0, 5, 8, 3, 3, 1]))
+    assert twins.fused.recordings == 1
+
+
 def test_a_row_may_not_be_used_after_its_table_is_written():
     s = SimpleNamespace(table=torch.randn(12, 3))
 

@@ -30,6 +30,11 @@ class Moving(NamedTuple):
     drops_axis: bool
     rest: tuple[Any, ...]
 
+    @property
+    def selection(self) -> Any:
+        """The index that picks the positions, and keeps their axis."""
+        return (*[slice(None)] * self.axis, self.positions)
+
 
 def find(recorder: Recorder, target: torch.Tensor, index: Any) -> Moving | None:
     items = index if type(index) is tuple else (index,)
@@ -87,11 +92,14 @@ def assign(recorder: Recorder, target: torch.Tensor, moving: Moving, value: Any)
         copied = value.to(target, copy=True) if isinstance(value, torch.Tensor) else value
         target[moving.positions] = copied
         return
-    rows, _ = _copy(recorder, target, moving)
+    # Written back by an indexed assignment, which autograd follows.
+    changed = target[moving.selection]
+    rows = changed.squeeze(moving.axis) if moving.drops_axis else changed
     if (further := find(recorder, rows, moving.rest)) is not None:
         assign(recorder, rows, further, value)
     else:
         rows[moving.rest] = value
+    target[moving.selection] = changed
 
 
 def as_value(value: Any) -> Any:
@@ -103,8 +111,7 @@ def _copy(
     recorder: Recorder, target: torch.Tensor, moving: Moving
 ) -> tuple[torch.Tensor, Original]:
     axis, positions = moving.axis, moving.positions
-    index: Any = (*[slice(None)] * axis, positions)
-    rows = target[index].contiguous()
+    rows = target[moving.selection].contiguous()
     original = Original(target.detach(), [*[None] * axis, positions], rows.detach())
     with recorder.aside():
         recorder.memory.tie(original)
