@@ -72,6 +72,22 @@ def test_a_fused_profile_leaves_weights_optimiser_and_generator_as_they_were():
         update(x)
 
 
+def test_a_profile_says_which_check_ended_it_early():
+    table, position = torch.randn(5, 3), torch.zeros((), dtype=torch.long)
+
+    @hotloop.fuse
+    def walk():
+        row = table[position] * 2
+        position.add_(1)
+        return row
+
+    assert walk.profile(steps=5).failure is None
+    profile = walk.profile(steps=9)
+    assert profile.steps == 5
+    assert "out of range" in profile.failure
+    assert profile.failure in str(profile)
+
+
 def test_what_cannot_be_profiled_is_refused_by_name():
     with pytest.raises(hotloop.InputError, match="buffer is empty"):
         new_agent().profile()

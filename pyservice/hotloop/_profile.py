@@ -30,13 +30,16 @@ class Profile:
     """The typical cost of each operation of a step, the costliest first. Print it for a table.
 
     `microseconds` is the mean length of a step, which timing each call adds a little to. `threads`
-    has each thread's share of the operations' time; the rest of the step it waits.
+    has each thread's share of the operations' time; the rest of the step it waits. One pause of
+    the process lengthens the mean, but no typical time. `failure` is the check that ended the
+    steps early, if one did.
     """
 
     operations: tuple[Operation, ...]
     microseconds: float
     threads: tuple[float, ...]
     steps: int
+    failure: str | None = None
 
     def by_kind(self) -> dict[str, float]:
         """Microseconds per step in products, elementwise chains, copies and so on."""
@@ -52,9 +55,11 @@ class Profile:
             calls, time = sum(x.calls for x in rest), sum(x.microseconds for x in rest)
             rows.append(Operation("the rest", f"{len(rest)} more, in .operations", calls, time))
         busy = " + ".join(f"{time:,.1f}" for time in self.threads)
+        mean = f"{self.microseconds:,.1f} µs a step (mean of {self.steps})"
         return "\n".join(
             [
-                f"{self.microseconds:,.1f} µs a step over {self.steps} steps; threads busy {busy}",
+                f"{mean}; threads typically busy {busy} µs",
+                *([f"The next step failed: {self.failure}"] if self.failure else []),
                 ", ".join(f"{kind} {time / total:.0%}" for kind, time in self.by_kind().items()),
                 f"{'µs':>9} {'share':>6} {'calls':>6}  operation",
                 *(
@@ -88,8 +93,9 @@ def profile(call: object, steps: int) -> Profile:
         original, arrays[name] = arrays[name], aligned_zeros(arrays[name].shape, arrays[name].dtype)
         arrays[name][...] = original
     reply = program.bind(arrays).profile(steps)
+    failure = program.checks[reply["failed"] - 1] if reply["failed"] else None
     if reply["steps"] == 0:
-        raise HotloopError(f"No step could be timed: {program.checks[reply['failed'] - 1]}.")
+        raise HotloopError(f"No step could be timed: {failure}.")
 
     times: defaultdict[tuple[str, str], float] = defaultdict(float)
     threads = [0.0] * max(reply["threads"], default=1)
@@ -100,4 +106,4 @@ def profile(call: object, steps: int) -> Profile:
     operations = [Operation(*key, calls, times[key]) for key, calls in Counter(keys).items()]
     operations.sort(key=lambda operation: -operation.microseconds)
     step = reply["seconds"] / reply["steps"] * 1e6
-    return Profile(tuple(operations), step, tuple(threads), reply["steps"])
+    return Profile(tuple(operations), step, tuple(threads), reply["steps"], failure)
