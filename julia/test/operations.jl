@@ -83,6 +83,25 @@ end
     end
 end
 
+@testset "$(pair.inner) and $(pair.outer) in one loop give the bits of two" for pair in Engine.PAIRS
+    forms = (; add = +, subtract = -, multiply = *, less = <, less_equal = <=)
+    inner, rng = forms[pair.inner], Xoshiro(2)
+    function outer(first, c)
+        pair.outer === :select && return ifelse.(first, c, 7.0f0)
+        return forms[pair.outer].((pair.position == 1 ? (first, c) : (c, first))...)
+    end
+    once(a, b, c) = outer(inner.(a, b), c)
+    on_a_number(a, _, c) = outer(inner.(0.5f0, a), c)
+    function read_again(a, b, c)
+        first = inner.(a, b)
+        return outer(first, c) ./ first
+    end
+    args = [rand(rng, Float32[0, 0.5, Inf, NaN, randn(rng, 6)...], 531) for _ in 1:3]
+    for width in Engine.WIDTHS
+        test_like_julia(pairs((; once, on_a_number, read_again)), args...; agree = same_bits, width)
+    end
+end
+
 @testset "integer division never throws" begin
     x, y = [7, -7, 7, typemin(Int)], [2, 2, 0, -1]
     @test compiled((x, y) -> (div.(x, y), rem.(x, y)), x, y) ==

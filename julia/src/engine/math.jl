@@ -1,5 +1,5 @@
 # Float32 functions on whole vectors, within a few units in the last place. Polynomials are Taylor
-# series on a reduced range, but for `erf`'s tail. Float64 uses the scalar functions, lane by lane.
+# series on a reduced range, but for `erf`'s. Float64 uses the scalar functions, lane by lane.
 
 const Singles{W} = Vec{W, Float32}
 
@@ -18,11 +18,15 @@ const Singles{W} = Vec{W, Float32}
 const LN2_HIGH = 45426 / 2^16
 const LN2_LOW = log(2) - LN2_HIGH
 
+"A sum with this number is rounded to a whole one, whose bits then count up from this one's."
+const ROUNDER = 1.5f0 * 2^23
+
 "`k` and `p` with `exp(x) = 2^k (1 + p)`."
 @inline function split_exp(x::V) where {V <: Singles}
-    k = round(x * (1 / log(2)))
+    rounded = muladd(x, V(1 / log(2)), V(ROUNDER))
+    k = rounded - ROUNDER
     r = muladd(k, V(-LN2_LOW), muladd(k, V(-LN2_HIGH), x))
-    return cast(Int32, k),
+    return bits_as(Int32, rounded) - reinterpret(Int32, ROUNDER),
         muladd(r * r, horner(r, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040), r)
 end
 
@@ -34,6 +38,12 @@ end
 @inline function vexp(x::Singles)
     k, p = split_exp(at_most(at_least(x, -104), 89))
     return scaled(p + 1, k)
+end
+
+"`exp(x)` for `x` from -88 to 0. What would be subnormal may be 0."
+@inline function falling_exp(x::Singles)
+    k, p = split_exp(x)
+    return (p + 1) * power_of_two(k)
 end
 
 @inline function vexpm1(x::Singles)
@@ -67,12 +77,20 @@ end
 end
 
 @inline function vsigmoid(x::V) where {V <: Singles}
-    small = vexp(-abs(x))
+    small = falling_exp(at_least(-abs(x), -88))
     return select(x < 0, small, V(1)) / (small + 1)
 end
 
-const ERF_SERIES = ntuple(i -> 2 / sqrt(π) * (-1)^(i - 1) / (factorial(i - 1) * (2i - 1)), 11)
-# A weighted least-squares fit of log(erfc(1 + t)) for t in [0, 3].
+# Weighted least-squares fits of erf(√t) / √t for t in [0, 1], and of log(erfc(1 + t)) for t in [0, 3].
+const ERF_NEAR = (
+    1.1283791,
+    -0.37612626,
+    0.112835824,
+    -0.026853692,
+    0.005188099,
+    -0.0008008189,
+    7.847259e-5,
+)
 const ERF_TAIL = (
     -1.8496056,
     -2.6389644,
@@ -84,8 +102,8 @@ const ERF_TAIL = (
 )
 
 @inline function verf(x::Singles)
-    far = 1 - vexp(horner(at_most(abs(x), 4) - 1, ERF_TAIL...))
-    return select(abs(x) < 1, x * horner(x * x, ERF_SERIES...), copysign(far, x))
+    far = 1 - falling_exp(horner(at_most(abs(x), 4) - 1, ERF_TAIL...))
+    return select(abs(x) < 1, x * horner(x * x, ERF_NEAR...), copysign(far, x))
 end
 
 "`sin(x + quarters * π/2)`. The range is reduced in Float64, which is exact enough below 10^6."

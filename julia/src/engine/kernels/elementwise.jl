@@ -14,6 +14,12 @@ struct OneByOne{F}
     f::F
 end
 
+"A function whose steps each wait for the one before, so that it is given four vectors at a time."
+struct Interleaved{F} <: Function
+    f::F
+end
+@inline (g::Interleaved)(x::Vec) = g.f(x)
+
 struct Cast{T} end
 @inline (::Cast{T})(x::Vec) where {T} = cast(T, x)
 
@@ -39,15 +45,15 @@ const VECTOR_FORMS = Dict{Symbol, Function}(
 )
 
 const FLOAT32_FORMS = Dict{Symbol, Function}(
-    :exp => vexp,
-    :expm1 => vexpm1,
-    :log => vlog,
-    :log1p => vlog1p,
-    :tanh => vtanh,
-    :sigmoid => vsigmoid,
+    :exp => Interleaved(vexp),
+    :expm1 => Interleaved(vexpm1),
+    :log => Interleaved(vlog),
+    :log1p => Interleaved(vlog1p),
+    :tanh => Interleaved(vtanh),
+    :sigmoid => Interleaved(vsigmoid),
     :sin => vsin,
     :cos => vcos,
-    :erf => verf,
+    :erf => Interleaved(verf),
 )
 
 "Operations that `patterns.jl` makes of several others, with their arity."

@@ -16,7 +16,7 @@ struct Operand
     uniform::Bool
 end
 
-# Codes beside the indices of `ROUTINES`.
+# Codes beside the indices of `ROUTINES`, after which come those of `PAIRS`.
 const COUNT_UP = 0
 const MOMENT_STEP = -16
 load_code(type::DataType)::Int = -sizeof(type)
@@ -55,17 +55,26 @@ function Word(operand::Operand)
     return Word(buffer.slot, operand.advance, operand.uniform, offset, buffer.step_bytes)
 end
 
+"One loop that does the work of `count` neighbouring operations."
+struct Joined
+    code::Int
+    operands::Vector{Operand}
+    count::Int
+end
+
 function settle!(kernel::Map)::Nothing
     empty!(kernel.words)
-    index = 1
-    while index <= length(kernel.ops)
-        op, joined = kernel.ops[index], moment_step_operands(kernel.ops, index)
-        code, operands = joined === nothing ?
-            (op.code, Operand[op.result; op.args]) :
-            (MOMENT_STEP, joined)
+    ops, index = kernel.ops, 1
+    while index <= length(ops)
+        alone = Joined(ops[index].code, Operand[ops[index].result; ops[index].args], 1)
+        (; code, operands, count) = something(
+            joined_moments(ops, index),
+            joined_pair(ops, index),
+            alone,
+        )
         push!(kernel.words, Word(code, length(operands) + 1, false, index, 0))
         foreach(operand -> push!(kernel.words, Word(operand)), operands)
-        index += joined === nothing ? 1 : 3
+        index += count
     end
     return nothing
 end
@@ -118,10 +127,17 @@ end
         )
         push!(advance, :($p = ahead($p, $step)))
     end
+    several = :(
+        @rolled while n >= 4W && !uniform1
+            store(out, @inline f(load(Vec{4W, R}, p1)))
+            p1, out, n = ahead(p1, 4W), ahead(out, 4W), n - 4W
+        end
+    )
     return quote
         $(Expr(:meta, :noinline))
         out = locate(R, frame, operand(op, 0), start)
         $(setup...)
+        $(F <: Interleaved ? several : nothing)
         if n >= W
             $(splats...)
             @rolled while n >= W
@@ -201,6 +217,8 @@ let cases = [
     ) where {W}
         code, width = unsafe_load(op).slot, Val(W)
         $(cases...)
+        code > $(length(ROUTINES)) &&
+            return sweep_pair(code - $(length(ROUTINES)), width, op, frame, start, n)
         code == MOMENT_STEP && return moment_step(width, op, frame, start, n)
         code == COUNT_UP &&
             return count_up(width, locate(Int64, frame, operand(op, 0), start), start, n)

@@ -2,10 +2,10 @@
 # are then hidden behind the square root and the division. Results are those of the three apart.
 
 """
-The operands for `moment_step`, if the three operations from `index` on are such a step in Float32
-on whole arrays. They are the three results, the five arrays read, and then the six numbers.
+A `moment_step`, if the three operations from `index` on are such a step in Float32 on whole
+arrays. Its operands are the three results, the five arrays read, and then the six numbers.
 """
-function moment_step_operands(ops::Vector{MicroOp}, index::Int)::Union{Vector{Operand}, Nothing}
+function joined_moments(ops::Vector{MicroOp}, index::Int)::Union{Joined, Nothing}
     index + 2 <= length(ops) || return nothing
     mean, square, step = ops[index:(index + 2)]
     codes = Int[ROUTINE_CODES[(op, Float32, Float32)] for op in (:blend, :blend_square, :descend)]
@@ -17,7 +17,7 @@ function moment_step_operands(ops::Vector{MicroOp}, index::Int)::Union{Vector{Op
         all(x -> x.uniform, numbers) &&
         !any(x -> x.uniform, Operand[results; arrays]) &&
         !(mean.result in arrays[3:5] || square.result == arrays[5])
-    return fits ? Operand[results; arrays; numbers] : nothing
+    return fits ? Joined(MOMENT_STEP, Operand[results; arrays; numbers], 3) : nothing
 end
 
 @noinline function moment_step(::Val{W}, op::Ptr{Word}, frame::Frame, start::Int, n::Int) where {W}
