@@ -36,6 +36,18 @@ def test_other_numbers_share_a_program_and_take_effect():
     assert scaled_draw(3, 3, size=4).key() != graph.key()
 
 
+def test_a_decompositions_own_numbers_are_shared_and_a_users_are_not():
+    def program(first, second):
+        graph = Graph()
+        x = graph.input("x", "hyper", (3,), torch.float32)
+        assert call(graph, aten.gelu.default, x) is call(graph, aten.gelu.default, x)
+        graph.output("first", call(graph, aten.leaky_relu.default, x, first))
+        graph.output("second", call(graph, aten.leaky_relu.default, x, second))
+        return graph.key()
+
+    assert program(0.5, 0.5) == program(0.1, 0.2)
+
+
 def test_a_weak_value_promotes_as_a_number():
     graph = Graph()
     half = weak(graph.number(0.5, torch.float64))

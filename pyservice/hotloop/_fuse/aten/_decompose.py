@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..graph import Graph, Unsupported, Value
 from ._refusals import REFUSED, refusal
@@ -104,10 +105,13 @@ def decompose(
     if function is None or name in REFUSED or _open.get().count(op) > 2:
         raise Unsupported(refusal(name))
     mode, token = _Lowering(graph, lower, name), _open.set((*_open.get(), op))
+    # With no number among its arguments, those that a decomposition uses are its own. GELU and its
+    # gradient then share an erf.
+    has_numbers = any(isinstance(x, int | float) for x in tree_leaves((args, kwargs)))
     try:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             symbols, options = tree_map_only(Value, _symbol, (args, kwargs))
-            with mode:
+            with mode, contextlib.nullcontext() if has_numbers else graph.fixed_numbers():
                 result = function(*symbols, **options)
             if result is NotImplemented:
                 raise Unsupported(refusal(name))

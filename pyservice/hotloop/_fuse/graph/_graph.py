@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +36,8 @@ class Graph:
         self._checks: dict[Value, str] = {}
         self._numbers: list[Array] = []
         self._settings: dict[tuple[str, float], Value] = {}
+        self._fixed: dict[tuple[torch.dtype, bytes], Value] = {}
+        self._is_fixing = False
         self._bounds: dict[Value, int] = {}
         self._encoded: Encoded | None = None
 
@@ -113,7 +116,21 @@ class Graph:
 
     def number(self, number: float, dtype: torch.dtype) -> Value:
         """A number that is bound at run time, so that another in its place compiles nothing."""
-        return self._lifted(_array(number, dtype), dtype)
+        array = _array(number, dtype)
+        if not self._is_fixing:
+            return self._lifted(array, dtype)
+        if (key := (dtype, array.tobytes())) not in self._fixed:
+            self._fixed[key] = self._lifted(array, dtype)
+        return self._fixed[key]
+
+    @contextlib.contextmanager
+    def fixed_numbers(self) -> Iterator[None]:
+        """The numbers made here can't change, so equal ones are one value, and share their work."""
+        before, self._is_fixing = self._is_fixing, True
+        try:
+            yield
+        finally:
+            self._is_fixing = before
 
     def constant(self, array: torch.Tensor | Array) -> Value:
         """A copy of an array. Like a number, it is bound at run time."""
