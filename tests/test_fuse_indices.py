@@ -117,6 +117,16 @@ def test_gradients_pass_through_an_assignment(line):
     assert twins.fused.recordings == 1
 
 
+@pytest.mark.parametrize("line", ["s.table[i : i + 2] = x", "seen.append(s.table[i : i + 2] * x)"])
+def test_a_slice_may_count_from_the_end_while_it_keeps_its_length(line):
+    twins = Twins(running(line))
+    twins.run(X[:4], torch.tensor([-3, 10, -12, 0]))
+    for start in (-13, -2, -1):
+        with pytest.raises(hotloop.InputError, match="no longer has 2 of the 12 rows"):
+            twins.fused(X[0], torch.tensor(start))
+    assert_same(twins.ours.table, twins.eager.table)
+
+
 def test_a_row_may_not_be_used_after_its_table_is_written():
     s = SimpleNamespace(table=torch.randn(12, 3))
 

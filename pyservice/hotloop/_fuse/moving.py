@@ -153,12 +153,13 @@ def _span(recorder: Recorder, item: slice, target: torch.Tensor, axis: int) -> t
     else:
         start, stop = _as_tensor(start), _as_tensor(stop)
         first, last = recorder.peek(start), recorder.peek(stop)
-        if not 0 <= first < last <= size:
+        if not (0 <= first < last <= size or -size <= first < last < 0):
             return None
         length = last - first
+        inside = ((start >= 0) & (stop <= size)) | ((start >= -size) & (stop < 0))
         torch._assert_async(
-            (start >= 0) & (stop <= size) & (stop - start == length),
-            f"A slice no longer has {length} rows between 0 and {size}. For a shorter one, pass "
+            inside & (stop - start == length),
+            f"A slice no longer has {length} of the {size} rows. For a shorter one, pass "
             "its ends as Python ints",
         )
     return torch.arange(length, device=target.device) + _as_tensor(start).to(target.device)
