@@ -71,20 +71,6 @@ def silu(x: Value) -> Value:
     return x * sigmoid(x)
 
 
-@lowers("softplus")
-def softplus(x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
-    steep = scaled(x, beta)
-    smooth = log1p(exp(steep))
-    smooth = smooth if is_exactly(beta, 1) else smooth / like(x, beta)
-    return where(steep > like(x, threshold), x, smooth)
-
-
-@lowers("softplus_backward")
-def softplus_backward(grad: Value, x: Value, beta: Number, threshold: Number) -> Value:
-    steep = scaled(x, beta)
-    return where(steep > like(x, threshold), grad, grad * exp(steep) / (exp(steep) + 1))
-
-
 @lowers("log_sigmoid_forward")
 def log_sigmoid(x: Value) -> tuple[Value, Value]:
     buffer = exp(-absolute(x))
