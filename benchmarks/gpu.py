@@ -44,7 +44,7 @@ def main() -> int:
     # The benchmark runs even if a test fails: time on a GPU is short, and it checks its answers.
     timing = ["--check"] if args.export else ["--rounds", str(args.rounds)]
     commands = [
-        ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/test_xla_device.py"],
+        ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/xla/test_device.py"],
         ["benchmarks", "--device", device, "--no-native", *timing],
     ]
     statuses = [

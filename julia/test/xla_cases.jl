@@ -1,6 +1,6 @@
 # julia --project=julia julia/test/xla_cases.jl FILE COUNT
 #
-# Writes programs and what the native engine makes of them, for tests/test_xla_graphs.py.
+# Writes programs and what the native engine makes of them, for tests/xla/test_graphs.py.
 module XLACases
 
     # This code runs once, so compiling it would only cost time.

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotloop import _backend
-from hotloop._fuse.aten import lower, read_strided, write_strided
 from hotloop._fuse.graph import Graph, Sparse
+from hotloop._fuse.lowering import lower, read_strided, write_strided
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import torch
 
-from hotloop._fuse.aten import read_strided, write_strided
 from hotloop._fuse.graph import DTYPES, Graph, Sparse, Value
+from hotloop._fuse.lowering import read_strided, write_strided
 from hotloop._fuse.source import Place, RefusalError, here
 
 Kind = Literal["made", "argument", "constant", "outside"]

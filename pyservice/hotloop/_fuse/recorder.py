@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from hotloop._fuse.aten import lower, weak
 from hotloop._fuse.graph import Graph, Sparse, Unsupported
+from hotloop._fuse.lowering import lower, weak
 from hotloop._fuse.memory import Block, Memory, require_supported
 from hotloop._fuse.numbers import Formula, Symbol
 from hotloop._fuse.reach import Reach

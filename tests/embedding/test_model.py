@@ -20,7 +20,7 @@ from support.backends import on_both
 VOCAB, DIM = 40, 8
 OPTIMISERS = ["sgd", "adagrad", "adam"]
 # Saved by release 0.1: Embedding(4, 2, "adam", lr=0.5), tables TABLE and -TABLE, FIRST_STEP.
-VERSION_1 = Path(__file__).parent / "data" / "embedding-v1.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "data" / "embedding-v1.safetensors"
 TABLE = np.arange(8).reshape(4, 2) / 8
 FIRST_STEP = ([[0, 1, 1]], [[2, 3, 0]], [[1, 0, 1]])
 

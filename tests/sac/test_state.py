@@ -29,7 +29,7 @@ from support.sac_data import (
     whole_state,
 )
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.mark.parametrize("options", [{}, BUSY], ids=["defaults", "busy"])

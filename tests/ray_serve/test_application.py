@@ -27,7 +27,7 @@ from support.remote import TOKEN, free_port
 
 pytestmark = pytest.mark.host_independent
 
-DRIVER = Path(__file__).parent / "support" / "ray_driver.py"
+DRIVER = Path(__file__).parents[1] / "support" / "ray_driver.py"
 # By `printf NAME | sha256sum`: the 16th hex digit is even for the first, and odd for the second.
 ON_OWNER_0, ON_OWNER_1 = "a", "d"
 PAIRS = [[0, 1, 2]], [[3, 4, 0]], [[1, 0, 1]]

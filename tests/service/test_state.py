@@ -21,7 +21,7 @@ from support.server import SERVE, error_of, serving
 
 pytestmark = pytest.mark.host_independent
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 AGENT = {"kind": "sac", "obs_dim": sac_data.OBS, "action_dim": sac_data.ACT, "hidden": [16, 9]}
 AGENT |= {"batch_size": sac_data.BATCH, "buffer_size": sac_data.CAPACITY}
 PATH = "/v1/models/a"

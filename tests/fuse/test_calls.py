@@ -487,7 +487,7 @@ def test_a_failed_check_keeps_the_steps_before_it(backend):
 
     twins = Twins(make, backend=backend)
     ids = torch.tensor([[0, 1], [2, 3], [4, 4], [1, 5], [0, 0]])
-    with pytest.raises(ValueError, match=r"step 3.*test_fuse.py:\d+"):
+    with pytest.raises(ValueError, match=r"step 3.*test_calls.py:\d+"):
         twins.fused.run(ids)
     for row in ids[:3]:
         twins.eager.step(row)

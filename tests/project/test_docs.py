@@ -15,7 +15,7 @@ from support.processes import python
 from support.remote import TOKEN, free_port, serving
 from support.sac_data import transitions
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 CORPUS = "the king and the man drink water\nthe queen and the woman drink tea\n" * 50
 SHORTER = {

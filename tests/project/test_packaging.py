@@ -11,7 +11,7 @@ from support.processes import run, scratch_cache
 
 pytestmark = [pytest.mark.host_independent, pytest.mark.slow]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
 
 

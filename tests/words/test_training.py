@@ -288,7 +288,7 @@ def test_a_signal_leaves_a_checkpoint_that_the_command_resumes(corpus, number, r
 
 
 @once
-@pytest.mark.slow  # shares the compilation that test_hosts.py pays for
+@pytest.mark.slow  # shares the compilation that host/test_choice.py pays for
 def test_a_juliacall_that_the_user_started_trains_on_their_thread(corpus):
     output = corpus.with_name("vectors.txt")
     python(

@@ -120,7 +120,7 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, content, message):
 
 
 def test_checkpoints_of_version_1_open_and_other_kinds_do_not(tmp_path):
-    vectors = WordVectors.load(Path(__file__).parent / "data" / "words-v1.safetensors")
+    vectors = WordVectors.load(Path(__file__).parents[1] / "data" / "words-v1.safetensors")
     assert (vectors.words, vectors.counts.tolist()) == (["a", "é", "c"], [3, 2, 1])
     assert vectors.vectors.shape == (3, 2)
     Embedding(3, 2).save(tmp_path / "other")

@@ -9,7 +9,7 @@ import pytest
 from support.processes import run
 from support.pythoncall import juliacall_variables
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.host_independent
 

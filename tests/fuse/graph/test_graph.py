@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from hotloop._fuse.aten import lower, read_strided, weak, write_strided
 from hotloop._fuse.graph import Graph, Unsupported
+from hotloop._fuse.lowering import lower, read_strided, weak, write_strided
 from support.fuse_ops import aten, call, evaluate, run
 
 pytestmark = pytest.mark.host_independent

@@ -23,7 +23,7 @@ from support.remote import TOKEN, free_port, serving
 
 pytestmark = pytest.mark.host_independent
 
-CLIENTS = Path(__file__).parents[1] / "clients"
+CLIENTS = Path(__file__).parents[2] / "clients"
 AGENT = {"obs_dim": 3, "action_dim": 1, "hidden": (16, 16), "batch_size": 8, "buffer_size": 64}
 PAIRS = [0, 1, 1], [3, 4, 0], [1, 0, 1]
 STEP = [[x] for x in PAIRS]
