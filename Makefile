@@ -38,7 +38,6 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/fatou format --check $(JULIA_FILES)
 	$(BIN)/fatou lint $(JULIA_FILES)
 	$(BIN)/hadolint docker/Dockerfile
 	$(BIN)/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
@@ -47,7 +46,6 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	$(BIN)/fatou format --safe $(JULIA_FILES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

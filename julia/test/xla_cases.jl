@@ -31,7 +31,7 @@ module XLACases
         end
         return Dict(
             "name" => name,
-            "text" => IR.atomic_stablehlo(loop.program),
+            "text" => Bridge.xla_step(loop.program, false, true),
             "ports" => ports,
             "checks" => String[check.message for check in loop.program.checks],
             "steps" => steps,

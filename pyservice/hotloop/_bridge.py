@@ -137,9 +137,9 @@ class Program:
                 call[name] = array
         return call
 
-    def stablehlo(self, *, atomic: bool = False) -> str:
-        """One step as a StableHLO module. `julia/src/ir/atomic.jl` describes the `atomic` form."""
-        fields = {"handle": self.handle, "atomic": atomic}
+    def stablehlo(self, *, tf32: bool, cpu: bool) -> str:
+        """The step as the StableHLO function `@step`, which `julia/src/ir/atomic.jl` describes."""
+        fields = {"handle": self.handle, "tf32": tf32, "cpu": cpu}
         return str(_library().request("stablehlo", fields)["text"])
 
 

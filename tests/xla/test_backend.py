@@ -279,3 +279,13 @@ def test_a_wide_layers_gradient_is_torchs(width):
         return torch.autograd.grad(layer(x).square().sum(), layer.weight)[0]
 
     torch.testing.assert_close(gradient(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "cpu", "copied"),
+    [(32, True, True), (32, False, False), (33, True, False), (30, True, False)],
+)
+def test_only_the_cpu_copies_a_wide_transposed_factor(width, cpu, copied):
+    recipe = new_agent(hidden=(width, width), n_critics=1)._learner.recipe(CAPACITY)
+    program = _bridge.compile_program("sac_update", None, **recipe)
+    assert ("dims = [1, 2, 0]" in compiled.source_of(program, cpu=cpu).forms["loop"]) == copied

@@ -26,7 +26,7 @@ class Printed:
             for port in case["ports"]
         }
 
-    def stablehlo(self, *, atomic):
+    def stablehlo(self, *, tf32, cpu):
         return self._text
 
 

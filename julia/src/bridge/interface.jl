@@ -56,6 +56,13 @@ function hold(program::Program, plan::Union{Engine.Plan, HotLoop.DevicePlan})::O
     )
 end
 
+"The atomic step as the private function `@step`, for XLA on a CPU or on any device."
+function xla_step(program::Program, tf32::Bool, cpu::Bool)::String
+    precision = tf32 ? :tf32 : :full
+    options = IR.PrintOptions(; entry = "step", precision, for_xla = true, copy_transposes = cpu)
+    return IR.atomic_stablehlo(program, options)
+end
+
 function answer(request::Options)::Options
     for handle in get(request, "forget", Int[])
         @lock LOADED_LOCK delete!(LOADED, handle)
@@ -71,8 +78,7 @@ function answer(request::Options)::Options
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        printed = get(request, "atomic", false) ? IR.atomic_stablehlo : IR.stablehlo
-        return Options("text" => printed(loaded.program))
+        return Options("text" => xla_step(loaded.program, request["tf32"], request["cpu"]))
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return profile(

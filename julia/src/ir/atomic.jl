@@ -28,16 +28,15 @@ end
 
 "Whether `node` takes a product that is not `needed` anyway. Less is not worth a branch."
 function takes_a_product(node::Node, needed::Set{Node})::Bool
-    return !(node in needed) && any(x -> x.op === :matmul && !(x in needed), reachable([node]))
+    return !(node in needed) && any(x -> is_costly(x) && !(x in needed), reachable([node]))
 end
 
 """
-One step as a StableHLO module, with its products in full precision. `@main` takes the input ports,
-in order, and then whether this step is a run's last. It returns the new states and the outputs, in
-the order of their ports, and then the number of the first check that failed, or 0. If one failed,
-the states are as they were.
+One step as a StableHLO module. Its first function takes the input ports, in order, and then whether
+this step is a run's last. It returns the new states and the outputs, in the order of their ports,
+and then the number of the first check that failed, or 0. If one failed, the states are as they were.
 """
-function atomic_stablehlo(program::Program)::String
+function atomic_stablehlo(program::Program, options::PrintOptions)::String
     graph = isempty(roots(program)) ? Graph() : roots(program)[1].graph
     is_last, verdict = input(graph, Bool, Int[]), constant(graph, Int32, 0)
     for number in length(program.checks):-1:1
@@ -59,5 +58,5 @@ function atomic_stablehlo(program::Program)::String
     )
     shapes = Shape[port.dims for port in inputs]
     append!(push!(shapes, Int[]), Shape[port.dims for port in written])
-    return print_function(Printer(true), "@main", body, push!(shapes, Int[]))
+    return stablehlo(body, push!(shapes, Int[]), options)
 end

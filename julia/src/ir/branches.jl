@@ -1,5 +1,8 @@
 # Printing `when` as `stablehlo.if`, so that a back end skips the work that only its true side needs.
 
+"Whether skipping `node` is worth a branch: a matrix product, or a gradient that is not yet derived."
+is_costly(node::Node)::Bool = node.op === :matmul || node.op === :gradient
+
 "For each node that only the true sides of one flag's `when`s need, that flag."
 function governing_flags(nodes::Vector{Node}, results::Vector{Node})::Dict{Node, Node}
     flags, always = Dict{Node, Node}(), Set{Node}(results)
@@ -41,7 +44,7 @@ end
 "Print `whens`, which share a flag and don't depend on each other, and the `work` that they govern."
 function print_branch(p::Printer, whens::Vector{Node}, work::Vector{Node})::Nothing
     # A branch is a barrier to fusion, which costs more than elementwise work does.
-    any(node -> node.op === :matmul, work) || return print_nodes(p, Node[work; whens])
+    any(is_costly, work) || return print_nodes(p, Node[work; whens])
     flag, name = ranked(p, whens[1].args[1], 0), fresh(p, Bool, Int[]).name
     println(p.io, "  $name:$(length(whens)) = \"stablehlo.if\"($(flag.name)) ({")
     print_nodes(p, work)

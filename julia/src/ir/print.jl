@@ -15,26 +15,48 @@ struct Tensor
     dims::Shape
 end
 
+"""
+How a graph is printed. The defaults give the plain form, which Enzyme takes and `parse_stablehlo`
+reads back.
+"""
+Base.@kwdef struct PrintOptions
+    "The name of the module's first function. Any but `main` is private, for a caller to be added."
+    entry::String = "main"
+    "The precision of matrix products: `:full`, `:tf32`, or `:default`, which is TF32 on a GPU."
+    precision::Symbol = :default
+    """
+    Whether the first function is for XLA to run. Then a costly `when` becomes a branch, and gathers
+    and scatters take the forms that let XLA update a table in place.
+    """
+    for_xla::Bool = false
+    "Whether to copy a product's transposed left factor, which gets it XLA's faster CPU kernel."
+    copy_transposes::Bool = false
+end
+
+const PRECISION_ATTRIBUTES = Dict(
+    :default => "",
+    :tf32 => ", precision = [HIGH, HIGH]",
+    :full => ", precision = [HIGHEST, HIGHEST]",
+)
+
+"The state of printing one function."
 struct Printer
     io::IOBuffer
+    options::PrintOptions
     "Objectives met so far in the module, each to be printed as a function."
     objectives::Vector{Objective}
     values::Dict{Node, Tensor}
     count::Base.RefValue{Int}
-    "Whether the text is for XLA to run. Enzyme's has only what `parse_stablehlo` reads back."
-    runs::Bool
-    "If so, the tables that are scattered into."
+    "With `for_xla`, the tables that are scattered into."
     scattered::Set{Node}
+    "With `copy_transposes`, the transposes to copy."
+    copied::Set{Node}
 end
 
-Printer(runs::Bool) = Printer(
-    IOBuffer(),
-    Objective[],
-    Dict{Node, Tensor}(),
-    Ref(0),
-    runs,
-    Set{Node}(),
-)
+function Printer(options::PrintOptions, objectives::Vector{Objective}, count::Base.RefValue{Int})
+    values = Dict{Node, Tensor}()
+    return Printer(IOBuffer(), options, objectives, values, count, Set{Node}(), Set{Node}())
+end
 
 tensor_type(type::DataType, dims::Shape)::String = string(
     "tensor<",
@@ -141,8 +163,7 @@ function print_matmul(p::Printer, node::Node)::Tensor
     axes = rank == 2 ?
         "contracting_dims = [1] x [0]" :
         "batching_dims = [0] x [0], contracting_dims = [2] x [1]"
-    # Left to itself, a GPU rounds the operands to TF32.
-    p.runs && (axes *= ", precision = [HIGHEST, HIGHEST]")
+    axes *= PRECISION_ATTRIBUTES[p.options.precision]
     return emit(
         p,
         "stablehlo.dot_general $(names_of(args)), $axes",
@@ -150,6 +171,26 @@ function print_matmul(p::Printer, node::Node)::Tensor
         node.type,
         at_rank(node.dims, rank),
     )
+end
+
+"With fewer rows than this, copying a transposed factor costs more than the faster kernel saves."
+const FEWEST_ROWS_COPIED = 32
+
+"The transposed matrices among `nodes` that are a product's left factor in row-major order."
+function transposes_to_copy(nodes::Vector{Node})::Vector{Node}
+    factors = Node[node.args[2] for node in nodes if node.op === :matmul && size(node, 3) == 1]
+    return filter!(factors) do x
+        is_transpose = x.op === :permute && x.attrs == [2, 1]
+        return is_transpose && is_float(x) && iseven(size(x, 2)) && size(x, 2) >= FEWEST_ROWS_COPIED
+    end
+end
+
+"Transpose a matrix by way of three axes. XLA would fold a plain transpose into the product."
+function print_copied_transpose(p::Printer, node::Node)::Tensor
+    depth, half = size(node, 1), size(node, 2) ÷ 2
+    x = reshaped(p, p.values[node.args[1]], [half, 2, depth])
+    x = emit(p, "stablehlo.transpose $(x.name), dims = [1, 2, 0]", [x], x.type, [depth, half, 2])
+    return reshaped(p, x, node.dims)
 end
 
 function print_reduction(p::Printer, node::Node)::Tensor
@@ -186,7 +227,9 @@ function print_indexed(p::Printer, node::Node)::Tensor
         "\"stablehlo.gather\"($(names_of(args))) <{dimension_numbers = " *
             "#stablehlo.gather<$GATHER_AXES>, slice_sizes = array<i64: 1, $(size(node, 1))>}>"
     else
-        p.runs && is_zeros(node.args[1]) && (args[1] = own_zeros(p, node.args[1], args[2]))
+        if p.options.for_xla && is_zeros(node.args[1])
+            args[1] = own_zeros(p, node.args[1], args[2])
+        end
         push!(args, ranked(p, node.args[3], 2))
         type = tensor_type(node.type, Int[])
         combine = node.op === :scatter ?
@@ -241,6 +284,7 @@ function print_node(p::Printer, node::Node)::Tensor
     op === :gradient && return print_gradient(p, node)
     op === :result &&
         return Tensor("$(p.values[node.args[1]].name)#$(node.attrs[1] - 1)", type, dims)
+    node in p.copied && return print_copied_transpose(p, node)
     if op === :array
         elements = join((literal(x) for x in node.value), ", ")
         return emit(p, "stablehlo.constant dense<[$elements]>", type, [length(node)])
@@ -281,9 +325,10 @@ end
 
 function print_function(p::Printer, head::String, body::Body, shapes::Vector{Shape})::String
     parameters = Tensor[fresh(p, x.type, dims) for (x, dims) in zip(body.parameters, shapes)]
-    merge!(empty!(p.values), Dict{Node, Tensor}(zip(body.parameters, parameters)))
+    merge!(p.values, Dict{Node, Tensor}(zip(body.parameters, parameters)))
     values = rewrite(portable, body.results)
-    p.runs ? print_with_branches(p, values) : print_nodes(p, reachable(values))
+    p.options.copy_transposes && union!(p.copied, transposes_to_copy(reachable(values)))
+    p.options.for_xla ? print_with_branches(p, values) : print_nodes(p, reachable(values))
     result_shapes = shapes[(length(parameters) + 1):end]
     results = Tensor[reshaped(p, p.values[x], dims) for (x, dims) in zip(values, result_shapes)]
     signature = join(String["$(x.name): $(tensor_type(x))" for x in parameters], ", ")
@@ -293,16 +338,24 @@ end
 
 own_shapes(body::Body)::Vector{Shape} = Shape[x.dims for x in Node[body.parameters; body.results]]
 
-"A module whose `@main` is `body`. `shapes` gives the rank of each parameter, then of each result."
-function stablehlo(body::Body, shapes::Vector{Shape} = own_shapes(body))::String
-    p = Printer(false)
-    functions = [print_function(p, "@main", body, shapes)]
-    while length(functions) <= length(p.objectives)
-        inner = p.objectives[length(functions)].body
-        push!(
-            functions,
-            print_function(p, "private @objective$(length(functions))", inner, own_shapes(inner)),
-        )
+"""
+A module whose first function is `body`, followed by the objectives of its gradients. `shapes` gives
+the rank of each parameter, then of each result.
+"""
+function stablehlo(
+    body::Body,
+    shapes::Vector{Shape} = own_shapes(body),
+    options::PrintOptions = PrintOptions(),
+)::String
+    objectives, count = Objective[], Ref(0)
+    head = options.entry == "main" ? "@main" : "private @$(options.entry)"
+    functions = [print_function(Printer(options, objectives, count), head, body, shapes)]
+    # Enzyme differentiates the objectives, so they get none of the forms that are meant for XLA.
+    plain = PrintOptions(; options.precision)
+    while length(functions) <= length(objectives)
+        inner, p = objectives[length(functions)].body, Printer(plain, objectives, count)
+        head = "private @objective$(length(functions))"
+        push!(functions, print_function(p, head, inner, own_shapes(inner)))
     end
     return join(functions)
 end
@@ -311,7 +364,7 @@ end
 One step as a StableHLO module. `@main` takes the input ports, in order. It returns the new states
 and the outputs, in the order of their ports, and then each check's flag.
 """
-function stablehlo(program::Program)::String
+function stablehlo(program::Program, options::PrintOptions = PrintOptions())::String
     inputs = filter(!is_output, program.ports)
     written = filter(port -> is_output(port) || port.role === :state, program.ports)
     results = Node[
@@ -320,5 +373,5 @@ function stablehlo(program::Program)::String
     ]
     shapes = Shape[port.dims for port in Port[inputs; written]]
     append!(shapes, Shape[Int[] for _ in program.checks])
-    return stablehlo(Body(Node[port.node for port in inputs], results), shapes)
+    return stablehlo(Body(Node[port.node for port in inputs], results), shapes, options)
 end

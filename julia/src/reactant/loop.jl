@@ -97,11 +97,9 @@ function loop_body(program::Program, held::Vector{String}, capacity::Int)
 end
 
 "The step as a private function. Unless a product names its precision, a GPU rounds it to TF32."
-step_function(program::Program)::String = replace(
-    IR.stablehlo(program),
-    "func.func @main(" => "func.func private @step(",
-    r"(contracting_dims = \[\d\] x \[\d\]) :" => s"\1, precision = [HIGHEST, HIGHEST] :",
-)
+function step_function(program::Program)::String
+    return IR.stablehlo(program, IR.PrintOptions(entry = "step", precision = :full))
+end
 
 """
 A module whose `@main` takes a count of steps, up to `capacity`, and then the input ports. It returns

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hotloop import _bridge
 from hotloop._bridge import Port
-from hotloop._xla import dialects, modules
+from hotloop._xla import modules
 from hotloop._xla.device import Device, Executable, Type
 
 # As long as the native engine keeps control: Ctrl-C is seen between two executions.
@@ -25,11 +25,7 @@ class Source(NamedTuple):
 
 
 def source_of(program: _bridge.Program, *, tf32: bool = False, cpu: bool = False) -> Source:
-    ports, step = program.ports, program.stablehlo(atomic=True)
-    if tf32:
-        step = dialects.in_tf32(step)
-    if cpu:
-        step = dialects.for_cpu(step)
+    ports, step = program.ports, program.stablehlo(tf32=tf32, cpu=cpu)
     capacity = modules.capacity_for(ports)
     forms = {"loop": modules.loop(ports, step, capacity)}
     if not any(map(modules.is_per_step, ports.values())):

@@ -82,7 +82,7 @@ class _Wrapper:
         numbers = {name: k for k, name in enumerate(ports)}
         self.inputs = [numbers[name] for name in inputs_of(ports)]
         self.results = [numbers[name] for name in results_of(ports)]
-        self.step = step.replace("func.func @main(", "func.func private @step(", 1)
+        self.step = step
 
     def call(self, arguments: Sequence[str]) -> str:
         """Takes `%last` too. Gives `%new#…`, in the order of `results`, and then the verdict."""
