@@ -17,6 +17,7 @@ import numpy as np
 
 from hotloop._arrays import Array
 from hotloop._errors import CheckpointError, HotloopError, InputError, InputTypeError
+from hotloop._safetensors import bytes_of, serialise, type_name
 
 FORMAT = "hotloop"
 VERSION = 1
@@ -27,7 +28,10 @@ StrPath = str | os.PathLike[str]
 def write(
     path: StrPath, kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
-    """Replace `path` in one step: a crash leaves the old file or the new. `options` is JSON."""
+    """Write a checkpoint atomically: a crash leaves the old file or the new one.
+
+    `kind` names the class that can load it, and `options` must be serialisable as JSON.
+    """
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
         "format": FORMAT,
@@ -36,16 +40,16 @@ def write(
         "options": json.dumps(options, sort_keys=True),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
-    replace_file(path, _serialise(metadata, arrays))
+    replace_file(path, serialise(arrays, metadata))
 
 
 def replace_file(path: StrPath, parts: Iterable[bytes | memoryview]) -> None:
-    """Write any file in the same way."""
+    """Replace `path` atomically by the concatenation of `parts`."""
     write_atomically(path, lambda file: file.writelines(parts))
 
 
 def write_atomically(path: StrPath, fill: Callable[[BinaryIO], object]) -> None:
-    """Replace `path` in one step by what `fill` writes."""
+    """Replace `path` atomically by what `fill` writes to the open file that it is given."""
     try:
         _replace(_target(path), fill)
     except OSError as error:
@@ -67,7 +71,7 @@ def require_writable(path: StrPath) -> None:
 
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The options and arrays that `write` stored. The arrays are writable copies."""
+    """Return the options and arrays that `write` stored. The arrays are writable copies."""
     # Here, so that an exported program runs where only NumPy and jaxlib are installed.
     from safetensors import SafetensorError, safe_open
 
@@ -99,6 +103,7 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def as_path(path: object) -> Path:
+    """Check that a caller's argument can name a file, and return it as a `Path`."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise InputTypeError(f"path is {type(path).__name__}, but it must be a str or a Path.")
     text = os.fsdecode(path)
@@ -132,53 +137,33 @@ def _require_readable(path: StrPath, metadata: Mapping[str, str], kind: str) -> 
         )
 
 
-def _type_name(array: Array) -> str:
-    kind = array.dtype.kind
-    return "BOOL" if kind == "b" else f"{kind.upper()}{8 * array.itemsize}"
-
-
-def _bytes_of(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
 def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, Array]) -> str:
     crc = zlib.crc32("\n".join(metadata[key] for key in ("version", "kind", "options")).encode())
     for name, array in sorted(arrays.items()):
-        crc = zlib.crc32(f"\n{name} {_type_name(array)} {list(array.shape)}\n".encode(), crc)
-        crc = zlib.crc32(_bytes_of(array), crc)
+        crc = zlib.crc32(f"\n{name} {type_name(array.dtype)} {list(array.shape)}\n".encode(), crc)
+        crc = zlib.crc32(bytes_of(array), crc)
     return f"{crc:08x}"
 
 
-def _serialise(
-    metadata: Mapping[str, str], arrays: Mapping[str, Array]
-) -> list[bytes | memoryview]:
-    # Some releases of safetensors copy every array to write it, and a replay buffer may not fit.
-    header: dict[str, object] = {"__metadata__": metadata}
-    widest_first = sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0]))
-    start = 0
-    for name, array in widest_first:
-        span = [start, start + array.nbytes]
-        header[name] = {"dtype": _type_name(array), "shape": array.shape, "data_offsets": span}
-        start += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little"), text, *(_bytes_of(a) for _, a in widest_first)]
-
-
 def _replace(target: Path, fill: Callable[[BinaryIO], object]) -> None:
-    draft = target.with_name(f".hotloop-{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".hotloop-{secrets.token_hex(8)}.partial")
     try:
-        with draft.open("xb") as file:
+        with partial.open("xb") as file:
             with contextlib.suppress(OSError):  # a private file stays private
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
             fill(file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        os.replace(partial, target)
     finally:
-        draft.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every file system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+        partial.unlink(missing_ok=True)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder survive a power cut, on file systems that can."""
+    with contextlib.suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
