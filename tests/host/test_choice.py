@@ -11,7 +11,7 @@ import pytest
 import hotloop
 from hotloop import _host
 from support.processes import python, run, scratch_cache
-from support.pythoncall import juliacall_variables
+from support.pythoncall import imported_first_variables, juliacall_variables
 
 picks_its_own = pytest.mark.host_independent
 SHOW_HOST = "gradient(); host = hotloop._host.start(); print(host.name, host.reason)"
@@ -106,7 +106,11 @@ def test_another_registry_retries_a_failure_and_leaves_a_success_alone(tmp_path,
 def test_a_broken_juliacall_environment_falls_back_to_libjulia(tmp_path):
     variables = NO_PROJECT | scratch_cache(tmp_path / "cache", depots=True)
     variables |= {"PYTHON_JULIACALL_PROJECT": tmp_path, "JULIA_LOAD_PATH": "@:@stdlib"}
-    assert python(SHOW_HOST, **variables).stdout.startswith("libjulia juliacall failed to start")
+    for _ in ("tried", "remembered"):
+        result = python(SHOW_HOST, **variables)
+        assert result.stdout.startswith(f"libjulia juliacall failed to start in {tmp_path}")
+        assert "running Julia through libjulia, because" in result.stderr
+        assert 'run Pkg.add(name = "PythonCall"' in result.stderr
 
 
 @picks_its_own
@@ -131,6 +135,8 @@ def test_juliacall_is_the_default_and_stays_usable_beside_hotloop_threads(juliac
         assert hotloop.julia().ENZYME_VERSION == "0.0.16"
         from juliacall import Main
         assert Main.seval("Threads.nthreads()") == 1
+        loaded = Main.seval("[id.name for id in keys(Base.loaded_modules)]")
+        assert "PythonCall" in loaded and not {"CondaPkg", "Pkg", "OpenSSL_jll"} & set(loaded)
         def work(i):
             if i > 0:  # juliacall's own objects serve one thread at a time.
                 return new_agent().update(20)
@@ -144,7 +150,7 @@ def test_juliacall_is_the_default_and_stays_usable_beside_hotloop_threads(juliac
 
 @picks_its_own
 @pytest.mark.slow
-def test_hotloop_joins_a_juliacall_that_the_user_started(juliacall):
+def test_hotloop_joins_a_juliacall_that_the_user_started():
     python(
         """
         import pytest
@@ -165,6 +171,6 @@ def test_hotloop_joins_a_juliacall_that_the_user_started(juliacall):
         assert juliacall.Main.nameof(hotloop.julia()) == juliacall.Main.Symbol("HotLoop")
         """,
         first="import juliacall",
-        JULIA_PYTHONCALL_EXE=sys.executable,
-        **juliacall,
+        HOTLOOP_HOST=None,
+        **imported_first_variables(),
     )

@@ -1,22 +1,26 @@
 """A Julia environment in which the real juliacall starts, built without Julia's registry.
 
-PythonCall.jl comes from juliacall's source distribution. Its four dependencies outside the standard
-library are the stand-ins beside this file.
+PythonCall.jl comes from juliacall's source distribution. Its five dependencies outside the standard
+library are the stand-ins beside this file. Like an environment that Pkg builds, it sets no
+preferences, so a plain `import juliacall` in it loads CondaPkg, Pkg and Julia's OpenSSL.
 """
 
 import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock
 
 from hotloop import _toolchain
+from hotloop._host import _preference
 
 STANDINS = sorted(Path(__file__).with_name("standins").glob("*.jl"))
 
@@ -40,6 +44,27 @@ def juliacall_variables() -> dict[str, str]:
     }
 
 
+def imported_first_variables() -> dict[str, str]:
+    """The same, for a user who imports juliacall and has set its `exe` preference themselves.
+
+    The value is the one that hotloop would give, so that both share one compiled PythonCall.
+    """
+    _preference.write()
+    return juliacall_variables() | {"JULIA_LOAD_PATH": _preference.added_to("")}
+
+
+def copy_environment(folder: Path, preferences: str = "") -> Path:
+    """Make `folder` a user's environment with the same packages, and this LocalPreferences.toml."""
+    original = Path(juliacall_variables()["PYTHON_JULIACALL_PROJECT"])
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(original / "Project.toml", folder)
+    manifest = (original / "Manifest.toml").read_text()
+    (folder / "Manifest.toml").write_text(manifest.replace('path = "', f'path = "{original}/'))
+    if preferences:
+        (folder / "LocalPreferences.toml").write_text(preferences)
+    return folder
+
+
 def _fetch_pythoncall(version: str, destination: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         download = ["download", "--quiet", "--no-deps", "--no-binary=juliacall", "-d", scratch]
@@ -53,16 +78,17 @@ def _fetch_pythoncall(version: str, destination: Path) -> None:
 
 def _write_environment(project: Path, julia: _toolchain.Julia) -> None:
     package = tomllib.loads((project / "PythonCall" / "Project.toml").read_text())
-    del package["deps"]["CondaPkg"]  # Never loaded: see the stand-in for Preferences.
+    stdlib = next(Path(julia.bindir).parent.glob("share/julia/stdlib/v*"))
+    pending = list(package["deps"])
     entries = {"PythonCall": _entry("PythonCall", package["uuid"], package["deps"], local=True)}
     for standin in STANDINS:
         name = standin.stem
         (project / name / "src").mkdir(parents=True)
         shutil.copy(standin, project / name / "src")
-        entries[name] = _entry(name, package["deps"][name], {}, local=True)
+        used = re.findall(r"^using (\w+)", standin.read_text(), re.MULTILINE)
+        entries[name] = _entry(name, package["deps"][name], used, local=True)
+        pending += used
 
-    stdlib = next(Path(julia.bindir).parent.glob("share/julia/stdlib/v*"))
-    pending = list(package["deps"])
     while pending:
         if (name := pending.pop()) not in entries:
             library = tomllib.loads((stdlib / name / "Project.toml").read_text())
@@ -74,7 +100,7 @@ def _write_environment(project: Path, julia: _toolchain.Julia) -> None:
     (project / "Manifest.toml").write_text("\n".join(manifest))
 
 
-def _entry(name: str, uuid: str, deps: dict[str, str], *, local: bool) -> str:
+def _entry(name: str, uuid: str, deps: Iterable[str], *, local: bool) -> str:
     lines = [f"[[deps.{name}]]", f'uuid = "{uuid}"']
     lines += [f"deps = {json.dumps(list(deps))}"] if deps else []
     lines += [f'path = "{name}"'] if local else []

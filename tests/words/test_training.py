@@ -15,7 +15,7 @@ from hotloop._cli import main
 from hotloop._words import _trainer
 from support.corpora import as_text, assert_same, assert_topics_are_learnt, topic_lines, train
 from support.processes import finish, python, run, started
-from support.pythoncall import juliacall_variables
+from support.pythoncall import imported_first_variables
 
 once = pytest.mark.host_independent
 LINES = topic_lines()
@@ -295,6 +295,6 @@ def test_a_juliacall_that_the_user_started_trains_on_their_thread(corpus):
         f"hotloop.embed({str(corpus)!r}, {str(output)!r}, dim=12, sample=0, threads=4)",
         first="import juliacall",
         HOTLOOP_HOST=None,
-        **juliacall_variables(),
+        **imported_first_variables(),
     )
     assert_same(hotloop.WordVectors.load(output), train(corpus, epochs=5, min_count=5))

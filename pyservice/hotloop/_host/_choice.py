@@ -1,34 +1,37 @@
-"""juliacall wherever it can start, and libjulia elsewhere."""
+"""Choosing a host: juliacall wherever it can start, and libjulia elsewhere."""
 
 import os
 
+from .. import _toolchain
 from .._errors import SetupError
 from . import _juliacall, _libjulia
-from ._environment import UnavailableError
-from ._plan import Plan
+from ._failures import UnavailableError
+from ._launcher import Launcher
 
 
 def requested_host() -> str:
-    """The value of `HOTLOOP_HOST`."""
+    """Return the value of `HOTLOOP_HOST`."""
     name = os.environ.get("HOTLOOP_HOST") or "auto"
     if name not in ("auto", "juliacall", "libjulia"):
         raise SetupError(f"HOTLOOP_HOST is {name!r}. Use 'juliacall', 'libjulia' or 'auto'.")
     return name
 
 
-def choose(requested: str) -> Plan:
+def choose(requested: str) -> Launcher:
     """Prepare a host without loading Julia, so that a failure leaves the other one possible."""
     if requested == "libjulia":
-        return _libjulia.plan("HOTLOOP_HOST asks for it")
+        return _libjulia.launcher("HOTLOOP_HOST asks for it")
     if requested == "juliacall":
         try:
-            return _juliacall.plan("HOTLOOP_HOST asks for it", retry=True)
+            return _juliacall.launcher("HOTLOOP_HOST asks for it", retry=True)
         except UnavailableError as error:
             raise SetupError(
-                f"HOTLOOP_HOST is 'juliacall', but {error}. Unset it to let hotloop load Julia "
-                f"itself.\n\n{error.__cause__ or ''}".strip()
+                f"HOTLOOP_HOST is 'juliacall', but {error}. Unset HOTLOOP_HOST to let hotloop load "
+                f"Julia itself.\n\n{error.__cause__ or ''}".strip()
             ) from None
     try:
-        return _juliacall.plan("it is the default, and it starts here", retry=False)
+        return _juliacall.launcher("it is the default, and it starts here", retry=False)
     except UnavailableError as error:
-        return _libjulia.plan(str(error))
+        if error.tell_user:
+            _toolchain.announce(f"running Julia through libjulia, because {error}.")
+        return _libjulia.launcher(str(error))

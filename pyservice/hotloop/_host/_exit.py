@@ -1,4 +1,4 @@
-"""Leaving the process, with its exit status intact, whatever daemon threads are doing in Julia."""
+"""Shutting Julia down at exit, without a crash even if a daemon thread is still in a call."""
 
 import ctypes
 import sys
@@ -6,28 +6,28 @@ import threading
 import time
 import traceback
 
-from ._resident import Resident
+from ._julia_thread import JuliaThread
 
 _GRACE_SECONDS = 0.25  # A running update comes back to Python well within this.
 
 
-def shut_down(resident: Resident) -> None:
+def shut_down(julia_thread: JuliaThread) -> None:
     """Run Julia's exit hooks if no call is in progress. New calls must already be refused."""
     deadline = time.monotonic() + _GRACE_SECONDS
-    while (busy := _calls_in_progress(resident.thread)) and time.monotonic() < deadline:
+    while (busy := _calls_in_progress(julia_thread.thread)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    if busy or resident.library is None:
+    if busy or julia_thread.library is None:
         _skip_c_destructors()
     else:
-        resident.library.jl_atexit_hook(0)
+        julia_thread.library.jl_atexit_hook(0)
 
 
-def _calls_in_progress(resident: threading.Thread) -> bool:
-    # Looking at the stacks once, here, spares every call the cost of counting itself.
+def _calls_in_progress(julia_thread: threading.Thread) -> bool:
+    # Inspecting the threads' stacks once, here, is cheaper than a counter in every call.
     return any(
         frame.f_globals.get("__name__", "").startswith("hotloop.")
         for thread, top in sys._current_frames().items()
-        if thread not in (resident.ident, threading.get_ident())
+        if thread not in (julia_thread.ident, threading.get_ident())
         for frame, _ in traceback.walk_stack(top)
     )
 

@@ -2,8 +2,8 @@
 
 Julia stops threads for garbage collection with a deliberate segmentation fault, which faulthandler
 would take for a crash. Turning faulthandler off is fatal too, since that puts back the handler from
-before Julia's. pytest does both, so the two switches become inert. A real crash prints Julia's
-native backtrace instead.
+before Julia's. pytest does both, so both functions are replaced by ones that do nothing.
+A real crash prints Julia's native backtrace instead.
 """
 
 import faulthandler
@@ -28,15 +28,15 @@ class _Switch:
         return self._enabled
 
 
-def stand_down() -> None:
-    """Call this before Julia installs its handlers."""
+def suspend() -> None:
+    """Turn faulthandler off for good. Call this before Julia installs its signal handlers."""
     switch = _Switch(_is_enabled())
     for name in ("enable", "disable", "is_enabled"):
         setattr(faulthandler, name, getattr(switch, name))
     _disable()
 
 
-def keep_down() -> None:
+def keep_suspended() -> None:
     """Undo a call of the real `enable`, through a name that was imported before Julia started."""
     if _is_enabled():
         _disable()

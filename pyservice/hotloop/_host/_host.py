@@ -14,18 +14,20 @@ EXITING = "Python is exiting, and Julia has been shut down. Finish hotloop calls
 
 @dataclass(slots=True)
 class Host:
+    """Julia as it runs in this process. Call `guard` before each call of one of `functions`."""
+
     name: str
     """Either `juliacall` or `libjulia`."""
     reason: str
     """Why this host and not the other."""
     julia: str
-    """Which Julia it runs, in words."""
+    """Julia's version and path, for `hotloop doctor`."""
     functions: dict[str, int]
     """The addresses of HotLoop's C functions."""
     check: Callable[[], None]
-    """What this host needs done or verified before each call."""
+    """The host's own check before each call, such as that the calling thread may enter Julia."""
     refusal: str | None = None
-    """Why Julia can no longer be called."""
+    """The error message for calls after a fork or at exit, and `None` until then."""
 
     def guard(self) -> None:
         """Raise a `HotloopError` unless this thread may call into Julia now."""

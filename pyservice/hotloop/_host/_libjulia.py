@@ -7,17 +7,18 @@ import sys
 
 from .. import _toolchain
 from .._errors import SetupError
-from ._plan import Plan
+from ._launcher import Launcher
 
 _OPTIONS = (b"--handle-signals=yes", b"--threads=1", b"--gcthreads=1", b"--startup-file=no")
 # Julia keeps pointers into its arguments.
 _arguments = (ctypes.c_char_p * (len(_OPTIONS) + 2))(b"julia", *_OPTIONS, None)
 
 
-def plan(reason: str) -> Plan:
+def launcher(reason: str) -> Launcher:
+    """Find a Julia to embed directly, with only its standard library on the load path."""
     julia = _toolchain.find_julia()
     variables = {"JULIA_LOAD_PATH": "@stdlib"}
-    return Plan("libjulia", reason, julia, variables, functools.partial(_initialise, julia))
+    return Launcher("libjulia", reason, julia, variables, functools.partial(_initialise, julia))
 
 
 def load(julia: _toolchain.Julia) -> ctypes.CDLL:
@@ -31,7 +32,7 @@ def load(julia: _toolchain.Julia) -> ctypes.CDLL:
 
 
 def evaluate(library: ctypes.CDLL, code: str) -> str:
-    """Run Julia code that gives a `String`, on the thread that started Julia."""
+    """Run Julia code whose value is a `String`. Call this on the thread that started Julia."""
     value = library.jl_eval_string(os.fsencode(code))
     if value is None:
         raise SetupError(f"Julia could not run hotloop's start-up code:\n{code}")

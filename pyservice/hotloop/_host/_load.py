@@ -14,11 +14,16 @@ MODULE = f"Base.require({_ID})"
 
 
 def is_compiled(depots: Sequence[str | None]) -> str:
+    """Return Julia code that tells whether `depots` hold a compiled HotLoop that can be loaded."""
     return _with_depots(depots, f"Base.isprecompiled({_ID})", "false")
 
 
 def script(depots: Sequence[str | None]) -> str:
-    """Code whose value `functions` reads. In `depots`, `None` stands for the session's own."""
+    """Return Julia code that loads HotLoop from `depots`. Pass its value to `functions`.
+
+    A depot is a folder in which Julia keeps compiled packages. `None` stands for those that the
+    running Julia already has. Its own list is put back afterwards.
+    """
     bridge = f"Base.invokelatest(getglobal, {MODULE}, :Bridge)"
     exports = f"Base.invokelatest(Base.invokelatest(getglobal, {bridge}, :exports))"
     return _with_depots(depots, exports, f'"{_FAILED}" * sprint(showerror, error)')
@@ -45,6 +50,7 @@ def _with_depots(depots: Sequence[str | None], code: str, on_error: str) -> str:
 
 
 def functions(reply: str) -> dict[str, int]:
+    """Parse the value of `script`: the address of each C function, by name."""
     if reply.startswith(_FAILED):
         raise SetupError(f"Julia started, but could not load HotLoop: {reply[len(_FAILED) :]}")
     pairs = (entry.split("=") for entry in reply.split(","))
@@ -58,5 +64,5 @@ def _add_to_load_path() -> str:
 
 
 def _string(text: str | Path) -> str:
-    """A Julia literal that is right whatever quotes, dollar signs or bytes a path holds."""
+    """Return a Julia string literal for a path, whatever quotes, dollar signs or bytes it has."""
     return '"' + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + '"'

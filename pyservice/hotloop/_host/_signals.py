@@ -1,21 +1,27 @@
-"""Julia takes over signals as it starts. These are given back, and none is lost meanwhile."""
+"""Keeping Python's signal handlers working, although Julia installs its own as it starts.
+
+`preserved` puts Python's handlers back afterwards. `Latch` covers the time in between: it collects
+the signals that arrive while Julia starts, and raises them again once Python can handle them.
+"""
 
 import contextlib
 import ctypes
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+from .._lock import to_completion
 
 # Julia keeps SIGSEGV and SIGBUS, with which its collector stops threads, and SIGFPE.
-_RETURNED = ("INT", "TERM", "QUIT", "USR1", "PIPE", "TRAP", "ABRT", "ILL", "SYS", "INFO")
+_RESTORED = ("INT", "TERM", "QUIT", "USR1", "PIPE", "TRAP", "ABRT", "ILL", "SYS", "INFO")
 _SIGACTION_BYTES = 256  # More than `struct sigaction` takes anywhere; it is only copied.
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Restore signal handlers on leaving. Unlike `signal.signal`, this works on any thread."""
-    numbers = [getattr(signal, f"SIG{name}") for name in _RETURNED if hasattr(signal, f"SIG{name}")]
+    numbers = [getattr(signal, f"SIG{name}") for name in _RESTORED if hasattr(signal, f"SIG{name}")]
     if callable(signal.getsignal(signal.SIGUSR2)):  # Otherwise Julia's profiler may have it.
         numbers.append(signal.SIGUSR2)
     sigaction = ctypes.CDLL(None).sigaction
@@ -30,7 +36,7 @@ def preserved() -> Iterator[None]:
 
 
 class Latch:
-    """An event whose waiter holds back the signals that Julia's handlers would get meanwhile.
+    """A one-time event. While the main thread waits for it, it defers the signals that arrive.
 
     Julia's SIGINT handler drops a Ctrl-C, and its SIGUSR1 handler ends the process. Python code
     can't replace them sooner, as juliacall holds the GIL for all of its start-up.
@@ -41,6 +47,7 @@ class Latch:
         self._waiter: int | None = None
 
     def set(self) -> None:
+        """Wake the waiter. It sleeps in `sigwait`, so that takes a signal: SIGURG is harmless."""
         self._event.set()
         if self._waiter is not None:
             signal.pthread_kill(self._waiter, signal.SIGURG)
@@ -62,7 +69,10 @@ class Latch:
                     signal.sigwait({signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG})
                 )
         finally:
-            self._waiter = None
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            to_completion(self._stop_waiting, mask)
         for number in held - {signal.SIGURG}:
             signal.raise_signal(number)
+
+    def _stop_waiting(self, mask: Iterable[int]) -> None:
+        self._waiter = None
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,4 +1,4 @@
-"""Starting one host per process, and retiring it after a fork and at exit."""
+"""Starting one host per process, and refusing calls after a fork or once Python is exiting."""
 
 import atexit
 import os
@@ -7,19 +7,19 @@ from typing import Any
 
 from .. import _toolchain
 from .._errors import HotloopError, SetupError
-from . import _borrowed, _exit, _load
+from . import _existing, _exit, _load
 from ._choice import choose, requested_host
 from ._host import EXITING, FORKED, Host
-from ._resident import Resident
+from ._julia_thread import JuliaThread
 
 _lock = threading.Lock()
 _host: Host | None = None
-_resident: Resident | None = None  # Set once we begin to load Julia, which can't be undone.
+_julia_thread: JuliaThread | None = None  # Set once we begin to load Julia, which can't be undone.
 _refusal: str | None = None
 
 
 def start() -> Host:
-    """The host of this process. The first call installs what is missing and starts Julia."""
+    """Return this process's host. The first call installs what is missing and starts Julia."""
     if _host is not None:
         return _host
     if _refusal is not None:
@@ -29,18 +29,23 @@ def start() -> Host:
 
 
 def julia() -> Any:
-    """The `HotLoop` Julia module as a juliacall object, for losses and updates written in Julia.
+    """Return the `HotLoop` Julia module as a juliacall object, to write losses in Julia.
 
     If you have imported juliacall, HotLoop is loaded into your session. Otherwise Julia is started
     as for any other hotloop call. Under the libjulia host this raises a `SetupError`.
+
+    Example:
+        hotloop.julia()  # starts Julia, and makes `using HotLoop` work
+        from juliacall import Main
+        Main.seval("using HotLoop; gradient(w -> sum(w .^ 2), Float32[1, 2])")  # [2, 4]
     """
     host = start()
     host.guard()
     if host.name != "juliacall":
         raise SetupError(
-            f"hotloop.julia() needs juliacall, but this process runs Julia through libjulia "
-            f"({host.reason}). Import juliacall before the first hotloop call, or set "
-            "HOTLOOP_HOST=juliacall."
+            f"hotloop.julia() needs juliacall, but this process runs Julia through libjulia, "
+            f"because {host.reason}. Restart Python with HOTLOOP_HOST=juliacall, which tries "
+            "juliacall again and shows its whole error."
         )
     import juliacall
 
@@ -48,16 +53,17 @@ def julia() -> Any:
 
 
 def _start() -> Host:
-    global _host, _resident
-    if _resident is None:
+    global _host, _julia_thread
+    if _julia_thread is None:
         requested = requested_host()
         _toolchain.find_enzyme()
-        if _borrowed.is_running():
-            _host = _borrowed.join(requested)
+        if _existing.is_running():
+            _host = _existing.join(requested)
             return _host
-        plan = choose(requested)
-        _resident = Resident(plan, _toolchain.precompile(plan.julia))
-    _host = _resident.wait()
+        _existing.refuse_other_julia()
+        launcher = choose(requested)
+        _julia_thread = JuliaThread(launcher, _toolchain.precompile(launcher.julia))
+    _host = _julia_thread.wait()
     return _host
 
 
@@ -71,15 +77,15 @@ def _retire(refusal: str) -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()  # Its holder may be a thread that the child does not have.
-    if _resident is not None or _borrowed.is_running():
+    if _julia_thread is not None or _existing.is_running():
         _retire(FORKED)
 
 
 def _at_exit() -> None:
-    if _refusal is None and (_resident is not None or _host is not None):
+    if _refusal is None and (_julia_thread is not None or _host is not None):
         _retire(EXITING)
-        if _resident is not None:
-            _exit.shut_down(_resident)
+        if _julia_thread is not None:
+            _exit.shut_down(_julia_thread)
 
 
 # Registered at import, so that exit handlers which the user adds later run while Julia lives.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import secrets
+import random
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -137,7 +137,7 @@ class SAC:
             critic_hidden=critic,
             batch_size=batch_size,
             buffer_size=buffer_size,
-            seed=secrets.randbits(63) if seed is None else seed,
+            seed=random.SystemRandom().getrandbits(63) if seed is None else seed,
             activation=activation,
             n_critics=n_critics,
             target_critics=target_critics,

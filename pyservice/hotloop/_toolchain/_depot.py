@@ -1,4 +1,7 @@
-"""Precompiling HotLoop.jl into the cache folder, since the install itself may be read-only."""
+"""Precompiling HotLoop.jl into a depot, which is Julia's word for a folder of compiled packages.
+
+The depot is in the cache folder, since the folder that hotloop is installed in may be read-only.
+"""
 
 import os
 from pathlib import Path
@@ -18,13 +21,13 @@ Base.require(id)
 
 
 def depot_path(depot: Path, julia: Julia) -> list[str]:
-    """`depot`, then the depots that hold Julia's standard library, and not the user's own."""
+    """Return a depot path of `depot` and Julia's standard library, without the user's depots."""
     prefix = Path(julia.bindir).parent
     return [str(depot), str(prefix / "local/share/julia"), str(prefix / "share/julia")]
 
 
 def precompile(julia: Julia) -> Path:
-    """A depot in which HotLoop is compiled from its present sources.
+    """Compile HotLoop if its sources have changed, and return the depot that holds the result.
 
     Each install, Julia and processor (or `JULIA_CPU_TARGET`) has its own, so that none overwrites
     another's work.
@@ -58,7 +61,7 @@ def _sources_state(package: Path) -> str:
 
 
 def has_extension(depot: Path, name: str) -> bool:
-    """Whether Julia has compiled an extension since it last compiled HotLoop itself."""
+    """Return whether Julia has compiled an extension since it last compiled HotLoop itself."""
 
     def newest(package: str) -> float:
         return max((x.stat().st_mtime for x in depot.glob(f"compiled/*/{package}/*.so")), default=0)
@@ -67,6 +70,6 @@ def has_extension(depot: Path, name: str) -> bool:
 
 
 def compiled_depots() -> list[str]:
-    """The depots that this install was compiled in. Julia takes from them only what fits it."""
+    """Return every depot that this install was compiled in. Julia skips files that don't match."""
     stamps = sorted(tools_folder().glob("depots/*/hotloop.json"))
     return [str(x.parent) for x in stamps if read_record(x).get("package") == str(julia_package())]

@@ -1,4 +1,4 @@
-"""Enzyme's library, and the Python 3.11 that loads it."""
+"""Finding or installing Enzyme's library, and the Python 3.11 that it can be loaded in."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Enzyme(NamedTuple):
 
 
 def find_enzyme() -> Enzyme:
-    """Enzyme in the cache folder, installed on first use."""
+    """Return the paths of Enzyme in the cache folder, installing it on first use."""
     check_platform()
     folder = tools_folder() / f"enzyme-{ENZYME_VERSION}"
     python, library = folder / "python", folder / "enzyme_call.so"

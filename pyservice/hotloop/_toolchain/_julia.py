@@ -1,4 +1,4 @@
-"""Choosing a Julia: `HOTLOOP_JULIA`, the one on PATH, conda-forge's, the official build."""
+"""Choosing a Julia: `HOTLOOP_JULIA`, else the one on PATH, else one that hotloop installs."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ _ADVICE = "Or install Julia 1.10 or later yourself, and put it on PATH or in HOT
 
 
 class _Source(NamedTuple):
+    """A place to install Julia from, with the job and argument for `julia/deps/install.py`."""
+
     origin: str
     job: str
     argument: str
@@ -31,27 +33,26 @@ _OFFICIAL = _Source("official", "julia", f"={_VERSION}")
 
 
 def find_julia() -> Julia:
-    """A Julia that works inside this Python, installed in the cache folder if there is none."""
+    """Return a Julia that works inside this Python, installing one if there is none."""
     check_platform()
-    if os.environ.get("HOTLOOP_JULIA"):
-        return julia_named_by("HOTLOOP_JULIA")
+    if named := os.environ.get("HOTLOOP_JULIA"):
+        return named_julia(named, "HOTLOOP_JULIA")
     if on_path := shutil.which("julia"):
         with contextlib.suppress(SetupError):
-            return probe(on_path, "PATH", trust_refusal=True)
+            return probe(on_path, "PATH", trust_cached_failure=True)
     return _private_julia()
 
 
-def julia_named_by(variable: str) -> Julia:
-    """The Julia whose executable an environment variable names."""
-    value = os.environ[variable]
+def named_julia(value: str, source: str) -> Julia:
+    """Return the Julia whose program is `value`. Errors name `source`, the setting that gave it."""
     try:
         if executable := shutil.which(os.path.expanduser(value)):
-            return probe(executable, variable)
+            return probe(executable, source)
         problem = "That is not an executable file."
     except SetupError as error:
         problem = str(error)
     raise SetupError(
-        f"{variable} is {value!r}. {problem} Point it at a `julia` program, or unset it."
+        f"{source} is {value!r}. {problem} Point it at a `julia` program, or unset it."
     )
 
 

@@ -12,7 +12,7 @@ _GLIBC = (2, 35)  # What Enzyme's x86-64 library links against, whatever its whe
 
 
 def platform_name() -> str:
-    """The system and architecture, as Julia spells them."""
+    """Return the system and architecture, as Julia spells them."""
     machine = platform.machine().lower()
     return f"{sys.platform}-{'aarch64' if machine == 'arm64' else machine}"
 
@@ -41,7 +41,7 @@ def _glibc() -> tuple[int, ...]:
 
 
 def processor() -> str:
-    """Text that differs between machines that can't share the code that Julia compiles."""
+    """Return a cache key that differs between processors that can't share compiled code."""
     targets = os.environ.get("JULIA_CPU_TARGET", "")
     return targets + (_this_processor() if not targets or "native" in targets else "")
 

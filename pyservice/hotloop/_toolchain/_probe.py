@@ -1,4 +1,4 @@
-"""Asking a Julia executable what it is, and whether it can live inside this Python."""
+"""Finding a Julia executable's version and library, and testing that this Python can embed it."""
 
 import os
 import subprocess
@@ -31,11 +31,13 @@ os._exit(julia.jl_eval_string(b"1 + 1") is None)
 
 
 class Julia(NamedTuple):
+    """An installed Julia that has passed `probe`."""
+
     version: str
     bindir: str
     library: str
     origin: str
-    """Where it came from, in words."""
+    """How it was found, for messages: `PATH`, `conda-forge`, or the name of a variable."""
 
     @property
     def executable(self) -> str:
@@ -44,20 +46,20 @@ class Julia(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Text that changes when this Julia is upgraded in place."""
+        """A cache key that changes when this Julia is upgraded in place."""
         return f"{self.version} {file_state(self.library)}"
 
 
-def probe(executable: str | Path, origin: str, *, trust_refusal: bool = False) -> Julia:
+def probe(executable: str | Path, origin: str, *, trust_cached_failure: bool = False) -> Julia:
     """Describe a Julia, or raise a `SetupError` that says why it is unsuitable.
 
-    The verdict is kept until the executable changes. A kept refusal counts only with
-    `trust_refusal`, so that a user who repairs the Julia of their choice is heard.
+    The result is cached until the executable changes. A cached failure is used only with
+    `trust_cached_failure`, so that a Julia that the user names is tried again after a repair.
     """
     key = digest(file_state(os.path.realpath(executable)), os.path.realpath(sys.executable))
     path = tools_folder() / "probes" / f"{key}.json"
     match read_record(path):
-        case {"refusal": str(refusal)} if trust_refusal:
+        case {"refusal": str(refusal)} if trust_cached_failure:
             raise SetupError(refusal)
         case {"facts": [str(version), str(bindir), str(library)], "identity": identity}:
             julia = Julia(version, bindir, library, origin)

@@ -1,7 +1,6 @@
 """Small files in the cache that let a later start skip finished work."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -9,26 +8,34 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import SetupError
+from .._lock import to_completion
+from ._folders import unwritable
 from ._steps import announce
 
 
 def digest(*parts: object) -> str:
-    """A short name for a combination of values."""
-    return hashlib.sha256(json.dumps([str(part) for part in parts]).encode()).hexdigest()[:16]
+    """Return a short hash of the values, for use as a cache key."""
+    return _sha256(json.dumps([str(part) for part in parts]).encode())[:16]
+
+
+def _sha256(data: bytes) -> str:
+    # Imported late: hashlib loads OpenSSL, which can break a later `import juliacall`.
+    import hashlib
+
+    return hashlib.sha256(data).hexdigest()
 
 
 def file_state(path: str | Path) -> str:
-    """Text that changes when a small file is edited, replaced or removed."""
-    # Not by its time of change, which an image's layers and most archives round.
+    """Return a cache key that changes when a small file is edited, replaced or removed."""
+    # By content, since container images and most archives round modification times.
     try:
-        with open(path, "rb") as file:
-            return f"{path} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+        return f"{path} {_sha256(Path(path).read_bytes())}"
     except OSError:
         return f"{path} missing"
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """The record at `path`; empty if it is missing or damaged, so that the work is done again."""
+    """Return the record at `path`. A missing or damaged one is empty, so its work is redone."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -37,17 +44,25 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
-    """Replace the record in one step. A cache that can't take it costs only time."""
+    """Store a record. If the cache can't be written, the only cost is that the work is repeated."""
+    with contextlib.suppress(SetupError):
+        replace_file(path, json.dumps(record, indent=2))
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write a file atomically, so that other processes read either the old text or the new."""
     draft = path.with_name(f"{path.name}.{os.urandom(6).hex()}")
-    with contextlib.suppress(OSError):
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(record, indent=2))
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
         draft.replace(path)
+    except OSError as error:
+        raise unwritable(path.parent, error) from error
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create `folder`, and keep other processes out of it. The lock dies with its holder."""
+    """Create `folder` and hold its file lock, which the system releases if the process dies."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / "lock")
@@ -58,10 +73,8 @@ def locked(folder: Path) -> Iterator[None]:
         announce(f"waiting for another process that is working in {folder}")
         lock.acquire()
     except OSError as error:
-        raise SetupError(
-            f"Can't write to {folder} ({error.strerror}). Set HOTLOOP_CACHE to a writable folder."
-        ) from error
+        raise unwritable(folder, error) from error
     try:
         yield
     finally:
-        lock.release()
+        to_completion(lock.release)

@@ -11,9 +11,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._errors import SetupError
-from ._folders import cache_folder, julia_package
+from .._lock import to_completion
+from ._folders import cache_folder, julia_package, unwritable
 
 _LOG_BYTES = 4000
+
+
+class StepError(SetupError):
+    """A step's child process failed. The message quotes only the end of its `output`."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
 
 
 def announce(message: str) -> None:
@@ -44,13 +53,15 @@ def run_step(
         try:
             _watch(child, log.fileno())
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            to_completion(_kill, child)
             raise
         if child.returncode:
             output = _tail(log.fileno()) or f"exit status {child.returncode}"
-            raise SetupError(f"hotloop failed while {title}:\n\n{output}\n\n{advice}")
+            log.seek(0)
+            raise StepError(
+                f"hotloop failed while {title}:\n\n{output}\n\n{advice}",
+                log.read().decode(errors="replace"),
+            )
 
 
 def run_installer(title: str, job: str, folder: Path, argument: str, *, advice: str) -> None:
@@ -59,11 +70,15 @@ def run_installer(title: str, job: str, folder: Path, argument: str, *, advice: 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SetupError(
-            f"Can't write to {cache_folder()} ({error.strerror}). Set HOTLOOP_CACHE to a writable "
-            "folder."
-        ) from error
+        raise unwritable(cache_folder(), error) from error
     run_step(title, [sys.executable, "-u", script, job, folder, argument], advice=advice)
+
+
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    """End the child and all that it started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
 
 
 def _watch(child: "subprocess.Popen[bytes]", log: int) -> None:

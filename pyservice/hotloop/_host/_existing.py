@@ -1,4 +1,4 @@
-"""The juliacall host, when the user started it: their Julia, with their settings."""
+"""The juliacall host, when the user imported juliacall first: their Julia and their settings."""
 
 import ctypes
 import sys
@@ -7,6 +7,7 @@ import threading
 from .. import _toolchain
 from .._errors import HotloopError, SetupError
 from . import _load
+from ._failures import PREFERENCE_ADVICE
 from ._host import Host
 
 _WRONG_THREAD = (
@@ -17,8 +18,21 @@ _WRONG_THREAD = (
 
 
 def is_running() -> bool:
+    """Return whether juliacall has started Julia in this process."""
     # PythonCall.jl adds `Main` once Julia is up.
     return hasattr(sys.modules.get("juliacall"), "Main")
+
+
+def refuse_other_julia() -> None:
+    """Raise if Julia is running without a working juliacall. A second start would crash."""
+    is_initialized = getattr(ctypes.CDLL(None), "jl_is_initialized", None)
+    if is_initialized is not None and is_initialized():
+        raise SetupError(
+            "Julia has already been started in this process, by an `import juliacall` that failed "
+            "or by another package, and it can be started only once. Restart Python, and call "
+            "hotloop before importing juliacall. If that import failed on OpenSSL (`version "
+            f"OPENSSL_… not found`), you can instead {PREFERENCE_ADVICE}."
+        )
 
 
 def join(requested: str) -> Host:

@@ -1,7 +1,8 @@
-"""The thread that starts Julia and then stays inside it.
+"""A background thread that starts Julia, and then sleeps inside it as Julia's main thread.
 
-Julia's collector waits for its first thread, so that thread must never idle in Python. Parked in
-Julia it also runs the event loop, for calls from any other thread.
+Julia's garbage collector waits for the main thread to reach a safepoint, which a thread that idles
+in Python never does. So no Python thread of the user's may be the main one. Asleep in Julia, this
+thread also runs Julia's event loop for calls from the other threads.
 """
 
 import ctypes
@@ -12,11 +13,11 @@ from pathlib import Path
 
 from .. import _toolchain
 from .._errors import SetupError
-from . import _faulthandler, _libjulia, _load, _settings, _signals
+from . import _faulthandler, _libjulia, _load, _process_state, _signals
 from ._host import Host
-from ._plan import Plan
+from ._launcher import Launcher
 
-_PARK = """
+_SLEEP = """
 try
     wait(Condition())
 catch error
@@ -25,15 +26,17 @@ end
 """
 
 
-class Resident:
-    def __init__(self, plan: Plan, depot: Path) -> None:
-        self.thread = threading.Thread(target=self._live, name="hotloop-julia", daemon=True)
+class JuliaThread:
+    """Starts Julia as `launcher` says, and loads the HotLoop that is compiled in `depot`."""
+
+    def __init__(self, launcher: Launcher, depot: Path) -> None:
+        self.thread = threading.Thread(target=self._run, name="hotloop-julia", daemon=True)
         self.library: ctypes.CDLL | None = None
         """libjulia, once Julia and HotLoop are up."""
-        self._plan = plan
+        self._launcher = launcher
         # HotLoop's extension for PythonCall is compiled against the code in juliacall's depots.
-        theirs = [None] if plan.name == "juliacall" else []
-        self._script = _load.script([*_toolchain.depot_path(depot, plan.julia), *theirs])
+        theirs = [None] if launcher.name == "juliacall" else []
+        self._script = _load.script([*_toolchain.depot_path(depot, launcher.julia), *theirs])
         if theirs and not _toolchain.has_extension(depot, "HotLoopPythonCallExt"):
             _toolchain.announce("compiling HotLoop beside juliacall (once)")
         self._outcome: Host | Exception | None = None
@@ -53,13 +56,13 @@ class Resident:
         if self.thread.ident is None:
             self.thread.start()
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         library = None
         try:
-            _faulthandler.stand_down()
-            with _settings.preserved(self._plan.variables), _signals.preserved():
-                opened = _libjulia.load(self._plan.julia)
-                self._plan.initialise(opened)
+            _faulthandler.suspend()
+            with _process_state.preserved(self._launcher.variables), _signals.preserved():
+                opened = _libjulia.load(self._launcher.julia)
+                self._launcher.initialise(opened)
                 library = opened
                 reply = _libjulia.evaluate(library, self._script)
             self._outcome = self._host(_load.functions(reply))
@@ -70,10 +73,10 @@ class Resident:
         while library is not None:
             # Linux gives a signal to Julia's listener in the rare case that the main thread can't
             # take it. macOS gives it to both.
-            if _libjulia.evaluate(library, _PARK) == "interrupted" and sys.platform == "linux":
+            if _libjulia.evaluate(library, _SLEEP) == "interrupted" and sys.platform == "linux":
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _host(self, functions: dict[str, int]) -> Host:
-        name, reason, julia = self._plan[:3]
+        name, reason, julia = self._launcher[:3]
         described = f"{julia.version} at {julia.executable} ({julia.origin})"
-        return Host(name, reason, described, functions, _faulthandler.keep_down)
+        return Host(name, reason, described, functions, _faulthandler.keep_suspended)
