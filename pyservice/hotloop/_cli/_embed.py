@@ -1,16 +1,15 @@
 """Train word vectors on a corpus, by skip-gram with negative sampling."""
 
 import argparse
-import contextlib
 import inspect
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from .._interrupts import Handler, handling
 from .._words._embed import checkpoint_path, embed
 from .._words._files import ENCODING_ERRORS
 from .._words._model import load_model
@@ -34,6 +33,7 @@ _NUMBERS: dict[str, tuple[type, str]] = {
 
 
 def add_encoding_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how text files are decoded."""
     parser.add_argument("--encoding", help="of text that has no byte-order mark (default: utf-8)")
     parser.add_argument(
         "--encoding-errors", choices=ENCODING_ERRORS, help="what to do with bytes that don't fit it"
@@ -41,7 +41,7 @@ def add_encoding_options(parser: argparse.ArgumentParser) -> None:
 
 
 def say(line: str) -> None:
-    """Print words or paths, which the terminal's encoding may lack."""
+    """Print a line, as UTF-8 if the terminal's encoding can't represent its words or paths."""
     try:
         print(line)
     except UnicodeEncodeError:
@@ -73,21 +73,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=described)
 
 
-@contextlib.contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
+def _signals_as_interrupts() -> AbstractContextManager[None]:
+    """Make SIGTERM and a closing terminal stop the run as Ctrl-C does, so that it is saved."""
+
     def hang_up(*_: object) -> None:
         # A closing terminal may send a second one, which would cut the save short.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            restore.callback(signal.signal, signal.SIGTERM, previous)
-            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup the run goes on
-                signal.signal(signal.SIGHUP, hang_up)
-                restore.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
-        yield
+    handlers: dict[signal.Signals, Handler] = {signal.SIGTERM: signal.default_int_handler}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup the run goes on
+        handlers[signal.SIGHUP] = hang_up
+    return handling(handlers)
 
 
 def run(arguments: argparse.Namespace) -> int:

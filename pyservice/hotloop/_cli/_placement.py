@@ -1,4 +1,4 @@
-"""The options that say where programs run, which several commands share."""
+"""The `--backend` and `--device` options, which several commands share."""
 
 import argparse
 import os
@@ -21,4 +21,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def read(arguments: argparse.Namespace) -> Placement:
+    """Return the back end and device that were asked for, after checking them."""
     return Placement(*check_backend(arguments.backend, arguments.device))

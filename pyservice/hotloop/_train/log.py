@@ -69,7 +69,10 @@ def _line(row: Row) -> str:
 
 
 class Log:
-    """One row per evaluation. Rows after `steps`, which no checkpoint covers, are dropped."""
+    """The run's log, with one row per evaluation.
+
+    A run that resumes at `steps` drops later rows, since it will play those steps again.
+    """
 
     def __init__(self, folder: Path, steps: int) -> None:
         self._path = folder / "log.csv"

@@ -21,6 +21,7 @@ from hotloop import SAC
 from hotloop._backend import ANYWHERE, Placement
 from hotloop._collector import Collector
 from hotloop._errors import DivergenceError, InputError
+from hotloop._interrupts import handling
 from hotloop._train.log import Log
 from hotloop._train.settings import Progress, Settings, write_record
 from hotloop._train.tasks import evaluate, make_env, make_envs
@@ -43,15 +44,13 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread else ():
-            restore.callback(signal.signal, number, signal.signal(number, request))
+    with handling({signal.SIGINT: request, signal.SIGTERM: request}):
         yield stop
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
+    """Create the run's folder and lock it, so that two runs never write to the same one."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
@@ -62,7 +61,10 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 
 class Run(contextlib.ExitStack):
-    """A run in `folder`, new or resumed from `progress`. Use it in a `with` block."""
+    """A training run that is saved in `folder`: new if `progress` is `None`, and else resumed.
+
+    Use it in a `with` block, which closes its environments and its log, and unlocks the folder.
+    """
 
     def __init__(
         self,
@@ -82,11 +84,12 @@ class Run(contextlib.ExitStack):
                 )
             where = placement._asdict()
             self.agent = SAC.load(folder / AGENT, **where) if progress else self._new_agent(where)
-            stack.enter_context(_claimed(folder))
+            stack.enter_context(_locked(folder))
             envs = stack.enter_context(
                 contextlib.closing(make_envs(settings.env_id, settings.envs))
             )
-            # Training never starts from an evaluation's seeds, nor a resumed run from its own.
+            # The offsets keep these seeds apart from evaluation's, and from those used before
+            # a resumption.
             seed = settings.seed + 2**32 + self.progress.steps
             self._collector = Collector(self.agent, envs, seed=seed)
             self.log = stack.enter_context(contextlib.closing(Log(folder, self.progress.steps)))
@@ -108,7 +111,7 @@ class Run(contextlib.ExitStack):
                 with bar:
                     self._loop(bar, stop)
             except (DivergenceError, InputError):
-                # The agent is whole: it stored nothing of the step that failed.
+                # The agent can be saved: it stored nothing of the step that failed.
                 self._save()
                 raise
             self._save()

@@ -28,13 +28,13 @@ _ADJUSTABLE = ("steps", "eval_every", "eval_episodes", "save_every")
 
 
 def flag(name: str) -> str:
-    """A setting's name on the command line."""
+    """Return a setting's name on the command line."""
     return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`agent` holds the keywords that go to `hotloop.SAC`."""
+    """A run's command-line options. `agent` holds the keyword arguments for `hotloop.SAC`."""
 
     env_id: str
     steps: int = 100_000
@@ -53,7 +53,10 @@ class Settings:
                 raise InputError(f"{flag(name)} is {value}, but it must be from {low} to {high:,}.")
 
     def resumed(self, env_id: str, run: dict[str, Any], agent: dict[str, Any]) -> Settings:
-        """These settings, with what the command that resumes them gave."""
+        """Return these settings, updated with the `run` options of a `--resume` command.
+
+        Raises `InputError` if an option in `run` or `agent` would change what is learned.
+        """
         if env_id != self.env_id:
             raise InputError(f"The run to resume is of {self.env_id}, not of {env_id}.")
         saved = {**dataclasses.asdict(self), **self.agent}
@@ -77,7 +80,7 @@ class Progress:
 
 
 def write_record(path: Path, settings: Settings, progress: Progress) -> None:
-    """Replace the file at `path` in one step."""
+    """Write `run.json` atomically, so that a kill leaves either the old file or the new."""
     record = {
         "format": _FORMAT,
         "settings": dataclasses.asdict(settings),
@@ -89,7 +92,7 @@ def write_record(path: Path, settings: Settings, progress: Progress) -> None:
 
 
 def read_record(path: Path) -> tuple[Settings, Progress]:
-    """What `write_record` wrote."""
+    """Return the settings and progress in a `run.json`, or raise if it is missing or damaged."""
     if not path.is_file():
         raise InputError(
             f"There is no run to resume in {path.parent}. Name its folder with -o, or leave out "

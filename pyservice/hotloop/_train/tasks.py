@@ -1,4 +1,4 @@
-"""Gymnasium tasks by name, and evaluation on them."""
+"""Making Gymnasium environments by name, and evaluating an agent in them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ LONGEST_EVALUATION = 10_000
 
 
 def make_env(env_id: str) -> gymnasium.Env[Any, Any]:
-    """The task, with its observations as one vector."""
+    """Make the environment, check that SAC can use it, and flatten its observations."""
     try:
         env = gymnasium.make(env_id)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -46,14 +46,18 @@ def make_env(env_id: str) -> gymnasium.Env[Any, Any]:
 
 
 def make_envs(env_id: str, count: int) -> gymnasium.vector.SyncVectorEnv:
-    """`count` copies of the task, stepped in this process."""
+    """Make a vector environment of `count` copies of the task, stepped in this process."""
     return gymnasium.vector.SyncVectorEnv([functools.partial(make_env, env_id)] * count, copy=False)
 
 
 def evaluate(
     agent: SAC, env: gymnasium.Env[Any, Any], episodes: int, seed: int, stop: Callable[[], bool]
 ) -> Array | None:
-    """Returns of the deterministic policy, from the same starts each time. None if stopped."""
+    """Play `episodes` episodes without exploration, and return the total reward of each.
+
+    Episode `i` starts from `seed + i`, so evaluations can be compared. The result is `None` if
+    `stop()` becomes true first.
+    """
     scale = ActionScale("env", env.action_space)
     limit = (env.spec and env.spec.max_episode_steps) or LONGEST_EVALUATION
     returns = np.zeros(episodes)
