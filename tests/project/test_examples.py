@@ -4,23 +4,45 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.processes import run
 from support.pythoncall import juliacall_variables
 
 ROOT = Path(__file__).parents[2]
+# A pendulum that is held upright scores about -150, and one that is left hanging below -1000.
+SWUNG_UP = -400
 
 pytestmark = pytest.mark.host_independent
 
 
-def test_the_demo_takes_a_gradient_then_trains_and_evaluates():
-    result = run(sys.executable, ROOT / "examples" / "demo.py", "--steps", 250)
-    assert "a gradient in 100 rows" in result.stdout
-    assert "250/250" in result.stderr
-    assert "150 updates" in result.stdout
-    # 200 steps, each with a reward from -16.3 to 0.
-    assert -3260 < float(re.search(r"final return (\S+),", result.stdout)[1]) < 0
+def demo(steps):
+    """What the demo prints, and its final return."""
+    result = run(sys.executable, ROOT / "examples" / "demo.py", "--steps", steps)
+    assert f"{steps}/{steps}" in result.stderr
+    return result.stdout, float(re.search(r"final return (\S+),", result.stdout)[1])
+
+
+def test_the_demo_prints_the_embedding_loss_that_numpy_gives():
+    rng = np.random.default_rng(0)
+    center, context = rng.standard_normal((2, 100_277, 2), np.float32).astype(np.float64)
+    center_ids, context_ids = rng.integers(100_277, size=(2, 100))
+    logits = (center[center_ids] * context[context_ids]).sum(axis=1)
+    loss = np.mean(np.logaddexp(0, logits) - rng.integers(2, size=100) * logits)
+
+    output, untrained_return = demo(steps=100)
+    assert float(re.search(r"loss (\S+),", output)[1]) == pytest.approx(loss, abs=1e-4)
+    assert f"a gradient in {len(set(center_ids))} rows" in output
+    assert " 0 updates" in output
+    assert untrained_return < 2 * SWUNG_UP
+
+
+@pytest.mark.slow
+def test_the_demo_learns_to_swing_the_pendulum_up():
+    output, final_return = demo(steps=7000)
+    assert "6,900 updates" in output
+    assert SWUNG_UP < final_return < 0
 
 
 @pytest.mark.slow
