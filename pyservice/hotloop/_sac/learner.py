@@ -49,6 +49,10 @@ class Learner:
       `clip(reward * reward_scale, ±reward_limit)`.
     """
 
+    divergence_advice = (
+        "Lower the learning rates, scale the observations and rewards, or set max_grad_norm."
+    )
+
     def __init__(
         self, options: Options, backend: Backend = NATIVE, *, normalises: bool = False
     ) -> None:
@@ -178,8 +182,7 @@ class Learner:
             raise DivergenceError(
                 f"Training diverged at step {failure.step} of this call, after {int(self.updates)} "
                 f"updates in all: {failure.message}. That step stored nothing, and those before "
-                "it stand. Lower the learning rates, scale the observations and rewards, or set "
-                "max_grad_norm."
+                f"it stand. {self.divergence_advice}"
             )
         if not short:
             return metrics

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
 
 from hotloop._arrays import Array, aligned_zeros, require_finite
 from hotloop._errors import InputError
@@ -131,7 +133,9 @@ class RingBuffer(ReplayBuffer):
             self._derived_at = (self.pos, self.full)
         return min(self.size() * self.n_envs, len(self.ring))
 
-    def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+    def _get_samples(
+        self, batch_inds: Array, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples:
         derived_at = self._derived_at
         samples = super()._get_samples(batch_inds, env)
         self._derived_at = derived_at  # sampling leaves the fields as they were

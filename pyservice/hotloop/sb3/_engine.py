@@ -1,4 +1,8 @@
-"""Acting and updating for one Stable-Baselines3 model, whose attributes remain the truth."""
+"""Compute the actions and updates of one Stable-Baselines3 model with hotloop's SAC programs.
+
+The model keeps all of the state. Each call checks that the engine still shares the model's memory,
+and reads the settings again, since a callback may have changed anything.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
 from hotloop._arrays import Array
-from hotloop._errors import InputError
+from hotloop._errors import DivergenceError, InputError
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import SETTINGS, Options
 from hotloop._sac.policy import Policy
 from hotloop._settings import real, whole
 from hotloop.sb3._buffer import RingBuffer, as_ring
+from hotloop.sb3._detection import Detector, reasons_to_refuse
 from hotloop.sb3._features import features
 from hotloop.sb3._mirror import Mirror, weight_decay
-from hotloop.sb3._support import architecture, check_buffer, check_normaliser
+from hotloop.sb3._support import UnsupportedError, architecture, check_buffer, refuse_all
 
 if TYPE_CHECKING:
     from stable_baselines3 import SAC
@@ -33,6 +39,7 @@ _RATES = {"actor": "actor_lr", "critic": "critic_lr", LOG_ALPHA: "alpha_lr"}
 _RANGES = SETTINGS | dict.fromkeys(_RATES.values(), (-1e30, 1e30))
 _MOST_STEPS = 10**9
 _LOG_OF_ZERO = -1000.0
+_DIVERGENCE_ADVICE = "Lower learning_rate, or scale the observations and rewards with VecNormalize."
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -46,6 +53,10 @@ def _renew_locks() -> None:
 os.register_at_fork(after_in_child=_renew_locks)
 
 
+class DivergenceValueError(DivergenceError, ValueError):
+    """SB3 raises `ValueError` when it diverges, and hyperparameter searches catch that."""
+
+
 class _Shape(NamedTuple):
     """What an update program depends on, besides the networks and the optimisers."""
 
@@ -56,7 +67,8 @@ class _Shape(NamedTuple):
 
     @classmethod
     def of(cls, model: SAC, batch_size: int) -> _Shape:
-        n_steps = getattr(model.replay_buffer, "n_steps", 1)
+        buffer = model.replay_buffer
+        n_steps = buffer.n_steps if isinstance(buffer, NStepReplayBuffer) else 1
         return cls(batch_size, n_steps, model.target_update_interval, model._vec_normalize_env)
 
 
@@ -64,8 +76,6 @@ class _Binding:
     """A learner that shares its memory with a model, for as long as `mirror` says so."""
 
     def __init__(self, model: SAC, shape: _Shape) -> None:
-        if shape.normaliser is not None:
-            check_normaliser(shape.normaliser)
         options = Options(
             obs_dim=get_flattened_obs_dim(model.observation_space),
             action_dim=math.prod(model.action_space.shape or ()),
@@ -78,16 +88,18 @@ class _Binding:
         )
         self.shape = shape
         self.learner = Learner(options, normalises=shape.normaliser is not None)
+        self.learner.divergence_advice = _DIVERGENCE_ADVICE
         self.policy = Policy(self.learner)
         self.mirror = Mirror(model, self.learner)
+        self.training, self.acting = Detector("train"), Detector("predict")
         # Each call's key is drawn from torch's generator, so whatever seeds SB3 seeds this too.
         self.acting_key = torch.from_numpy(self.policy.rng)
         self.update_key = torch.from_numpy(self.learner.rng)
-        self._settings: dict[str, Any] = {}
+        self._settings: dict[str, float] = {}
 
     def read_settings(self, model: SAC, buffer: RingBuffer) -> None:
-        """Callbacks may change any of these between two calls."""
-        gamma = getattr(buffer, "gamma", model.gamma)  # an n-step buffer has its own
+        """Copy the discount, the rates and the other numbers that callbacks may change."""
+        gamma = buffer.gamma if isinstance(buffer, NStepReplayBuffer) else model.gamma
         given = {"gamma": gamma, "tau": model.tau, "target_entropy": model.target_entropy}
         for name, optimiser in self.mirror.optimisers.items():
             given[_RATES[name]] = float(optimiser.param_groups[0]["lr"])
@@ -116,35 +128,44 @@ def _read_statistics(env: Any, scaling: dict[str, Array]) -> None:
 
 def ring_of(model: SAC) -> RingBuffer:
     """The model's replay buffer, in the form that the engine samples."""
-    check_buffer(model, model.replay_buffer)
-    return as_ring(model.replay_buffer)
+    return as_ring(check_buffer(model))
 
 
 class Engine:
-    """Holds nothing that the model doesn't, so a copy of it starts empty. Calls take turns."""
+    """Runs one call at a time. It has no state of its own, so a copy or a pickle starts empty."""
 
     def __init__(self) -> None:
         self._binding: _Binding | None = None
         self._lock = threading.RLock()
         _engines.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Engine], tuple[()]]:
         return Engine, ()
 
     def bind(self, model: SAC, batch_size: int) -> _Binding:
-        """Check the model as it is now, and move its tensors to a new learner."""
+        """Refuse a model that the engine can't train, or move its tensors to a new learner."""
+        if reasons := reasons_to_refuse(model):
+            refuse_all(reasons)
         self._binding = _Binding(model, _Shape.of(model, batch_size))
         return self._binding
 
-    def act(self, model: SAC, obs: Array, deterministic: bool) -> Array:
-        """Actions in [-1, 1], a row for each of a batch of observations."""
+    def act(self, model: SAC, obs: Array, deterministic: bool) -> Array | None:
+        """Return a row of actions in [-1, 1] for each observation, or `None` if SB3 must act."""
         with self._lock:
             binding = self._binding
             if binding is None or not binding.mirror.can_act(model):
-                binding = self.bind(model, model.batch_size)
+                try:
+                    binding = self.bind(model, model.batch_size)
+                except UnsupportedError:
+                    return None
+            if binding.acting.reasons(model):
+                return None
             if not deterministic:
                 binding.acting_key.random_()
-            return binding.policy.act(features(model.observation_space, obs), deterministic)
+            try:
+                return binding.policy.act(features(model.observation_space, obs), deterministic)
+            except DivergenceError as error:
+                raise DivergenceValueError(*error.args) from None
 
     def update(self, model: SAC, steps: int, batch_size: int) -> dict[str, Array]:
         """Run `steps` updates, count those that finish, and return their metrics."""
@@ -158,6 +179,8 @@ class Engine:
             shape = _Shape.of(model, batch_size)
             if binding is None or binding.shape != shape or not binding.mirror.can_train(model):
                 binding = self.bind(model, batch_size)
+            if reasons := binding.training.reasons(model):
+                refuse_all(reasons)
             learner = binding.learner
             binding.read_settings(model, buffer)
             binding.mirror.before_updates()
@@ -166,6 +189,8 @@ class Engine:
             learner.target_clock[()] = 0
             try:
                 return learner.update(buffer.ring, 0, count, steps)
+            except DivergenceError as error:
+                raise DivergenceValueError(*error.args) from None
             finally:
                 binding.mirror.after_updates()
                 model._n_updates += int(learner.target_clock)

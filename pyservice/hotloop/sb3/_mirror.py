@@ -1,14 +1,14 @@
 """A model's torch parameters and Adam state, moved into a learner's memory.
 
 Torch and the engine then see the same numbers, and nothing is copied between updates. Whatever
-replaces a tensor (`load`, `set_parameters`, `vector_to_parameters`) breaks that, and a `Watch`
-notices.
+replaces a tensor (`load`, `set_parameters`, `vector_to_parameters`) breaks that, and a
+`TensorGuard` notices.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ _training_parts = operator.attrgetter(
 )
 
 
-class Watch:
+class TensorGuard:
     """Tells whether `tables` still hold the same objects, and their tensors the same memory.
 
     It runs twice for each step of the environment, so its loops are all in C.
@@ -59,7 +59,7 @@ class Watch:
         )
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
@@ -80,7 +80,7 @@ def parameters(model: SAC) -> dict[str, torch.Tensor]:
     return named
 
 
-def optimisers(model: SAC) -> dict[str, Any]:
+def optimisers(model: SAC) -> dict[str, torch.optim.Optimizer]:
     """The optimisers, under the learner's names for them."""
     found = {"actor": model.actor.optimizer, "critic": model.critic.optimizer}
     if model.ent_coef_optimizer is not None:
@@ -110,9 +110,18 @@ def _check_fit(named: dict[str, torch.Tensor], learner: Learner) -> None:
     if len(set(map(id, named.values()))) != len(named):
         refuse("parameters that are shared between networks")
     for key, tensor in named.items():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            refuse(f"{key} as a {type(tensor).__name__}", "it needs a plain tensor")
         found = (tuple(tensor.shape), tensor.dtype, tensor.device.type)
         if found != (wanted := (learner.params[key].shape, torch.float32, "cpu")):
             refuse(f"{key} as {found}", f"it needs {wanted}")
+
+
+def check_trainable(named: dict[str, torch.Tensor]) -> None:
+    """Refuse frozen parameters. The target critics' get no gradient anyway."""
+    trained = {key: x for key, x in named.items() if not key.startswith("critic_target.")}
+    if frozen := [key for key, tensor in trained.items() if not tensor.requires_grad]:
+        refuse(f"frozen parameters ({', '.join(frozen)})")
 
 
 def _moved(tensor: torch.Tensor | None, array: Array) -> torch.Tensor:
@@ -148,20 +157,20 @@ class Mirror:
             tables += [vars(optimiser), optimiser.state]
 
         self._acting_parts, self._training_parts = _acting_parts(model), _training_parts(model)
-        self._acting = Watch([model.policy._modules, *_tables(model.actor)])
-        self._training = Watch([*_tables(model.policy), *tables])
+        self._acting = TensorGuard([model.policy._modules, *_tables(model.actor)])
+        self._training = TensorGuard([*_tables(model.policy), *tables])
         self._settings = self._optimiser_settings()
 
     def _optimiser_settings(self) -> list[object]:
         groups = (group for one in self.optimisers.values() for group in one.param_groups)
-        return list(map(_adam_settings, groups))
+        return [(_adam_settings(group), group.get("decoupled_weight_decay")) for group in groups]
 
     def can_act(self, model: SAC) -> bool:
-        """Whether the learner's actor is still the model's."""
+        """Whether the model's actor still has the layers and tensors that the learner uses."""
         return _same(_acting_parts(model), self._acting_parts) and self._acting.holds()
 
     def can_train(self, model: SAC) -> bool:
-        """Whether all that the learner holds is still the model's."""
+        """Whether the model still has the tensors and optimiser settings that the learner uses."""
         return (
             _same(_training_parts(model), self._training_parts)
             and self._training.holds()
@@ -171,9 +180,10 @@ class Mirror:
     def before_updates(self) -> None:
         """Refuse frozen parameters, and give the learner torch's step counts."""
         if not all(map(_requires_grad, self._trained.values())):
-            frozen = [key for key, tensor in self._trained.items() if not tensor.requires_grad]
-            refuse(f"frozen parameters ({', '.join(frozen)})")
+            check_trainable(self._trained)
         for counts, steps in self._counts:
+            if len(set(counts.tolist())) > 1:
+                refuse("an optimiser whose parameters have different step counts")
             steps[()] = counts[0]
 
     def after_updates(self) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.preprocessing import (
     get_action_dim,
@@ -15,7 +16,6 @@ from stable_baselines3.common.preprocessing import (
 )
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
@@ -29,23 +29,44 @@ if TYPE_CHECKING:
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.ELU: "elu", nn.SiLU: "silu", nn.GELU: "gelu"}
 _ACTIVATION_SETTINGS = {"alpha": 1.0, "approximate": "none"}
-ADAM_SETTINGS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
+_MOST_REASONS = 5
+ADAM_SETTINGS = {
+    "betas": (0.9, 0.999),
+    "eps": 1e-8,
+    "amsgrad": False,
+    "maximize": False,
+    "differentiable": False,
+}
+
+
+class UnsupportedError(InputError):
+    """The model has a feature or a change that only Stable-Baselines3 itself can run."""
+
+    reason: str
 
 
 def refuse(what: str, rule: str = "") -> NoReturn:
-    """Raise the error for a feature that only Stable-Baselines3 itself has."""
-    raise InputError(
-        f"hotloop.sb3.SAC can't accelerate {what}{': ' if rule else ''}{rule}. "
-        "Use stable_baselines3.SAC for this model."
+    """Raise the error for the feature `what`. `rule` says what the engine does instead."""
+    reason = f"{what}: {rule}" if rule else what
+    error = UnsupportedError(
+        f"hotloop.sb3.SAC can't accelerate {reason}. Use stable_baselines3.SAC for this model."
     )
+    error.reason = reason
+    raise error
 
 
-def _name(kind: Any) -> str:
+def refuse_all(reasons: list[str]) -> NoReturn:
+    """Raise one error that names the first few of `reasons`."""
+    more = len(reasons) - _MOST_REASONS
+    refuse("; ".join(reasons[:_MOST_REASONS]) + (f"; and {more} more" if more > 0 else ""))
+
+
+def _name(kind: object) -> str:
     return str(getattr(kind, "__name__", kind))
 
 
 def cpu_device(device: torch.device | str) -> str:
-    """`"auto"` means the CPU here, where the engine runs."""
+    """Return "cpu", where the engine runs, or refuse a `device` that names a real GPU."""
     if device != "auto" and get_device(device).type != "cpu":
         refuse(f"device={str(device)!r}", "it trains on the CPU, while hotloop.SAC takes a GPU")
     if str(device).startswith("cuda"):
@@ -60,17 +81,14 @@ def check_arguments(model: SAC) -> None:
     space = model.observation_space
     if model.use_sde:
         refuse("gSDE (use_sde=True)")
+    if model.replay_buffer_class not in (None, *RING_CLASSES):
+        refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
     if isinstance(space, spaces.Dict):
         refuse("dict observations", "gymnasium.wrappers.FlattenObservation makes them a vector")
     if is_image_space(space):
         refuse("image observations")
     if model.optimize_memory_usage:
         refuse("optimize_memory_usage=True")
-    if model.replay_buffer_class not in (None, *RING_CLASSES):
-        refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
-    row_bytes = 4 * (2 * get_flattened_obs_dim(space) + get_action_dim(model.action_space) + 4)
-    what = f"buffer_size={model.buffer_size}"
-    require_memory(model.buffer_size * row_bytes, what, "Choose a smaller buffer_size.")
     extractor = model.policy_kwargs.get("features_extractor_class", FlattenExtractor)
     if extractor is not FlattenExtractor:
         refuse(f"a custom extractor (features_extractor_class={_name(extractor)})")
@@ -82,44 +100,57 @@ def check_arguments(model: SAC) -> None:
             refuse(f"{_name(policy)}.{method}", 'it acts as "MlpPolicy" does')
 
 
-def _shapes(owner: Any) -> tuple[Any, Any]:
+def check_buffer_size(model: SAC) -> None:
+    """Refuse a `buffer_size` that the machine's memory can't hold."""
+    obs_dim = get_flattened_obs_dim(model.observation_space)
+    row_bytes = 4 * (2 * obs_dim + get_action_dim(model.action_space) + 4)
+    what = f"buffer_size={model.buffer_size}"
+    require_memory(model.buffer_size * row_bytes, what, "Choose a smaller buffer_size.")
+
+
+def _shapes(owner: SAC | ReplayBuffer) -> tuple[tuple[int, ...] | None, ...]:
+    """The shapes of an observation, as the networks see it, and of an action."""
     space = owner.observation_space
     seen = (get_flattened_obs_dim(space),) if isinstance(space, CATEGORICAL) else space.shape
     return seen, owner.action_space.shape
 
 
-def check_buffer(model: SAC, buffer: Any) -> None:
-    """Refuse a buffer that was loaded or assigned, if the engine can't sample it."""
-    if type(buffer) not in RING_CLASSES and not isinstance(buffer, RingBuffer):
+def check_buffer_kind(buffer: object) -> ReplayBuffer:
+    """Return `buffer`, unless it is of a kind that the engine can't sample."""
+    if not isinstance(buffer, ReplayBuffer) or not (
+        type(buffer) in RING_CLASSES or isinstance(buffer, RingBuffer)
+    ):
         refuse(f"a custom buffer ({type(buffer).__name__})")
     if buffer.optimize_memory_usage:
         refuse("a buffer with optimize_memory_usage=True")
+    return buffer
+
+
+def check_buffer(model: SAC) -> ReplayBuffer:
+    """Return the model's buffer, which may have been loaded or assigned, if it fits the model."""
+    buffer = check_buffer_kind(model.replay_buffer)
     if (found := _shapes(buffer)) != (wanted := _shapes(model)):
         raise InputError(
             f"replay_buffer holds observations and actions of shapes {found}, but the model's are "
             f"{wanted}. Use a buffer from the same task."
         )
+    return buffer
 
 
-def check_normaliser(env: VecNormalize) -> None:
-    """Refuse a subclass of `VecNormalize` that has formulas of its own."""
-    for method in ("normalize_obs", "_normalize_obs", "normalize_reward"):
-        if getattr(type(env), method) is not getattr(VecNormalize, method):
-            refuse(f"{type(env).__name__}.{method}", "it applies VecNormalize's own formulas")
-
-
-def check_optimiser(name: str, optimiser: Any, parameters: list[torch.Tensor]) -> float:
+def check_optimiser(
+    name: str, optimiser: torch.optim.Optimizer, parameters: list[torch.Tensor]
+) -> float:
     """Refuse anything but Adam or AdamW on exactly `parameters`, and return the weight decay."""
     if type(optimiser) not in (torch.optim.Adam, torch.optim.AdamW):
         refuse(f"optimizer_class={type(optimiser).__name__}", "it runs Adam and AdamW")
     groups = optimiser.param_groups
-    if len(groups) != 1 or set(map(id, groups[0]["params"])) != set(map(id, parameters)):
+    if len(groups) != 1 or sorted(map(id, groups[0]["params"])) != sorted(map(id, parameters)):
         refuse(f"{name}'s parameter groups", "it needs one, with all of that network's parameters")
     group = groups[0]
     for key, value in ADAM_SETTINGS.items():
         if (tuple(group[key]) if key == "betas" else group[key]) != value:
             refuse(f"{name}'s {key}={group[key]}", f"it runs Adam with {key}={value}")
-    decoupled = type(optimiser) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+    decoupled = group.get("decoupled_weight_decay", type(optimiser) is torch.optim.AdamW)
     if group["weight_decay"] and not decoupled:
         refuse(f"{name}'s weight_decay with Adam", "it decays weights as AdamW does")
     return float(group["weight_decay"])
@@ -133,15 +164,23 @@ def _activation(module: nn.Module) -> str:
 
 
 def architecture(policy: SACPolicy) -> dict[str, Any]:
-    """The shape of the networks as they stand, which may not be what `policy_kwargs` said."""
+    """Check the networks as they are now, and return the `Options` that describe their shape."""
     critics = (policy.critic, policy.critic_target)
     for network, kind in [(policy.actor, Actor), *((one, ContinuousCritic) for one in critics)]:
         if type(network) is not kind:
             refuse(f"the network {type(network).__name__}")
         if type(network.features_extractor) is not FlattenExtractor:
             refuse(f"a custom extractor ({type(network.features_extractor).__name__})")
+        if type(flatten := network.features_extractor.flatten) is not nn.Flatten:
+            refuse(f"{type(flatten).__name__} in place of the extractor's Flatten")
+    for critic in critics:
+        if critic.q_networks != [x for name, x in critic.named_children() if name[:2] == "qf"]:
+            refuse("q_networks that are not the critic's own layers")
+    for stack in [policy.actor.latent_pi, *(q for one in critics for q in one.q_networks)]:
+        if not isinstance(stack, nn.Sequential):
+            refuse(f"the network {type(stack).__name__}", "it runs a Sequential of layers")
     actor = list(policy.actor.latent_pi)
-    values = [list(q.children()) for critic in critics for q in critic.q_networks]
+    values = [list(q) for critic in critics for q in critic.q_networks]  # type: ignore[call-overload]
     activations = set()
     for layers in [[*actor, policy.actor.mu], *values]:
         for layer in [*layers[::2], layers[-1], policy.actor.log_std]:
