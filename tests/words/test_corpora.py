@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import unicodedata
 import zipfile
@@ -148,6 +149,25 @@ def test_other_formats_are_named_and_not_taken_for_an_encoding(written):
     for message, content in cases.items():
         with pytest.raises(InputError, match=message):
             train(written(content), encoding_errors="replace")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "".join(json.dumps({"id": 1, "text": " ".join(line)}) + "\n" for line in LINES),
+        "".join(json.dumps(line) + "\r\n" for line in LINES).encode("utf-16"),
+        gzip.compress(json.dumps({"text": TEXT * 99}).encode()),
+        json.dumps([{"text": TEXT}], indent=2),
+    ],
+    ids=["objects", "lists", "one long line", "indented"],
+)
+def test_json_is_named_and_not_trained_on(content, written):
+    with pytest.raises(InputError, match=r"corpus\.txt is JSON or JSON Lines"):
+        train(written(content))
+
+
+def test_text_that_only_starts_like_json_is_text(written):
+    assert "object" in train(written('{"a": 1} is an object\n[1] is a citation\n'))
 
 
 def test_rare_words_are_left_out_as_if_they_were_not_there(written):

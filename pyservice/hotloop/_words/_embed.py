@@ -50,14 +50,38 @@ def embed(
     threads: int | None = None,
     progress: bool = True,
 ) -> WordVectors:
-    """Train skip-gram with negative sampling, and return the words' vectors.
+    """Train word vectors on a corpus, by skip-gram with negative sampling (word2vec).
 
-    `corpus` is text files or folders, a re-iterable of lists of words, or token ids as an array,
-    lists or `.npy` files. With `output`, the vectors are also written there in word2vec's format.
+    Args:
+        corpus: Text files or folders; lists of words, in anything that can be iterated again; or
+            token ids, as an array, lists or `.npy` files.
+        output: A file to write the vectors to, in word2vec's format.
+        dim: The length of a vector.
+        window: The most words on each side of a word that count as its neighbours.
+        negative: The negative samples for each neighbour.
+        min_count: Words that occur less often are left out.
+        epochs: Passes over the corpus, those before a resumption included.
+        sample: Words more frequent than about this are subsampled. 0 keeps them all.
+        lr, min_lr: The learning rate falls linearly from the first to the second.
+        seed: With `threads=1`, a seed gives the same bits each time.
+        max_vocab: Keep only this many of the commonest words.
+        lowercase: Fold text files to lower case.
+        encoding: That of text with no byte-order mark. By default it is UTF-8.
+        encoding_errors: "strict", "replace" or "ignore", for bytes that don't fit the encoding.
+        vocab: For token ids, the rows of the table. By default it is the highest id plus one.
+        separator: For token ids, the id that ends a line.
+        binary: Whether `output` is binary. By default it is if its name ends in .bin.
+        checkpoint: Where the run is saved when it is interrupted or ends. By default only an
+            unfinished run is saved, beside `output`.
+        save_every: The seconds between checkpoints.
+        resume: Continue from the checkpoint.
+        threads: How many threads train. By default there is one for each core.
+        progress: Show a progress bar.
 
-    A run that is interrupted is saved to `checkpoint`, or else beside `output`, and the same call
-    with `resume=True` goes on from there. With `threads=1`, a seed gives the same bits each time.
-    docs/embed.md describes every option.
+    Example:
+        >>> lines = [["cats", "purr"], ["dogs", "bark"]] * 50
+        >>> hotloop.embed(lines, dim=12, sample=0, progress=False)
+        <WordVectors: 4 words, dim 12>
     """
     given = locals()
     settings = check_settings(**{name: given[name] for name in Settings._fields})

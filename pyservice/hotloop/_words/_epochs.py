@@ -20,7 +20,7 @@ _LOSS_SAMPLES = 500  # enough for a steady figure on the bar
 
 
 def _tasks(model: Model, corpus: Corpus, start: int) -> Iterator[Task]:
-    """What is left, from the position `start`, of the epoch that it is in."""
+    """Yield the rest of the epoch that holds position `start`, as tasks for the threads."""
     length = int(model.vocabulary.counts.sum())
     position = start - start % length
     end = position + length
@@ -50,7 +50,7 @@ def train(
     save_every: float,
     save: Callable[[], None],
 ) -> list[float]:
-    """Train to the last epoch, and return each one's loss. However it ends, `position` is right."""
+    """Train to the last epoch, and return each one's loss. Keep `model.position` up to date."""
     from tqdm import tqdm
 
     length, start = int(model.vocabulary.counts.sum()), model.position

@@ -25,14 +25,28 @@ _COMPRESSIONS = {
 }
 # These can pass for text in the wrong encoding, or call for advice of their own.
 _FORMATS = {
-    b"PK\3\4": "a zip archive, as .npz and .docx files are too. Take the text or .npy out of it",
-    b"\x93NUMPY": "an array that numpy.save wrote. Token ids must be in an uncompressed .npy file",
-    b"%PDF-1.": "a PDF. Extract its text first",
-    b"%PDF-2.": "a PDF. Extract its text first",
-    b"PAR1\x15": "a Parquet table. Write its text to a file first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
-    b"\x1f\x8b\x08": "compressed twice. Unpack it once",
+    rb"PK\x03\x04": "a zip archive, as .npz and .docx files are too. Take the text or .npy out",
+    rb"\x93NUMPY": (
+        "an array that numpy.save wrote. Token ids must be in an uncompressed .npy file, and a "
+        "table of vectors goes to WordVectors(words, table)"
+    ),
+    rb"%PDF-[12]\.": "a PDF. Extract its text first",
+    rb"PAR1\x15": "a Parquet table. Write its text to a file first",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
+    rb"\x1f\x8b\x08": "compressed twice. Unpack it once",
+    rb"\xba\x16\x4f\x2f": (
+        "a fastText model. Use the .vec file that comes with it, or convert it with "
+        "gensim.models.fasttext.load_facebook_vectors(path).save_word2vec_format(new_path)"
+    ),
+    rb"\x80[\x02-\x05].{1,24}gensim\.": (
+        "a model that gensim's save() wrote. Load it with gensim, and write its vectors with "
+        "save_word2vec_format"
+    ),
+    rb"\x80[\x02-\x05]": "a Python pickle, which is not opened because that could run its code",
 }
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_JSON_LINE = re.compile(rf"\s*+(?:\[?\s*+{{\s*{_STRING}\s*:|\[\s*(?:{_STRING}\s*[,\]]|[0-9]+\s*,))")
+_INDENTED_JSON = re.compile(rf"\s*(?:\[\s*)?{{[ \t]*[\r\n]\s*{_STRING}\s*:")
 _WORD2VEC_HEADER = re.compile(rb"[0-9]{1,18} ([1-9][0-9]{0,4})\n")
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -60,7 +74,7 @@ def check_encoding(encoding: object) -> str | None:
 
 
 def corpus_files(paths: Sequence[Path], outputs: Collection[Path]) -> list[Path]:
-    """Files as named, and those in folders by name, but for hidden ones and our own `outputs`."""
+    """List the named files and those in named folders, leaving out hidden files and `outputs`."""
     ours = {os.path.realpath(path) for path in outputs}
     files: list[Path] = []
     for path in paths:
@@ -158,16 +172,24 @@ def blocks(path: Path) -> Generator[bytes, None, None]:
 
 
 def decoded(
-    path: Path, source: Iterator[bytes], encoding: str | None, errors: str = "strict"
+    path: Path,
+    source: Iterator[bytes],
+    encoding: str | None,
+    errors: str = "strict",
+    *,
+    verbatim: bool = False,
 ) -> Iterator[str]:
-    """The text of `source`, which `path` holds. A byte-order mark overrules `encoding`."""
+    """Yield the text of `source`, which `path` holds. A byte-order mark overrules `encoding`.
+
+    A binary file is refused and later marks are dropped, unless the text is wanted `verbatim`.
+    """
     block, lines = next(source, b""), 1
     for magic, advice in _FORMATS.items():
-        if block.startswith(magic):
+        if not verbatim and re.match(magic, block, re.DOTALL):
             raise InputError(f"{path} is a binary file: it is {advice}.")
     marked = next((name for mark, name in _MARKS.items() if block.startswith(mark)), None)
     encoding = marked or encoding or "utf-8"
-    if _is_binary(block) and not encoding.startswith(("utf-16", "utf-32")):
+    if not verbatim and _is_binary(block) and not encoding.startswith(("utf-16", "utf-32")):
         raise InputError(_not_text(path, block))
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     while True:
@@ -175,17 +197,26 @@ def decoded(
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
             raise InputError(_undecodable(path, encoding, lines, error)) from error
-        if "\0" in text and errors == "strict":
+        if not verbatim and "\0" in text and errors == "strict":
             line = lines + text.count("\n", 0, text.index("\0"))
             raise InputError(
                 f"{path} has a null character on line {line:,}, so it is binary or damaged. "
                 "If the rest is text, pass --encoding-errors ignore."
             )
         # Files that were joined end to end have marks in the middle.
-        yield text.replace("\ufeff", "")
+        yield text if verbatim else text.replace("\ufeff", "")
         if not block:
             return
         block, lines = next(source, b""), lines + text.count("\n")
+
+
+def is_json(head: str) -> bool:
+    """Whether a text that starts with `head` is JSON or JSON Lines."""
+    lines = [line for line in re.split("[\r\n]+", head, maxsplit=5)[:5] if line.strip()]
+    if len(lines) > 1 and not head.endswith("\n"):
+        lines.pop()  # it may be cut anywhere
+    is_lines = bool(lines) and all(map(_JSON_LINE.match, lines))
+    return is_lines or bool(_INDENTED_JSON.match(head))
 
 
 def _is_binary(block: bytes) -> bool:

@@ -63,7 +63,7 @@ class IdCorpus:
 
 
 def _checked(name: str, ids: Array, corner: tuple[int, ...], settings: Settings) -> Array:
-    """`ids` as int32. They are the part of the array `name` that starts at the index `corner`."""
+    """Check ids and return them as int32. In errors they are the part of `name` from `corner`."""
     if ids.dtype.kind not in "iu":
         raise InputTypeError(f"{name} holds {ids.dtype}, but token ids are integers.")
     rows = settings.vocab or MAX_VOCAB
@@ -78,7 +78,7 @@ def _checked(name: str, ids: Array, corner: tuple[int, ...], settings: Settings)
 
 
 def _in_parts(name: str, opened: Callable[[], Array], settings: Settings) -> Iterator[Array]:
-    """A vector is one line, and each row of a matrix is one."""
+    """Yield an array's ids in parts, with a line end after a vector or each row of a matrix."""
     shape = opened().shape
     if len(shape) not in (1, 2):
         raise InputError(f"{name} has shape {shape}, but it must be [ids] or [lines, ids].")

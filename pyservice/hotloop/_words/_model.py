@@ -1,4 +1,4 @@
-"""A run's tables and position, and its checkpoint."""
+"""The state of a training run, which is two tables and a position, and its checkpoint."""
 
 from __future__ import annotations
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hotloop._arrays import Array
-from hotloop._words._files import blocks, decoded
+from hotloop._errors import InputError
+from hotloop._words._files import blocks, decoded, is_json
 from hotloop._words._lexicon import LONGEST_WORD, Lexicon
 from hotloop._words._native import LINE_END
 from hotloop._words._settings import Settings
@@ -45,14 +47,19 @@ class TextCorpus:
         settings = self._settings
         for path in self._files:
             parts = decoded(path, blocks(path), settings.encoding, settings.encoding_errors)
-            for text in _whole_words(parts):
+            if is_json(head := next(parts)):
+                raise InputError(
+                    f"{path} is JSON or JSON Lines, so its keys, quotes and escapes would become "
+                    "words. Extract the text first, as in: jq -r .text FILE > corpus.txt"
+                )
+            for text in _whole_words(itertools.chain([head], parts)):
                 text = text.lower() if settings.lowercase else text
                 if text := unicodedata.normalize("NFC", text):
                     yield text.encode(errors="replace")
 
 
 def _whole_words(parts: Iterator[str]) -> Iterator[str]:
-    """One file's text, cut anew at spaces, and then a line end."""
+    """Divide one file's text again, so that no part ends inside a word, and add a line end."""
     rest = ""
     for part in parts:
         if not part.isascii():

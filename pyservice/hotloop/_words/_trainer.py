@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 2
 
 
 class Shape(NamedTuple):
-    """The pairs of one step: each center with each neighbour and each draw of noise."""
+    """The size of one step, in which every center is scored against every neighbour and draw."""
 
     centers: int
     neighbours: int
@@ -49,7 +49,7 @@ def step_shape(settings: Settings) -> Shape:
 
 
 def piece_size(settings: Settings) -> int:
-    """Ids that take some tens of milliseconds, so that Python's part is small and Ctrl-C prompt."""
+    """How many ids a task takes: tens of milliseconds' work, so that Ctrl-C is prompt."""
     return min(max(2**28 // (step_shape(settings).contexts * settings.dim), 2**12), 2**16)
 
 
@@ -104,7 +104,7 @@ class Task(NamedTuple):
 
 
 class Worker:
-    """One thread's memory, and its count of what it has done."""
+    """One training thread's buffers, with its running totals."""
 
     def __init__(self, model: Model, sampler: ctypes.Structure, abandoned: Array) -> None:
         self.words = 0
@@ -176,7 +176,7 @@ class Worker:
 
 
 class Team:
-    """Workers that finish every task they are handed, so that what is done has no holes."""
+    """A pool of threads. It finishes every submitted task, so a checkpoint's position is exact."""
 
     def __init__(self, model: Model, threads: int) -> None:
         sampler = sampler_for(model.vocabulary.counts, model.settings)

@@ -1,17 +1,19 @@
-"""Words and their vectors."""
+"""`hotloop.WordVectors`: look words up, and find their nearest neighbours."""
 
 from __future__ import annotations
 
 import numbers
 import os
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from hotloop._arrays import Array, as_floats, require_finite
+from hotloop._arrays import Array, as_array, as_floats, require_finite
 from hotloop._checkpoint import StrPath, as_path
 from hotloop._errors import InputError, InputTypeError, SetupError
 from hotloop._settings import choice, flag, whole
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     import torch
 
 Word = str | int
+Term = Word | ArrayLike
+"""A word or a vector."""
 
 
 class _UnknownWordError(InputError, KeyError):
@@ -35,7 +39,21 @@ def _composed(word: str) -> str:
 
 
 class WordVectors:
-    """A table with a row for each word. Wherever a word is asked for, an integer names a row."""
+    """A table with a vector for each word. `vectors[word]` and `word in vectors` look one up.
+
+    Wherever a word is asked for, an integer names a row.
+
+    Args:
+        words: Distinct words, or token ids.
+        vectors: `[words, dim]` finite numbers, which are held as float32.
+        counts: How often the corpus has each word, if that is known.
+        losses: The mean loss of each epoch of training, if that is known.
+
+    Example:
+        >>> vectors = hotloop.WordVectors(["cat", "dog", "car"], [[3, 4], [4, 3], [-1, 0]])
+        >>> vectors["cat"].tolist()
+        [3.0, 4.0]
+    """
 
     def __init__(
         self,
@@ -70,17 +88,42 @@ class WordVectors:
     def load(
         cls, path: StrPath, *, encoding: str | None = None, encoding_errors: str = "strict"
     ) -> WordVectors:
-        """Open word2vec's text or binary format, GloVe's, or a checkpoint of `embed`."""
+        """Open word2vec's text or binary format, GloVe's, or a checkpoint of `embed`.
+
+        The format and any compression are told from the content. A file that can be read but is in
+        doubt, such as one that may be cut short, gives a `UserWarning`.
+
+        Args:
+            path: The file.
+            encoding: That of a file with no byte-order mark. By default it is UTF-8.
+            encoding_errors: "strict", "replace" or "ignore", for bytes that don't fit the encoding.
+
+        Example:
+            >>> vectors.save("vectors.bin")
+            >>> hotloop.WordVectors.load("vectors.bin").words
+            ['cat', 'dog', 'car']
+        """
         source, encoding = as_path(path), check_encoding(encoding)
         errors = choice("encoding_errors", encoding_errors, ENCODING_ERRORS)
         if not _is_safetensors(source):
-            return cls(*read_vectors(source, encoding, errors))
+            records = read_vectors(source, encoding, errors)
+            for message in records.warnings:
+                warnings.warn(message, stacklevel=2)
+            return cls(records.words, records.table)
         model = load_model(source)
         words, counts = model.vocabulary
         return cls(range(len(counts)) if words is None else words, model.center, counts)
 
     def save(self, path: StrPath, binary: bool | None = None) -> None:
-        """Write word2vec's format, in one step. By default it is binary if `path` ends in .bin."""
+        """Write word2vec's format, atomically.
+
+        Args:
+            path: The file. It is compressed if its name ends in .gz, .bz2 or .xz.
+            binary: Whether to write the binary format. By default, a name ending in .bin decides.
+
+        Example:
+            >>> vectors.save("vectors.txt.gz")
+        """
         binary = None if binary is None else flag("binary", binary)
         write_vectors(as_path(path), [str(word) for word in self.words], self.vectors, binary)
 
@@ -101,7 +144,15 @@ class WordVectors:
         return f"<WordVectors: {len(self):,} words, dim {self.vectors.shape[1]}>"
 
     def index(self, word: Word) -> int:
-        """The row of a word, whichever Unicode form its accents have."""
+        """Return a word's row. An unknown word raises an `InputError` that is also a `KeyError`.
+
+        Args:
+            word: The word, whose accents may be composed or decomposed.
+
+        Example:
+            >>> vectors.index("dog")
+            1
+        """
         if (row := self._find(word)) is not None:
             return row
         if not isinstance(word, str):
@@ -112,26 +163,48 @@ class WordVectors:
         raise _UnknownWordError(f"{word!r} is not among the {len(self):,} words. {hint}")
 
     def similarity(self, first: Word, second: Word) -> float:
-        """The cosine of the angle between two words' vectors."""
+        """Return the cosine similarity of two words.
+
+        Args:
+            first, second: The words.
+
+        Example:
+            >>> round(vectors.similarity("cat", "dog"), 2)
+            0.96
+        """
         return float(self._direction(self.index(first)) @ self._direction(self.index(second)))
 
     def most_similar(
         self,
-        positive: Word | Iterable[Word],
-        negative: Word | Iterable[Word] = (),
+        positive: Term | Iterable[Term],
+        negative: Term | Iterable[Term] = (),
         topn: int = 10,
     ) -> list[tuple[Word, float]]:
-        """The other words nearest to the sum of `positive` less `negative`, with their cosines."""
+        """Return the words nearest to the sum of `positive` less `negative`, with their cosines.
+
+        As in gensim, a word counts as its unit vector and is left out of the result, while a vector
+        counts as it is.
+
+        Args:
+            positive: A word, a vector of floats, or a list of either, to add up.
+            negative: The same, to subtract.
+            topn: The most words to return.
+
+        Example:
+            >>> [word for word, _ in vectors.most_similar("cat")]
+            ['dog', 'car']
+            >>> vectors.most_similar([-2.0, 0.0], topn=1)
+            [('car', 1.0)]
+        """
         topn = whole("topn", topn, 1, 2**62)
-        added, taken = self._indices(positive), self._indices(negative)
-        query = np.zeros(self.vectors.shape[1])
-        query += sum(map(self._direction, added)) - sum(map(self._direction, taken))
-        if not query.any():
+        added, added_rows = self._sum("positive", positive)
+        taken, taken_rows = self._sum("negative", negative)
+        if not (query := added - taken).any():
             raise InputError(
-                "The words add up to nothing. Name one in positive, and not in negative."
+                "The query adds up to nothing. Give a word or a vector in positive only."
             )
         norms = np.sqrt(np.einsum("ij,ij->i", self.vectors, self.vectors, dtype=np.float64))
-        norms[added + taken] = 0
+        norms[added_rows + taken_rows] = 0
         rows = np.flatnonzero(norms)
         unit = (query / np.linalg.norm(query)).astype(np.float32)
         cosines = (self.vectors @ unit)[rows] / norms[rows]
@@ -139,7 +212,15 @@ class WordVectors:
         return [(self.words[rows[i]], float(cosines[i])) for i in best]
 
     def to_torch(self, freeze: bool = True) -> torch.nn.Embedding:
-        """A copy of the table as a layer. `index` gives a word's id in it."""
+        """Return a copy of the table as a torch layer. `index` gives a word's id in it.
+
+        Args:
+            freeze: Whether the layer's weights are left out of training.
+
+        Example:
+            >>> vectors.to_torch()
+            Embedding(3, 2)
+        """
         try:
             import torch
         except ImportError as error:
@@ -156,9 +237,25 @@ class WordVectors:
             raise InputTypeError(f"A word is a str, or an integer for its row, not {word!r}.")
         return int(word) if 0 <= int(word) < len(self) else None
 
-    def _indices(self, words: Any) -> list[int]:
-        several = np.iterable(words) and not isinstance(words, str | bytes)
-        return [self.index(word) for word in (words if several else [words])]
+    def _sum(self, name: str, terms: Any) -> tuple[Array, list[int]]:
+        """Add up words' unit vectors and other vectors as they are. Return the words' rows too."""
+        if _is_sequence(terms) and not hasattr(terms, "ndim"):
+            terms = list(terms)
+        total, rows = np.zeros(self.vectors.shape[1]), []
+        for term in terms if _is_sequence(terms) and not _is_vector(terms) else [terms]:
+            if _is_sequence(term):
+                vector = as_floats(name, as_array(name, term), np.float32)
+                if vector.shape != total.shape:
+                    raise InputError(
+                        f"{name} has a vector of shape {vector.shape}, but the table's have "
+                        f"{len(total)} numbers."
+                    )
+                require_finite(name, vector)
+                total += vector
+            else:
+                rows.append(self.index(term))
+                total += self._direction(rows[-1])
+        return total, rows
 
     def _direction(self, row: int) -> Array:
         vector: Array = self.vectors[row].astype(np.float64)
@@ -169,6 +266,18 @@ class WordVectors:
             )
         vector /= np.linalg.norm(vector)
         return vector
+
+
+def _is_sequence(value: object) -> bool:
+    return np.iterable(value) and not isinstance(value, str | bytes)
+
+
+def _is_vector(values: Any) -> bool:
+    """Whether a sequence holds floats. One of integers names rows."""
+    if hasattr(values, "ndim"):
+        return bool(values.ndim == 1) and "float" in str(values.dtype)
+    is_numeric = all(isinstance(x, numbers.Real) for x in values)
+    return is_numeric and not all(isinstance(x, numbers.Integral) for x in values)
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What the first pass over a corpus finds."""
+"""The vocabulary, which the first pass over a corpus counts, and what any corpus provides."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ class Vocabulary(NamedTuple):
 
 class Corpus(Protocol):
     def count(self) -> Vocabulary:
-        """Read the corpus once."""
+        """Read the corpus once, and return its vocabulary."""
 
     def read(self, vocabulary: Vocabulary) -> Iterator[Array]:
-        """Its words' rows and `LINE_END`s, as int32, in parts. Other words are left out."""
+        """Yield the corpus in int32 arrays of rows and `LINE_END`s, without unknown words."""
 
 
 def has_neighbours(ids: Array, previous: int) -> bool:
@@ -34,7 +34,7 @@ def has_neighbours(ids: Array, previous: int) -> bool:
 
 
 def frequent(counts: Array, paired: bool, settings: Settings) -> Array:
-    """The indices of the `counts` that reach `min_count`. Refuses a corpus that teaches nothing."""
+    """Return the indices of the `counts` that reach `min_count`. Refuse a corpus with no pairs."""
     if not counts.any():
         raise InputError("The corpus is empty: it has no words.")
     if not paired:
@@ -51,6 +51,6 @@ def frequent(counts: Array, paired: bool, settings: Settings) -> Array:
 
 
 def ranked(words: Iterable[str], counts: Array, settings: Settings) -> Vocabulary:
-    """The commonest first. Ties go by spelling, so that the order of the lines plays no part."""
+    """Sort words by falling count, and then by spelling, so that line order plays no part."""
     pairs = sorted(zip((-counts).tolist(), words, strict=True))[: settings.max_vocab]
     return Vocabulary([word for _, word in pairs], np.array([-n for n, _ in pairs], np.int64))
