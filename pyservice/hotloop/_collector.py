@@ -67,11 +67,20 @@ def _autoreset_mode(envs: Any) -> str:
 
 
 class Collector:
-    """Plays `envs`, a Gymnasium vector environment, and adds each transition to `agent`.
+    """Steps a Gymnasium vector environment with an agent, and adds each transition to its buffer.
 
     In every auto-reset mode, an episode's last transition holds its real last observation.
-    Actions are stored in [-1, 1] and rescaled for the environments. `seed` seeds their first
-    reset, which happens here, and the random actions. `steps` counts the transitions stored.
+    Actions are stored in [-1, 1] and rescaled for the environments. `steps` counts the transitions
+    that were stored.
+
+    Args:
+        agent: A `hotloop.SAC` whose sizes match the environments'.
+        envs: A vector environment with `Box` observations and bounded `Box` actions.
+        seed: Seeds the first reset, which happens here, and the random actions.
+
+    Example:
+        >>> envs = gymnasium.make_vec("Pendulum-v1", num_envs=2)
+        >>> collector = hotloop.Collector(hotloop.SAC(obs_dim=3, action_dim=1), envs, seed=0)
     """
 
     def __init__(self, agent: SAC, envs: Any, *, seed: int | None = None) -> None:
@@ -110,7 +119,13 @@ class Collector:
     def step(self, *, random: bool = False) -> list[Episode]:
         """Step every environment once, and return the episodes that ended.
 
-        With `random`, actions are uniform and not the agent's, as is usual before learning starts.
+        Args:
+            random: Take uniform random actions, as is usual before learning starts.
+
+        Example:
+            >>> episodes = [x for _ in range(200) for x in collector.step(random=True)]
+            >>> collector.steps, [episode.length for episode in episodes]
+            (400, [200, 200])
         """
         obs = self._obs
         if random:
@@ -128,7 +143,7 @@ class Collector:
         if ended.size:
             next_obs = self._restart(done, info)
 
-        # The books are kept first, so that they stay true if the agent refuses a transition.
+        # Returns and lengths come first, so that they stay right if the agent refuses a transition.
         played = slice(None) if live is None else live
         self._returns[played] += reward[played]
         self._lengths[played] += 1

@@ -27,12 +27,19 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The typical cost of each operation of a step, the costliest first. Print it for a table.
+    """The time of each operation of a step, as `profile()` returns it. It prints as a table.
 
-    `microseconds` is the mean length of a step, which timing each call adds a little to. `threads`
-    has each thread's share of the operations' time; the rest of the step it waits. One pause of
-    the process lengthens the mean, but no typical time. `failure` is the check that ended the
-    steps early, if one did.
+    Attributes:
+        operations: Each kernel's typical time per step, the costliest first.
+        microseconds: The mean time of a step. Timing adds a little to it, and so does any pause of
+            the process, which the typical times leave out.
+        threads: Each thread's busy microseconds per step. For the rest of the step it waits.
+        steps: How many steps were timed.
+        failure: The run-time check that ended the steps early, if one did.
+
+    Example:
+        >>> profile = hotloop.Embedding(vocab=10, dim=4).profile([[0, 1]], [[2, 3]], [[1, 0]])
+        >>> costliest = profile.operations[0]
     """
 
     operations: tuple[Operation, ...]
@@ -42,7 +49,12 @@ class Profile:
     failure: str | None = None
 
     def by_kind(self) -> dict[str, float]:
-        """Microseconds per step in products, elementwise chains, copies and so on."""
+        """Return the microseconds per step in products, elementwise chains, copies and so on.
+
+        Example:
+            >>> costliest.kind in profile.by_kind()
+            True
+        """
         totals: defaultdict[str, float] = defaultdict(float)
         for operation in self.operations:
             totals[operation.kind] += operation.microseconds

@@ -1,4 +1,4 @@
-"""`embedding_grad`. A small call takes microseconds, so what can be is prepared once."""
+"""`embedding_grad`. A small call takes microseconds, so bound programs are pooled and reused."""
 
 from __future__ import annotations
 
@@ -68,6 +68,12 @@ def embedding_grad(
 
     Returns:
         `(loss, d_center, d_context)`, of the tables' kind and precision.
+
+    Example:
+        >>> center = context = np.zeros((10, 4), np.float32)
+        >>> loss, d_center, d_context = hotloop.embedding_grad(center, context, [3], [5], [1])
+        >>> print(f"{loss:.3f}", d_center.shape)
+        0.693 (10, 4)
     """
     chosen = _AUTO
     if backend != "auto" or device is not None or threads is not None:
@@ -136,7 +142,7 @@ def _on_device(
 
 
 class _Worker:
-    """A call of one program, with the small arrays that stay bound to it."""
+    """One compiled gradient program, bound to small reusable buffers for its pairs and loss."""
 
     def __init__(
         self,
@@ -183,7 +189,7 @@ class _Worker:
 
 @functools.lru_cache(maxsize=64)
 def _idle_workers(key: tuple[object, ...], backend: str, device: str | None) -> list[_Worker]:
-    """A thread pops a worker and appends it when done. Both are atomic, so there is no lock."""
+    """Return the unused workers for one shape. `pop` and `append` are atomic, so need no lock."""
     return []
 
 

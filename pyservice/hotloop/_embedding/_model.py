@@ -24,7 +24,7 @@ _KIND = "Embedding"
 
 
 class Embedding:
-    """Skip-gram embeddings, trained by steps that touch only the rows they name.
+    """Two tables of skip-gram embeddings, with a sparse optimiser that trains them.
 
     Args:
         vocab, dim: the shape of both tables.
@@ -36,6 +36,14 @@ class Embedding:
         device: "cpu", "cuda" or such as "cuda:1". If it is left out, "auto" and "xla" start on the
             CPU, and move to the GPU of the first CUDA tensor that `train` is given.
         threads: the most threads that the native engine uses. Results don't depend on it.
+
+    Example:
+        >>> model = hotloop.Embedding(vocab=10, dim=4)
+        >>> center_ids = context_ids = np.tile(np.arange(8), (100, 1))  # 100 steps of 8 pairs
+        >>> labels = np.ones((100, 8))
+        >>> losses = model.train(center_ids, context_ids, labels)
+        >>> model.steps, model.center.shape
+        (100, (10, 4))
     """
 
     def __init__(
@@ -60,10 +68,21 @@ class Embedding:
         self._lock = ModelLock()
 
     def train(self, center_ids: object, context_ids: object, labels: object) -> Any:
-        """Take one step for each row of three `[steps, batch]` arrays.
+        """Take one optimiser step for each row of three `[steps, batch]` arrays.
 
-        Returns each step's mean loss, from before its update. Bad input changes nothing. A loss
-        that is not finite raises `DivergenceError`; after that or Ctrl-C, finished steps stand.
+        Bad input changes nothing. A loss that is not finite raises `DivergenceError`. After that
+        or Ctrl-C, the finished steps are kept.
+
+        Args:
+            center_ids, context_ids: Each pair's rows in the two tables, counted from 0.
+            labels: 1 for a pair that was observed, 0 for a negative sample, or a number between.
+
+        Returns:
+            Each step's mean loss, from before its update.
+
+        Example:
+            >>> model.train([[0, 1]], [[2, 3]], [[1, 0]]).shape
+            (1,)
         """
         vocab, dtype = self.vocab, self._state["center"].dtype
         given = center_ids, context_ids, labels
@@ -81,7 +100,15 @@ class Embedding:
         return kind_of(*given)(losses)
 
     def profile(self, center_ids: object, context_ids: object, labels: object) -> Profile:
-        """Time each operation as `train` would run it, on a copy. It changes nothing."""
+        """Time each operation of a step. It runs on a copy, so the model is unchanged.
+
+        Args:
+            center_ids, context_ids, labels: As for `train`.
+
+        Example:
+            >>> model.profile(center_ids, context_ids, labels).failure is None
+            True
+        """
         dtype = self._state["center"].dtype
         pairs = as_pairs(center_ids, context_ids, labels, 2, self.vocab, self.vocab, dtype)
         with self._lock.held():
@@ -103,7 +130,7 @@ class Embedding:
 
     @property
     def context(self) -> Array:
-        """The context vectors, likewise."""
+        """The `[vocab, dim]` context vectors, which are read and assigned as `center` is."""
         return self._table("context")
 
     @context.setter
@@ -150,12 +177,27 @@ class Embedding:
         return int(self._state["center.steps"])
 
     def save(self, path: _checkpoint.StrPath) -> None:
-        """Write the options, tables and optimiser state to one file, atomically."""
+        """Write the options, the tables and the optimiser's state to one file, atomically.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> model.save("embedding.safetensors")
+        """
         with self._lock.held():
             _checkpoint.write(path, _KIND, self._saved_options(), on_host(self._state))
 
     def export(self, path: _checkpoint.StrPath, *, batch: int) -> None:
-        """Write training on `batch` pairs a step, and the state, for `hotloop.Exported`."""
+        """Write the training program and the present state for `hotloop.Exported`.
+
+        Args:
+            path: The file to write.
+            batch: How many pairs each step takes.
+
+        Example:
+            >>> model.export("embedding.zip", batch=32)
+        """
         batch = whole("batch", batch, 1, MAX_PAIRS)
         with self._lock.held():
             _training.export(path, self._options, self._state, batch, self._lr)
@@ -169,7 +211,16 @@ class Embedding:
         device: Any = None,
         threads: int | None = None,
     ) -> Self:
-        """The model that `save` wrote, on any back end. On the same it continues bit for bit."""
+        """Open a checkpoint of `save`. On the same back end, training continues bit for bit.
+
+        Args:
+            path: The checkpoint.
+            backend, device, threads: As in the constructor. Checkpoints don't hold these.
+
+        Example:
+            >>> hotloop.Embedding.load("embedding.safetensors").steps == model.steps
+            True
+        """
         model = cls.__new__(cls)
         model._place(backend, device)
         threads = check_threads(threads)

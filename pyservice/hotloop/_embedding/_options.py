@@ -15,7 +15,7 @@ _MAX_LR = 1e6
 
 
 class Options(NamedTuple):
-    """What fixes a model's arrays and its program."""
+    """The options that determine a model's arrays and its compiled program."""
 
     vocab: int
     dim: int

@@ -57,7 +57,7 @@ def as_held_pairs(
     contexts: int,
     dtype: np.dtype[Any],
 ) -> Pairs:
-    """The same for tensors, checked on their device. The host names any fault."""
+    """Like `as_pairs`, for tensors on a device. They are copied out only to describe a fault."""
     i, j, y = given = center_ids, context_ids, labels
     if (
         all(map(is_dense, given))

@@ -54,12 +54,12 @@ def gradient(
 
 @functools.lru_cache(maxsize=64)
 def _idle_calls(device: str | None, key: tuple[object, ...]) -> list[Any]:
-    """A thread pops a call and appends it when done. Both are atomic, so there is no lock."""
+    """The pool of unused calls for one shape. `pop` and `append` are atomic, so it has no lock."""
     return []
 
 
 def distinct(ids: Any, rows: Any) -> tuple[Any, Any]:
-    """The program gives each pair the summed row of its id, so any one pair per id will do."""
+    """Return the distinct ids and their gradient rows. Each pair's row is already its id's sum."""
     if isinstance(rows, np.ndarray):
         found, first = np.unique(ids.cpu().numpy() if is_tensor(ids) else ids, return_index=True)
         return found, rows[first]

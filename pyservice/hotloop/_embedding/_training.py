@@ -41,7 +41,7 @@ def _bound(
     lr: float,
     threads: int | None,
 ) -> tuple[Call, int]:
-    """A call for `count` pairs a step, yet to get its pairs and losses, and their padded size."""
+    """Bind the program for `count` pairs a step to the state. Return it and the padded count."""
     require_batch(count, options.dim)
     size = padded_size(count)
     program = backend.compile("embedding_train", threads, **_recipe(options, size))

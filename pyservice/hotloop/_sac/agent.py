@@ -1,4 +1,4 @@
-"""`hotloop.SAC`."""
+"""`hotloop.SAC`: the public class, which checks each call and holds the lock while it runs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _parts(options: Options) -> tuple[Learner, Policy, Replay]:
 
 
 class _Setting:
-    """A number that may be assigned between calls, which compiles nothing."""
+    """A hyper-parameter that may be assigned between calls, without compiling again."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -59,28 +59,45 @@ class SAC:
     """Soft Actor-Critic (Haarnoja et al. 2018, arXiv:1812.05905), with its replay buffer.
 
     The defaults are Stable-Baselines3's. Actions lie in [-1, 1]. Any thread may call any method,
-    and calls on one agent take turns.
+    and calls on one agent run one at a time. The learning rates, `gamma`, `tau`, `alpha` and
+    `target_entropy` may be assigned later. The other options are fixed.
 
     Args:
+        obs_dim, action_dim: The lengths of an observation and of an action.
         hidden: Layer widths, unless `actor_hidden` or `critic_hidden` gives them.
+        batch_size: The transitions that one update samples.
+        buffer_size: The most transitions that are kept. The oldest are dropped first.
+        seed: Fixes the first weights, the batches and the noise. `None` draws a seed.
         activation: "relu", "tanh", "elu", "silu" or "gelu".
-        target_critics: How many of the `n_critics`, drawn anew each step, form the target (REDQ).
-        actor_q: Whether the actor climbs the critics' "min" or "mean". By default it is the mean
-            only with `target_critics`.
-        dropout, layer_norm: In the critics' hidden layers (DroQ).
-        policy_delay: The actor and α move on the first update, and then on every so many.
-        target_update_interval: Likewise for the target critics.
+        n_critics: How many Q-networks there are.
+        target_critics: How many of those, drawn anew each update, form the target (REDQ).
+        actor_q: Whether the actor maximises the critics' "min" or "mean". By default it is the
+            mean only with `target_critics`.
+        dropout, layer_norm: Add these to the critics' hidden layers (DroQ).
+        policy_delay: The actor and α are trained on one update in this many, from the first.
+        target_update_interval: The same for the target critics.
         n_steps: How many rewards a return sums before it bootstraps.
-        alpha: The entropy coefficient, or where it starts if `learn_alpha`.
-        target_entropy: By default `-action_dim`.
-        lr: Adam's rate, unless `actor_lr`, `critic_lr` or `alpha_lr` gives it.
-        max_grad_norm: A limit on the norm of the actor's gradient, and on that of the critics'.
+        gamma: The discount factor.
+        tau: The Polyak coefficient: how far the target critics move towards the critics.
+        alpha: The entropy coefficient, or its first value if `learn_alpha`.
+        target_entropy: The entropy that a learned α aims for. By default it is `-action_dim`.
+        lr: Adam's learning rate, unless `actor_lr`, `critic_lr` or `alpha_lr` gives it.
+        max_grad_norm: Clips the norm of the actor's gradient, and that of the critics'.
         weight_decay: Decoupled, as in AdamW, on the actor and the critics.
+        dtype: "float32" or "float64", for the weights and the buffer.
         backend: "auto", "native", "xla" or "reactant". "auto" is XLA on a GPU, and else native.
         device: "cpu", "cuda" or such as "cuda:1". If it is left out, "auto" and "xla" start on the
             CPU, and move to the GPU of the first CUDA tensor that they are given.
         tf32: Whether XLA may round the operands of matrix products to TF32 on a GPU.
         threads: The most threads that a call of the native engine uses. Results don't depend on it.
+
+    Example:
+        >>> agent = hotloop.SAC(obs_dim=3, action_dim=1, hidden=(8,), batch_size=4, buffer_size=99)
+        >>> obs, next_obs = np.zeros(3), np.ones(3)
+        >>> agent.add(obs, agent.act(obs), 1.0, next_obs, terminated=False)
+        >>> metrics = agent.update(10)
+        >>> agent
+        <SAC obs_dim=3, action_dim=1: 1 transitions stored, 10 updates done>
     """
 
     gamma = _Setting()
@@ -189,10 +206,12 @@ class SAC:
 
     @property
     def obs_dim(self) -> int:
+        """The length of an observation."""
         return self._learner.options.obs_dim
 
     @property
     def action_dim(self) -> int:
+        """The length of an action."""
         return self._learner.options.action_dim
 
     @reported
@@ -222,7 +241,7 @@ class SAC:
 
     @property
     def alpha(self) -> float:
-        """The entropy coefficient now. If it is learned, it goes on from what is assigned."""
+        """The entropy coefficient. If it is learned, learning continues from an assigned value."""
         return float(np.exp(self._learner.params[LOG_ALPHA][0]))
 
     @alpha.setter
@@ -257,12 +276,18 @@ class SAC:
         truncated: Any = None,
         env_ids: Any = None,
     ) -> None:
-        """Copy one transition, or a batch of them, into the buffer.
+        """Copy one transition into the replay buffer, or a batch with a leading axis on each.
 
-        Only `terminated` stops the bootstrap. The last two arguments matter to n-step returns:
-        row `i` comes from environment `env_ids[i]`, or `i` by default. It continues that
-        environment's previous transition, unless that one was terminated or truncated, or its
-        `next_obs` differs from this `obs`.
+        Args:
+            obs, action, reward: What was seen, done and received. Actions lie in [-1, 1].
+            next_obs: What was seen next. At an episode's end, this is not the reset's observation.
+            terminated: Whether the episode reached a terminal state. Only this stops the bootstrap.
+            truncated: Whether a time limit ended the episode. It matters only if `n_steps > 1`.
+            env_ids: The environment of each row, by default its index. An n-step return follows
+                one environment until an episode ends, or an `obs` differs from the last `next_obs`.
+
+        Example:
+            >>> agent.add(obs, [0.5], -1.0, next_obs, terminated=False, truncated=True)
         """
         with self._lock.held():
             if type(obs) is not np.ndarray:
@@ -270,7 +295,18 @@ class SAC:
             self._replay.add(obs, action, reward, next_obs, terminated, truncated, env_ids)
 
     def act(self, obs: Any, deterministic: bool = False) -> Any:
-        """An action for one observation, or one for each of a batch. It never changes updates."""
+        """Return an action in [-1, 1] for one observation, or one for each of a batch.
+
+        Acting has its own random stream, so evaluating an agent never changes its updates.
+
+        Args:
+            obs: `[obs_dim]` or `[batch, obs_dim]`. A tensor gives a tensor.
+            deterministic: Return the squashed mean, in place of a sample.
+
+        Example:
+            >>> agent.act(obs).shape
+            (1,)
+        """
         if type(deterministic) is not bool:
             deterministic = flag("deterministic", deterministic)
         with self._lock.held():
@@ -282,13 +318,23 @@ class SAC:
         return kind_of(obs)(action)
 
     def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> dict[str, Any]:
-        """Run `steps` updates, and return "critic_loss", "actor_loss" and "alpha" for each.
+        """Train on batches from the replay buffer, in one call of the compiled loop.
 
-        To replay a run, give `indices` `[steps, batch_size]`, which count stored transitions from
-        the oldest, and standard normal `noise` `[steps, 2, batch_size, action_dim]`, for the
-        actions at `obs` and then at `next_obs`.
+        After Ctrl-C or a `DivergenceError`, finished updates are kept and `updates` counts them.
 
-        After Ctrl-C or a `DivergenceError` the finished steps stand, and `updates` counts them.
+        Args:
+            steps: How many updates to run.
+            indices: To reproduce another run, its batches: `[steps, batch_size]` positions in the
+                buffer, counted from the oldest transition.
+            noise: Likewise its standard normal noise, `[steps, 2, batch_size, action_dim]`, for
+                the actions at `obs` and then at `next_obs`.
+
+        Returns:
+            "critic_loss", "actor_loss" and "alpha", each with a value for every update.
+
+        Example:
+            >>> agent.update(5)["critic_loss"].shape
+            (5,)
         """
         if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
             steps = whole("steps", steps, 0, MAX_STEPS)
@@ -312,7 +358,15 @@ class SAC:
         return {name: convert(values) for name, values in metrics.items()}
 
     def profile(self, steps: int = 200) -> Profile:
-        """Time each operation over up to `steps` updates of a copy. It changes nothing."""
+        """Time each operation of an update. It runs on a copy, so the agent is unchanged.
+
+        Args:
+            steps: The most updates to time.
+
+        Example:
+            >>> agent.profile(steps=20).steps
+            20
+        """
         steps = check_steps(steps)
         with self._lock.held():
             replay = self._replay
@@ -321,11 +375,21 @@ class SAC:
             return self._learner.profile(replay.rows, replay.oldest, replay.count, steps)
 
     def grad(self, batch: Any, noise: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The losses and their gradients at the present weights. It changes nothing.
+        """Compute the losses and their gradients at the present weights, without training.
 
-        `batch` holds `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in that
-        order, and `noise` is `[2, batch, action_dim]`. The losses are "critic_loss", "actor_loss"
-        and "alpha_loss". Each gradient, under its `state_dict` key, is that of its own loss.
+        Args:
+            batch: `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in that order.
+            noise: Standard normal `[2, batch, action_dim]`, for actions at `obs` and `next_obs`.
+
+        Returns:
+            The losses "critic_loss", "actor_loss" and "alpha_loss"; and under each `state_dict` key
+            the gradient of the loss that trains that parameter.
+
+        Example:
+            >>> batch = [obs], [[0.5]], [1.0], [next_obs], [False]
+            >>> losses, grads = agent.grad(batch, noise=np.zeros((2, 1, 1)))
+            >>> grads["actor.mu.weight"].shape
+            (1, 8)
         """
         fields = batch_fields(batch)
         rows = self._replay.packer.pack(*fields)
@@ -340,12 +404,25 @@ class SAC:
         )
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights under Stable-Baselines3's policy keys, and "log_ent_coef"."""
+        """Return copies of the weights under Stable-Baselines3's policy keys, and "log_ent_coef".
+
+        Example:
+            >>> agent.state_dict()["actor.latent_pi.0.weight"].shape
+            (8, 3)
+        """
         with self._lock.held():
             return {key: array.copy() for key, array in self._learner.params.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy weights in. "log_ent_coef" may be left out. The optimisers stay as they are."""
+        """Copy weights into the agent. The optimisers' state stays as it is.
+
+        Args:
+            state: What `state_dict` returns, or a Stable-Baselines3 `policy.state_dict()`.
+                "log_ent_coef" may be left out.
+
+        Example:
+            >>> agent.load_state_dict(hotloop.SAC(3, 1, hidden=(8,), seed=1).state_dict())
+        """
         arrays = as_weights(state, self._learner.params)
 
         def write() -> None:
@@ -356,14 +433,27 @@ class SAC:
             to_completion(write)
 
     def to_torch(self) -> torch.nn.Sequential:
-        """A copy of the deterministic policy as a plain torch module, from `obs` to `action`."""
+        """Return a copy of the deterministic policy as a torch module, which needs no hotloop.
+
+        Example:
+            >>> agent.to_torch()(torch.zeros(5, 3)).shape
+            torch.Size([5, 1])
+        """
         with self._lock.held():
             return deterministic_policy(
                 self._learner.options, _backend.on_host(self._learner.params)
             )
 
     def save(self, path: str | os.PathLike[str], *, buffer: bool = True) -> None:
-        """Write all that training needs to go on bit for bit. `buffer=False` leaves that out."""
+        """Write a checkpoint, atomically, from which training continues bit for bit.
+
+        Args:
+            path: The file to write.
+            buffer: Whether to include the replay buffer.
+
+        Example:
+            >>> agent.save("agent.safetensors")
+        """
         buffer = flag("buffer", buffer)
         with self._lock.held():
             options = {name: x for name, x in self.options.items() if name not in _MACHINE}
@@ -381,7 +471,14 @@ class SAC:
     ) -> None:
         """Write a program and the present state for `hotloop.Exported`, which needs no Julia.
 
-        "act" maps `batch` observations to actions. "update" trains on the buffer as it is now.
+        Args:
+            path: The file to write.
+            program: "act" maps observations to actions. "update" trains on the buffer as it is now.
+            batch: For "act", how many observations a call takes.
+            deterministic: For "act", as in `act`.
+
+        Example:
+            >>> agent.export("policy.zip", deterministic=False)
         """
         program = choice("program", program, ("act", "update"))
         acting = whole("batch", batch, 1, 2**20), flag("deterministic", deterministic)
@@ -401,7 +498,16 @@ class SAC:
         tf32: bool = False,
         threads: int | None = None,
     ) -> Self:
-        """The agent that `save` wrote to `path`, on any back end."""
+        """Open a checkpoint that `save` wrote, on any back end.
+
+        Args:
+            path: The checkpoint.
+            backend, device, tf32, threads: As in the constructor. Checkpoints don't hold these.
+
+        Example:
+            >>> hotloop.SAC.load("agent.safetensors").updates == agent.updates
+            True
+        """
         machine: dict[str, Any] = dict(zip(_MACHINE, (backend, device, tf32, threads), strict=True))
         Options(1, 1, **machine)  # faults in these are not the file's
         options, arrays = _checkpoint.read(path, _KIND)

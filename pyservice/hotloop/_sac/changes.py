@@ -1,5 +1,7 @@
-"""What a call changed in an agent, as arrays that `apply` writes into another. Nothing is copied
-that needn't be, so use the result before the next call."""
+"""The arrays of an agent that a call changed, for the service's journal. `apply` replays them.
+
+Results may be views of the agent's memory, so use them before its next call.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +17,29 @@ from hotloop._sac.agent import SAC
 
 
 def everything(agent: SAC) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the agent's options and its whole state, as `restore` takes them."""
     return agent.options, snapshot.arrays_of(agent._learner, agent._policy, agent._replay)
 
 
 def restore(options: Mapping[str, Any], arrays: Mapping[str, Array]) -> SAC:
+    """Make an agent from what `everything` returned."""
     agent = SAC.__new__(SAC)
     agent._restore(options, arrays)
     return agent
 
 
 def after_update(agent: SAC) -> dict[str, Array]:
+    """Return the arrays that `update` changes."""
     return on_host(agent._learner.state())
 
 
 def after_act(agent: SAC) -> dict[str, Array]:
+    """Return the random counter, which is all that `act` changes."""
     return on_host({"rng.act": agent._policy.rng})
 
 
 def before_add(agent: SAC) -> Callable[[], dict[str, Array]]:
-    """A function that gives the rows added since now, and the older ones linked to them."""
+    """Call before `add`. The result then gives the new rows, and older ones now linked to them."""
     replay = agent._replay
     first, ends = replay.total, replay.open_ends.copy()
 
@@ -52,6 +58,7 @@ def before_add(agent: SAC) -> Callable[[], dict[str, Array]]:
 
 
 def apply(agent: SAC, changes: Mapping[str, Array]) -> None:
+    """Write recorded changes into an agent that is in the state from before them."""
     if "replay.places" in changes:
         replay = agent._replay
         replay.rows[changes["replay.places"]] = changes["replay.rows"]

@@ -1,4 +1,4 @@
-"""Arrays that a caller gives in place of the agent's own: samples, noise and weights."""
+"""Check the batch indices, noise and weights that a caller gives in place of the agent's own."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def as_indices(indices: object, steps: int, options: Options, stored: int) -> Ar
 
 
 def as_noise(noise: object, leading: tuple[int, ...], axes: str, options: Options) -> Array:
-    """`axes` names the `leading` ones."""
+    """Check noise of shape `[*leading, action_dim]`. `axes` names the leading axes in an error."""
     array = as_floats("noise", noise, options.dtype)
     if array.shape != (shape := (*leading, options.action_dim)):
         raise InputError(
@@ -32,7 +32,7 @@ def as_noise(noise: object, leading: tuple[int, ...], axes: str, options: Option
 
 
 def as_weights(state: object, params: Mapping[str, Stored]) -> dict[str, Array]:
-    """A finite array for each of `params`, except that α's may be missing."""
+    """Check that `state` has a finite array for each of `params`. Only log α may be missing."""
     if not isinstance(state, Mapping):
         raise InputTypeError(f"state is a {type(state).__name__}, but it must be a mapping.")
     missing = [key for key in params if key not in state and key != LOG_ALPHA]

@@ -135,18 +135,18 @@ class Options:
         return 2 * self.obs_dim + self.action_dim + 2
 
     def actor_recipe(self) -> dict[str, Option]:
-        """The recipe options that shape the actor."""
+        """The compiler's options that determine the actor network."""
         names = ("dtype", "obs_dim", "action_dim", "actor_hidden", "activation")
         return {name: getattr(self, name) for name in names}
 
     def loss_recipe(self) -> dict[str, Option]:
-        """The recipe options that shape the losses."""
+        """The compiler's options that determine the losses."""
         names = ("critic_hidden", "n_critics", "target_critics", "dropout", "layer_norm")
         own = {name: getattr(self, name) for name in names}
         return {**self.actor_recipe(), **own, "mean_q": self.actor_q == "mean"}
 
     def update_recipe(self) -> dict[str, Option]:
-        """The recipe options that shape an update, apart from where its batch comes from."""
+        """The compiler's options that determine an update, apart from the source of its batch."""
         names = ("batch_size", "n_steps", "policy_delay", "learn_alpha")
         return {
             **self.loss_recipe(),

@@ -40,7 +40,7 @@ def _overflow(obs: Any) -> DivergenceError:
 
 
 class Policy:
-    """Draws actions with a random counter of its own, `rng`. One thread at a time."""
+    """Computes actions, with its own random counter `rng`. It is not thread-safe."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
@@ -90,7 +90,7 @@ class Policy:
         return action
 
     def act_on_device(self, observations: Any, deterministic: bool) -> Any:
-        """The same for a tensor that the back end holds, which gives a tensor beside it."""
+        """Like `act`, for a tensor on the back end's device. The actions stay on that device."""
         options = self._learner.options
         if (obs := tensors.observations(options, observations)) is None:
             return self.act(observations, deterministic)

@@ -28,7 +28,7 @@ _LONGEST_LINK = 2**24
 
 
 class Replay:
-    """One thread at a time.
+    """The ring buffer of transitions. It is not thread-safe.
 
     Transition number `t`, counting all that were ever added, is in `rows[t % capacity]`.
     `open_ends[env]` is the number of the transition that the environment's next would continue,
@@ -148,7 +148,7 @@ class Replay:
         to_completion(write)
 
     def _joined(self, rows: Any, sources: Array, targets: Array) -> Array:
-        """Whether each source left off where its target, one of the new `rows`, begins."""
+        """Whether each source row's `next_obs` equals the `obs` of its target in the new `rows`."""
         first, stored = self.total, (sources % self.capacity, self.packer.next_obs)
         left_at = self.rows[stored] if isinstance(rows, np.ndarray) else self.rows.tensor(*stored)
         fresh = np.flatnonzero(sources >= first)

@@ -1,4 +1,4 @@
-"""An agent's parts as plain options and arrays, and back. Files and pickles both hold these."""
+"""Convert an agent's state to plain options and arrays, and back, for checkpoints and pickles."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def current_options(learner: Learner) -> dict[str, Any]:
 
 
 def stored(learner: Learner, policy: Policy) -> dict[str, Stored]:
-    """The back end's own arrays, apart from the buffer."""
+    """Return every array of the state except the replay buffer, without copying any."""
     return learner.state() | {"rng.act": policy.rng}
 
 

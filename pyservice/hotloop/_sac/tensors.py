@@ -1,6 +1,7 @@
-"""Transitions that are torch tensors on the agent's own device, checked and packed there.
+"""Check and pack transitions that are torch tensors on the agent's device, and leave them there.
 
-Whatever is wrong or unusual gives `None`, and is left to the host's checks, which name the fault.
+For wrong or unusual input these functions return `None`. The caller then runs the checks on the
+CPU, which name the fault.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from hotloop._sac.transitions import TERMINATED
 def pack(
     options: Options, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any
 ) -> Any | None:
-    """New `[count, row_width]` rows, as `Packer.pack` makes them. Only the verdict is read back."""
+    """Return `[count, row_width]` rows as `Packer.pack` does. Only a validity flag is read back."""
     torch, leading = sys.modules["torch"], tuple(obs.shape[:-1])
     count = leading[0] if leading else 1
     if not (

@@ -53,7 +53,7 @@ class Packer:
     def pack_one(
         self, obs: object, action: object, reward: Any, next_obs: object, terminated: object
     ) -> Array | None:
-        """The quick way for one valid transition as Gymnasium gives it, and else `None`.
+        """Pack one valid transition as Gymnasium gives it, quickly. Return `None` for other input.
 
         The next call overwrites the row.
         """
