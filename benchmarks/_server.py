@@ -16,9 +16,11 @@ def serving(*options, command=("-m", "hotloop", "serve", "--port", "0"), ready="
     arguments = [sys.executable, *command, *map(str, options)]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = process.stderr.readline()
-            if not line.startswith("Serving on "):
-                raise RuntimeError(line + process.stderr.read())
+            said = []  # A start after a kill may log a torn write.
+            while not (line := process.stderr.readline()).startswith("Serving on "):
+                if not line:
+                    raise RuntimeError("".join(said))
+                said.append(line)
             with httpx.Client(base_url=line.split()[-1], timeout=300, trust_env=False) as client:
                 for _ in range(6000):
                     if client.get(ready).is_success:

@@ -17,7 +17,7 @@ x-service: &service
   security_opt:
     - no-new-privileges:true
   restart: unless-stopped
-  # Requests under way are finished first, and one may hold 100,000 updates.
+  # Time to store large models, and for a longer --max-shutdown-seconds than the default.
   stop_grace_period: 10m
 
 x-build: &build

@@ -1,4 +1,4 @@
-"""Arrays from the caller's kind to NumPy, and back."""
+"""Converting torch and JAX arrays to NumPy, and results back again."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`value` as a NumPy array of bools, integers, float32 or float64."""
+    """Return `value` as a NumPy array of bools, integers, float32 or float64."""
     if isinstance(value, np.ma.MaskedArray):
         raise InputTypeError(f"{name} is a masked array, whose mask would be lost. Use filled().")
     try:
@@ -43,7 +43,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def kind_of(*values: object) -> Convert:
-    """What turns a result into the kind of the first torch or JAX array among `values`."""
+    """Return a converter from NumPy to the type of the first torch or JAX array in `values`."""
     value: Any
     for value in values:
         if _is_tensor(value):

@@ -5,10 +5,12 @@ HotloopError
 │   └── LimitError            it is past one of the server's limits
 ├── InputTypeError        also a TypeError: an argument is of a wrong kind
 ├── DivergenceError       training met a value that is not finite; finished steps stand
+├── StoppedError          an update was stopped early; finished steps stand
 ├── AuthenticationError   the token is missing or wrong, or the server refuses this Host
 ├── NotFoundError         also a LookupError: there is no such model
 ├── ConflictError         the name belongs to another model
 ├── StorageError          the server's disk is full or failing
+│   └── DamagedModelError     the model's journal is damaged
 ├── UnavailableError      the server was busy or starting on every attempt
 ├── TransportError        also a ConnectionError: no attempt got a reply
 └── ProtocolError         the reply is not one that hotloop gives
@@ -43,6 +45,12 @@ class DivergenceError(HotloopError):
     """Training met a value that is not finite, and stopped before storing it."""
 
 
+class StoppedError(HotloopError):
+    """An update was ended by `stop`, `delete` or a shutdown, after `finished_steps` steps."""
+
+    finished_steps: int | None = None
+
+
 class AuthenticationError(HotloopError):
     """The token is missing or wrong, or the server doesn't answer to this host name."""
 
@@ -57,6 +65,10 @@ class ConflictError(HotloopError):
 
 class StorageError(HotloopError):
     """The server could not store the change, and so did not make it."""
+
+
+class DamagedModelError(StorageError):
+    """The model is not served, because its journal is damaged. See `Client.recover`."""
 
 
 class UnavailableError(HotloopError):
@@ -74,6 +86,9 @@ class ProtocolError(HotloopError):
 _BY_CODE: dict[str | None, type[HotloopError]] = {
     "limit": LimitError,
     "diverged": DivergenceError,
+    "stopped": StoppedError,
+    "storage": StorageError,
+    "damaged": DamagedModelError,
 }
 _BY_STATUS: dict[int, type[HotloopError]] = {
     **dict.fromkeys((400, 422), InputError),
@@ -88,6 +103,7 @@ _BY_STATUS: dict[int, type[HotloopError]] = {
 
 
 def error_of(response: httpx.Response) -> HotloopError:
+    """Return the exception for a reply that is not a success."""
     status = response.status_code
     kind = _BY_STATUS.get(status, ProtocolError)
     code: str | None
@@ -101,4 +117,6 @@ def error_of(response: httpx.Response) -> HotloopError:
             kind = ProtocolError
     error = _BY_CODE.get(code, kind)(message)
     error.status, error.code, error.field = status, code, field
+    if isinstance(error, StoppedError):
+        error.finished_steps = said.get("finished_steps")
     return error

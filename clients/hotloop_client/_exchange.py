@@ -1,4 +1,4 @@
-"""What both clients decide about a connection, and about one call's attempts."""
+"""The connection settings and the retry logic that both clients share."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any, Generic
 import httpx
 
 from hotloop_client import _safetensors
-from hotloop_client._calls import JSON, Call, T
 from hotloop_client._errors import HotloopError, InputError, ProtocolError, TransportError, error_of
+from hotloop_client._requests import JSON, ApiRequest, T
 from hotloop_client._retry import RETRY_FAULTS, RETRY_STATUSES, Retry
 
 _CONNECT_SECONDS = 10.0
@@ -25,7 +25,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def http_options(url: str, token: str | None, timeout: float | None) -> dict[str, Any]:
-    """Arguments for httpx's clients."""
+    """Check a client's arguments, and return those for httpx."""
     try:
         base = httpx.URL(url)
     except (httpx.InvalidURL, TypeError):
@@ -46,9 +46,11 @@ def http_options(url: str, token: str | None, timeout: float | None) -> dict[str
 
 
 class Exchange(Generic[T]):
-    """One call. Every attempt sends the same bytes and key, so it is applied once at most."""
+    """The attempts at one request. All send the same key, so it is applied at most once."""
 
-    def __init__(self, call: Call[T], http: httpx.Client | httpx.AsyncClient, retry: Retry) -> None:
+    def __init__(
+        self, call: ApiRequest[T], http: httpx.Client | httpx.AsyncClient, retry: Retry
+    ) -> None:
         if http.is_closed:
             raise HotloopError("This client is closed. Make a new one.")
         headers = {"Accept": call.media_type}
@@ -62,7 +64,7 @@ class Exchange(Generic[T]):
         self._call, self._retry, self._failures = call, retry, 0
 
     def pause_after(self, outcome: httpx.Response | httpx.RequestError) -> float:
-        """The seconds until the next attempt. It raises the error if there is to be none."""
+        """Return the seconds to wait before the next attempt, or raise if there will be none."""
         self._failures += 1
         again = self._failures < self._retry.attempts
         if isinstance(outcome, httpx.Response):
@@ -81,6 +83,7 @@ class Exchange(Generic[T]):
         ) from outcome
 
     def result(self, response: httpx.Response) -> T:
+        """Return the value that a successful reply holds."""
         try:
             if response.status_code == 204:
                 return self._call.read({})

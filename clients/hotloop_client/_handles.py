@@ -1,4 +1,4 @@
-"""What a remote model knows without asking the server."""
+"""The name and the options of a remote model, which are read without a request."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 from typing import Any, Generic, TypeVar
 
 from hotloop_client._arrays import Array
-from hotloop_client._calls import Fields
+from hotloop_client._requests import Fields
 
 C = TypeVar("C")
 V = TypeVar("V")
@@ -26,6 +26,7 @@ class Handle(Generic[C]):
 
     @property
     def name(self) -> str:
+        """The model's name on the server."""
         return self._name
 
     @property

@@ -38,7 +38,7 @@ def encode(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> bytes:
 
 
 def decode(body: bytes) -> dict[str, Array]:
-    """Writable copies of the arrays in `body`. A malformed one raises `ValueError`."""
+    """Return writable copies of the arrays in `body`. A malformed one raises `ValueError`."""
     base = 8 + int.from_bytes(body[:8], "little")
     arrays = {}
     try:

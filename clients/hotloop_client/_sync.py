@@ -9,11 +9,11 @@ from typing import Any, Self
 import httpx
 import numpy as np
 
-from hotloop_client import _calls
+from hotloop_client import _requests
 from hotloop_client._arrays import Array
-from hotloop_client._calls import Call, EmbeddingGrad, Fields, SacGrad, T
 from hotloop_client._exchange import Exchange, http_options
 from hotloop_client._handles import AgentOptions, Handle, TableOptions
+from hotloop_client._requests import ApiRequest, EmbeddingGrad, Fields, SacGrad, T
 from hotloop_client._retry import Retry
 
 
@@ -21,11 +21,15 @@ class Client:
     """A connection to `hotloop serve`. Threads may share one.
 
     Args:
-        url: such as "http://127.0.0.1:8000".
-        token: the server's. By default, this process's `HOTLOOP_TOKEN`.
-        timeout: the seconds that one attempt may wait for a reply.
-        retry: when to try again. A request is applied once, however often it is sent.
-        httpx_options: for httpx's client, such as `verify` or `transport`.
+        url: The server's address, such as "http://127.0.0.1:8000".
+        token: The server's token. By default it is this process's `HOTLOOP_TOKEN`.
+        timeout: The seconds that one attempt may wait for a reply, or `None` for no limit.
+        retry: When to try again. A request is applied once, however often it is sent.
+        httpx_options: Arguments for httpx's client, such as `verify` or `transport`.
+
+    Example:
+        >>> with Client("http://127.0.0.1:8000") as client:
+        ...     agent = client.create_sac("pendulum", obs_dim=3, action_dim=1)
     """
 
     def __init__(
@@ -47,10 +51,14 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Close the connections. Models stay on the server."""
+        """Close the connections. Models stay on the server.
+
+        Example:
+            >>> client.close()
+        """
         self._http.close()
 
-    def _send(self, call: Call[T]) -> T:
+    def _send(self, call: ApiRequest[T]) -> T:
         exchange = Exchange(call, self._http, self._retry)
         while True:
             try:
@@ -63,38 +71,112 @@ class Client:
             time.sleep(exchange.pause_after(response))
 
     def wait_until_ready(self) -> None:
-        """Return once the server has warmed up, or raise when the retries run out."""
-        self._send(_calls.ready())
+        """Return once the server can take work, or raise when the retries run out.
+
+        Example:
+            >>> client.wait_until_ready()
+        """
+        self._send(_requests.ready())
 
     def info(self) -> Fields:
-        """The server's "versions", "device" and "limits"."""
-        return self._send(_calls.info())
+        """Return the server's "versions", "backend", "device" and "limits".
+
+        Example:
+            >>> about = client.info()
+        """
+        return self._send(_requests.info())
 
     def models(self) -> list[str]:
-        """The names of the server's models."""
-        return self._send(_calls.models())
+        """Return the sorted names of the models that are served.
+
+        Example:
+            >>> names = client.models()
+        """
+        return self._send(_requests.models())
+
+    def damaged_models(self) -> list[str]:
+        """Return the sorted names of the stored models that the server could not load.
+
+        Example:
+            >>> names = client.damaged_models()
+        """
+        return self._send(_requests.damaged_models())
+
+    def recover(self, name: str) -> Fields:
+        """Load a damaged model up to the damage, and return its description.
+
+        The changes after the damage are given up. The server keeps a copy of the damaged file.
+
+        Args:
+            name: The model's name.
+
+        Example:
+            >>> about = client.recover("pendulum")
+        """
+        return self._send(_requests.recover(name))
 
     def delete(self, name: str) -> None:
-        """Delete a model and its stored state."""
-        self._send(_calls.delete(name))
+        """Stop a model's updates, and delete it with its stored state.
+
+        Args:
+            name: The model's name.
+
+        Example:
+            >>> client.delete("pendulum")
+        """
+        self._send(_requests.delete(name))
 
     def create_sac(self, name: str, obs_dim: int, action_dim: int, **options: Any) -> SAC:
-        """A new agent, or the one of that name if it was made with the same arguments."""
+        """Return a new agent, or the one of that name if it has the same arguments.
+
+        Args:
+            name: 1 to 64 of `A-Z a-z 0-9 _ . -`, starting with a letter or digit.
+            obs_dim: The length of an observation.
+            action_dim: The length of an action.
+            **options: Further arguments of `hotloop.SAC`, such as `hidden` and `lr`.
+
+        Example:
+            >>> agent = client.create_sac("pendulum", 3, 1, hidden=(64, 64))
+        """
         arguments = {"obs_dim": obs_dim, "action_dim": action_dim, **options}
-        return SAC(self, self._send(_calls.create(name, "sac", arguments)))
+        return SAC(self, self._send(_requests.create(name, "sac", arguments)))
 
     def create_embedding(self, name: str, vocab: int, dim: int, **options: Any) -> Embedding:
-        """New tables, or those of that name if they were made with the same arguments."""
+        """Return new tables, or those of that name if they have the same arguments.
+
+        Args:
+            name: 1 to 64 of `A-Z a-z 0-9 _ . -`, starting with a letter or digit.
+            vocab: The rows in each table.
+            dim: The length of a row.
+            **options: Further arguments of `hotloop.Embedding`, such as `optimizer`.
+
+        Example:
+            >>> words = client.create_embedding("words", 1000, 16)
+        """
         arguments = {"vocab": vocab, "dim": dim, **options}
-        return Embedding(self, self._send(_calls.create(name, "embedding", arguments)))
+        return Embedding(self, self._send(_requests.create(name, "embedding", arguments)))
 
     def sac(self, name: str) -> SAC:
-        """An agent that exists."""
-        return SAC(self, self._send(_calls.describe(name, "sac")))
+        """Return an agent that is already on the server.
+
+        Args:
+            name: The model's name.
+
+        Example:
+            >>> agent = client.sac("pendulum")
+        """
+        return SAC(self, self._send(_requests.describe(name, "sac")))
 
     def embedding(self, name: str) -> Embedding:
-        """Tables that exist."""
-        return Embedding(self, self._send(_calls.describe(name, "embedding")))
+        """Return tables that are already on the server.
+
+        Args:
+            name: The model's name.
+
+        Example:
+            >>> words = client.embedding("words")
+        """
+        return Embedding(self, self._send(_requests.describe(name, "embedding")))
 
     def embedding_grad(
         self,
@@ -106,9 +188,21 @@ class Client:
         *,
         sparse: bool = False,
     ) -> EmbeddingGrad:
-        """`(loss, d_center, d_context)`, as `hotloop.embedding_grad` gives them."""
+        """Return the skip-gram `(loss, d_center, d_context)`. The server stores nothing.
+
+        Args:
+            center: `[rows, dim]`, the vectors of center words.
+            context: `[rows, dim]`, the vectors of context words.
+            center_ids: `[pairs]` rows of `center`, counted from 0.
+            context_ids: `[pairs]` rows of `context`.
+            labels: `[pairs]`, 1 for a true pair and 0 for a negative sample.
+            sparse: Whether each gradient is `(ids, rows)`, with only the rows that were used.
+
+        Example:
+            >>> loss, *grads = client.embedding_grad([[1.0]], [[2.0]], [0], [0], [1])
+        """
         pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        call = _calls.embedding_grad(None, sparse, center=center, context=context, **pairs)
+        call = _requests.embedding_grad(None, sparse, center=center, context=context, **pairs)
         return self._send(call)
 
     def sac_grad(
@@ -120,28 +214,67 @@ class Client:
         seed: int | None = None,
         **options: Any,
     ) -> SacGrad:
-        """`(losses, grads)` of the agent whose `state_dict` is `params`."""
-        return self._send(_calls.sac_grad(params, batch, noise, seed, options))
+        """Return SAC's `(losses, grads)`, each a dict by name. The server stores nothing.
+
+        Args:
+            params: An agent's `state_dict`, whose shapes give the networks' sizes.
+            batch: `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in order.
+            noise: `[2, batch, action_dim]`, standard normal. By default the server draws it.
+            seed: The seed for that draw.
+            **options: Any of `activation`, `gamma`, `target_entropy`, `target_critics`, `actor_q`,
+                `dropout` and `dtype`, as in `hotloop.SAC`.
+
+        Example:
+            >>> losses, grads = client.sac_grad(params, batch, seed=0)
+        """
+        return self._send(_requests.sac_grad(params, batch, noise, seed, options))
 
 
 class _Model(Handle[Client]):
     __slots__ = ()
 
     def describe(self) -> Fields:
-        """The model's options, size and counters, as they are now."""
-        return self._client._send(_calls.describe(self.name, self._kind))
+        """Return the model's options, size and counters, without waiting for an update.
+
+        During one, "running" has its "finished_steps" and "steps". Otherwise it is `None`.
+
+        Example:
+            >>> about = agent.describe()
+        """
+        return self._client._send(_requests.describe(self.name, self._kind))
+
+    def stop(self) -> Fields:
+        """Stop the updates that are running or waiting, and return the model's description.
+
+        Their finished steps are kept, and their callers get a `StoppedError`.
+
+        Example:
+            >>> about = agent.stop()
+        """
+        return self._client._send(_requests.stop(self.name))
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights."""
-        return self._client._send(_calls.get_state(self.name))
+        """Return copies of the weights, by name.
+
+        Example:
+            >>> weights = agent.state_dict()
+        """
+        return self._client._send(_requests.get_state(self.name))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy weights in. The optimiser's state stays as it is."""
-        self._client._send(_calls.put_state(self.name, state))
+        """Replace the weights. The optimiser's state stays as it is.
+
+        Args:
+            state: Arrays with the keys and shapes that `state_dict` gives.
+
+        Example:
+            >>> agent.load_state_dict(weights)
+        """
+        self._client._send(_requests.put_state(self.name, state))
 
 
 class SAC(_Model, AgentOptions):
-    """A `hotloop.SAC` on the server."""
+    """A `hotloop.SAC` on the server. Get one from `Client.create_sac` or `sac`."""
 
     __slots__ = ()
 
@@ -170,26 +303,65 @@ class SAC(_Model, AgentOptions):
         truncated: Any = None,
         env_ids: Any = None,
     ) -> None:
-        """Copy one transition, or a batch of them, into the buffer."""
+        """Copy one transition into the replay buffer, or a batch along a leading axis.
+
+        Args:
+            obs: `[obs_dim]`, the observation before the step.
+            action: `[action_dim]`, in [-1, 1].
+            reward: The step's reward.
+            next_obs: `[obs_dim]`, the observation after the step.
+            terminated: Whether the episode reached a final state.
+            truncated: Whether the episode was cut off, as by a time limit.
+            env_ids: Which environment each transition came from, counted from 0.
+
+        Example:
+            >>> agent.add([1, 0, 0], [0.5], -1.0, [0.9, 0.1, 0], False)
+        """
         step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         ends = {"terminated": terminated, "truncated": truncated}
-        self._client._send(_calls.add(self.name, **step, **ends, env_ids=env_ids))
+        self._client._send(_requests.add(self.name, **step, **ends, env_ids=env_ids))
 
     def act(self, obs: Any, deterministic: bool = False) -> Any:
-        """An action for one observation, or one for each of a batch."""
-        return self._client._send(_calls.act(self.name, obs, deterministic))
+        """Return an action in [-1, 1] for one observation, or for each of a batch.
+
+        Args:
+            obs: `[obs_dim]` or `[batch, obs_dim]`.
+            deterministic: Whether to use the policy's mean, and not a sample.
+
+        Example:
+            >>> action = agent.act([1, 0, 0], deterministic=True)
+        """
+        return self._client._send(_requests.act(self.name, obs, deterministic))
 
     def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> Fields:
-        """Run `steps` updates, and return "critic_loss", "actor_loss" and "alpha" for each."""
-        return self._client._send(_calls.update(self.name, steps, indices, noise))
+        """Run updates, and return the "critic_loss", "actor_loss" and "alpha" of each.
+
+        Args:
+            steps: The number of updates.
+            indices: `[steps, batch_size]` rows of the buffer. By default they are sampled.
+            noise: `[steps, 2, batch_size, action_dim]`, standard normal. By default it is drawn.
+
+        Example:
+            >>> metrics = agent.update(1000)
+        """
+        return self._client._send(_requests.update(self.name, steps, indices, noise))
 
     def grad(self, batch: Any, noise: Any = None, *, seed: int | None = None) -> SacGrad:
-        """The losses and their gradients. Without `noise` the server draws it, from `seed`."""
-        return self._client._send(_calls.agent_grad(self.name, batch, noise, seed))
+        """Return `(losses, grads)` at the present weights, each a dict. It changes nothing.
+
+        Args:
+            batch: `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in order.
+            noise: `[2, batch, action_dim]`, standard normal. By default the server draws it.
+            seed: The seed for that draw.
+
+        Example:
+            >>> losses, grads = agent.grad(batch, seed=0)
+        """
+        return self._client._send(_requests.agent_grad(self.name, batch, noise, seed))
 
 
 class Embedding(_Model, TableOptions):
-    """A `hotloop.Embedding` on the server."""
+    """A `hotloop.Embedding` on the server. Get one from `Client.create_embedding`."""
 
     __slots__ = ()
 
@@ -209,13 +381,32 @@ class Embedding(_Model, TableOptions):
         return self._frozen(self.state_dict()["context"])
 
     def train(self, center_ids: Any, context_ids: Any, labels: Any) -> Any:
-        """Take one step for each row of three `[steps, batch]` arrays, and return the losses."""
+        """Take one step for each row of the arguments, and return the steps' losses.
+
+        Args:
+            center_ids: `[steps, batch]` rows of `center`, counted from 0.
+            context_ids: `[steps, batch]` rows of `context`.
+            labels: `[steps, batch]`, 1 for a true pair and 0 for a negative sample.
+
+        Example:
+            >>> losses = words.train([[0, 1]], [[2, 3]], [[1, 0]])
+        """
         pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return self._client._send(_calls.train(self.name, **pairs))
+        return self._client._send(_requests.train(self.name, **pairs))
 
     def grad(
         self, center_ids: Any, context_ids: Any, labels: Any, *, sparse: bool = False
     ) -> EmbeddingGrad:
-        """`(loss, d_center, d_context)` at the present tables. It changes nothing."""
+        """Return `(loss, d_center, d_context)` at the present tables. It changes nothing.
+
+        Args:
+            center_ids: `[pairs]` rows of `center`, counted from 0.
+            context_ids: `[pairs]` rows of `context`.
+            labels: `[pairs]`, 1 for a true pair and 0 for a negative sample.
+            sparse: Whether each gradient is `(ids, rows)`, with only the rows that were used.
+
+        Example:
+            >>> loss, d_center, d_context = words.grad([0, 1], [2, 3], [1, 0])
+        """
         pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return self._client._send(_calls.embedding_grad(self.name, sparse, **pairs))
+        return self._client._send(_requests.embedding_grad(self.name, sparse, **pairs))

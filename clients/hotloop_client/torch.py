@@ -65,9 +65,19 @@ def embedding_loss(
     *,
     sparse: bool = False,
 ) -> torch.Tensor:
-    """The mean skip-gram loss. Only the rows that the ids name are sent.
+    """Return the mean skip-gram loss. Only the rows that the ids name are sent.
 
-    With `sparse`, the tables get sparse gradients, as from `torch.nn.Embedding(sparse=True)`.
+    Args:
+        client: The connection to the server.
+        center: A `[rows, dim]` tensor, the vectors of center words.
+        context: A `[rows, dim]` tensor, the vectors of context words.
+        center_ids: `[pairs]` rows of `center`, counted from 0.
+        context_ids: `[pairs]` rows of `context`.
+        labels: `[pairs]`, 1 for a true pair and 0 for a negative sample.
+        sparse: Whether the gradients are sparse, as from `torch.nn.Embedding(sparse=True)`.
+
+    Example:
+        >>> embedding_loss(client, center.weight, context.weight, [0], [2], [1]).backward()
     """
     rows = [
         _rows("center", center, center_ids, sparse),
@@ -92,9 +102,20 @@ def sac_losses(
     seed: int | None = None,
     **options: Any,
 ) -> dict[str, torch.Tensor]:
-    """SAC's "critic_loss", "actor_loss" and "alpha_loss", for `params` by `state_dict` key.
+    """Return SAC's "critic_loss", "actor_loss" and "alpha_loss".
 
     Each loss reaches only what it trains, so one backward pass on their sum is right.
+
+    Args:
+        client: The connection to the server.
+        params: An agent's weights as tensors, by `state_dict` key.
+        batch: `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in order.
+        noise: `[2, batch, action_dim]`, standard normal. By default the server draws it.
+        seed: The seed for that draw.
+        **options: The options of `Client.sac_grad`, such as `gamma`.
+
+    Example:
+        >>> sum(sac_losses(client, params, batch).values()).backward()
     """
     if not isinstance(params, Mapping) or not all(map(torch.is_tensor, params.values())):
         raise InputTypeError("params must map keys to torch tensors. For arrays, use sac_grad().")

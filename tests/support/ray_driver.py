@@ -15,11 +15,23 @@ from hotloop.ray_serve import from_config, local_ray
 psutil = importlib.import_module("psutil")  # Ray carries it.
 
 
-def kill(part):
-    """Kill the one replica of Serve whose name holds `part`."""
+def replica(part):
+    """The one replica of Serve whose name holds `part`."""
     named = ray.util.list_named_actors(all_namespaces=True)
     (name,) = [x["name"] for x in named if part in x["name"]]
-    ray.kill(ray.get_actor(name, namespace="serve"))
+    return ray.get_actor(name, namespace="serve")
+
+
+def kill(part):
+    ray.kill(replica(part))
+
+
+def pid(part):
+    return ray.get(replica(part).__ray_call__.remote(lambda _: os.getpid()))
+
+
+def undeploy(name):
+    serve.delete(name)
 
 
 def deploy(name, arguments):

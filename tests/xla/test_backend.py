@@ -12,10 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hotloop
 from hotloop import _backend, _bridge
-from hotloop._service.owner import Owner
-from hotloop._service.settings import Limits
 from hotloop._xla import clients, compiled, device, modules
 from support import processes
+from support.owners import stored_owner
 from support.sac_data import ACT, BATCH, CAPACITY, OBS, filled_agent, new_agent, transitions
 from support.server import SERVE, serving
 
@@ -158,11 +157,11 @@ def test_the_service_runs_on_xla_and_its_state_opens_on_the_native_engine(tmp_pa
         assert_allclose(found, expected[1], atol=1e-7)
 
     for name in "at":
-        owner = Owner(name, tmp_path / "models" / name, Limits(), _backend.Placement("xla"))
+        owner = stored_owner(tmp_path / "models" / name, _backend.Placement("xla"))
         assert (owner._model._agent if name == "a" else owner._model._model).backend == "xla"
         owner.close()
-    agent = Owner("a", tmp_path / "models/a", Limits())._model._agent
-    model = Owner("t", tmp_path / "models/t", Limits())._model._model
+    agent = stored_owner(tmp_path / "models/a")._model._agent
+    model = stored_owner(tmp_path / "models/t")._model._model
     assert agent.backend == model.backend == "native"
     assert_array_equal(agent.update(3)["critic_loss"], local.update(3)["critic_loss"])
     assert_allclose(model.center, tables.center, atol=1e-7)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import ipaddress
+import logging
 import os
 import socket
 import sys
@@ -21,6 +22,7 @@ def _positive(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options to `parser`."""
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="anything but loopback needs HOTLOOP_TOKEN")
     add("--port", type=int, default=8000, help="8000 by default; 0 picks a free one")
@@ -59,12 +61,17 @@ def _listen(host: str, port: int, *, anywhere: bool) -> socket.socket:
     return listener
 
 
-def run(arguments: argparse.Namespace) -> int:
-    try:
-        import uvicorn
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("hotloop.service").addHandler(handler)
 
-        from .._service.app import create_bare_app
-        from .._service.local import LocalModels
+
+def run(arguments: argparse.Namespace) -> int:
+    """Serve until a signal arrives, and return the exit status."""
+    try:
+        from .._service.models.local import LocalModels
+        from .._service.server import Server
     except ModuleNotFoundError as error:
         message = f'{error.name} is missing. In a clone of hotloop, run: pip install ".[serve]"'
         raise HotloopError(message) from error
@@ -76,29 +83,16 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings(arguments.state_dir, token, hosts, limits, placement)
     anywhere = token is not None or arguments.allow_unauthenticated
     with _listen(arguments.host, arguments.port, anywhere=anywhere) as listener:
+        _log_to_stderr()
         models = LocalModels(settings)
         models.open()
         # Here, and not on a worker: only the main thread can keep a Ctrl-C while Julia starts.
         _host.start()
-        failures: list[Exception] = []
-
-        def give_up(error: Exception) -> None:
-            failures.append(error)
-            server.should_exit = True
-
-        config = uvicorn.Config(
-            create_bare_app(settings, models, give_up),
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            ws="none",
-            timeout_keep_alive=75,
-        )
+        server = Server(settings, models)
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         print(f"Serving on http://{host}:{port}", file=sys.stderr, flush=True)
-        server = uvicorn.Server(config)
         server.run([listener])
-    if failures:
-        raise failures[0]
+    if server.failure is not None:
+        raise server.failure
     return 0

@@ -1,7 +1,18 @@
-"""The gradient service. Importing this package needs no extra, but most of its modules do.
+"""The HTTP service: gradients of a batch, and models that stay on the server.
 
-`app.create_app(Settings(...), models)` is the HTTP app, which serves the stateless routes itself.
-It hands the rest to a `messages.Models`: by default `local.LocalModels`. That gives each model an
-`owner.Owner(name, folder, limits)`, which starts from its own folder, answers `handle(Call) ->
-Reply` one call at a time, has `size` (its bytes; 0 if there is no model), and `close()`.
+A request passes through these parts, in this order:
+
+    server      listens, and shuts down on a signal (`hotloop serve` only)
+    connection  drops clients that stall, and bounds headers and the number of connections
+    app         finds the route, and dispatches the request
+    api/        the table of routes, checks of headers, and the transfer of bodies
+    models/     queues the request for its model, and runs it in a thread
+    codec/      JSON or safetensors to checked arguments, and results back
+    storage/    writes what changed to the model's journal, before the reply is sent
+
+`messages` holds the values that pass between them, `settings` the limits, and `memory` the budgets
+that all requests share. The app reaches models only through `messages.Models`, which is how
+`hotloop.ray_serve` keeps them in other processes.
+
+Importing this package needs no extra, but most of its modules need `hotloop[serve]`.
 """

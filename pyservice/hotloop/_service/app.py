@@ -1,11 +1,13 @@
-"""The HTTP app."""
+"""The ASGI app: it finds a request's route, checks it, and sends it to whoever can answer."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
+import json
 import platform
 import time
 from collections.abc import AsyncIterator, Callable
@@ -16,17 +18,17 @@ from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotloop import _backend, _bridge
-from hotloop._service import http, openapi, wire
-from hotloop._service.local import LocalModels
-from hotloop._service.messages import Call, Models, Refusal, Reply
-from hotloop._service.metrics import Metrics
-from hotloop._service.routes import MODEL, PUBLIC, ROUTES, Route
+from hotloop._service.api import headers as checks
+from hotloop._service.api import openapi, routes, transfer
+from hotloop._service.api.metrics import Metrics
+from hotloop._service.codec import bodies
+from hotloop._service.memory import Memory, Reservation
+from hotloop._service.messages import ApiError, Models, RawRequest, Reply
+from hotloop._service.models.local import LocalModels
+from hotloop._service.models.stateless import Stateless
 from hotloop._service.settings import Settings
-from hotloop._service.workers import Stateless
 
 _DOCS = ("/docs", "/openapi.json", "/static-offline-docs/")
-_PATHS = {a.path: {b.method: b for b in ROUTES if b.path == a.path} for a in ROUTES}
-_MODELS = MODEL.removesuffix("{name}")
 
 
 def _version() -> str:
@@ -36,35 +38,26 @@ def _version() -> str:
         return "unknown"
 
 
-def _find(path: str) -> tuple[dict[str, Route], str | None]:
-    """A path's routes by method, and the model that it names."""
-    name = None
-    if path.startswith(_MODELS):
-        name, slash, rest = path.removeprefix(_MODELS).partition("/")
-        path = MODEL + slash + rest
-    return _PATHS.get(path, {}), name
+class Service:
+    """The API's routes over some `models`.
 
+    `on_failure` is called if the first program can't run. Without it, `/readyz` gives the error.
+    """
 
-def _choose(methods: dict[str, Route], method: str) -> Route:
-    if not methods:
-        raise Refusal(404, "not_found", "There is no such route. /docs lists them.")
-    if method not in methods:
-        raise Refusal(405, "method_not_allowed", f"This route takes {', '.join(methods)}.")
-    return methods[method]
-
-
-GiveUp = Callable[[Exception], None]
-
-
-class _Service:
-    def __init__(self, settings: Settings, models: Models, give_up: GiveUp | None) -> None:
-        self._settings, self._models, self._give_up = settings, models, give_up
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        on_failure: Callable[[Exception], None] | None = None,
+    ) -> None:
+        self._settings, self._models, self._on_failure = settings, models, on_failure
         self._stateless = Stateless(settings.limits, settings.placement)
-        self._bodies = http.Bodies(settings.limits)
+        self._memory = Memory(settings.limits)
+        self._reader = transfer.BodyReader(settings.limits)
         backend = _backend.select(*settings.placement)
         self._where = {"backend": backend.name, "device": backend.device or "default"}
         self._metrics = Metrics()
-        self._unready: Reply | None = Refusal(503, "unavailable", "Julia is starting.").reply
+        self._unready: Reply | None = ApiError(503, "unavailable", "Julia is starting.").reply
         self._versions = {
             "hotloop": _version(),
             "python": platform.python_version(),
@@ -73,14 +66,32 @@ class _Service:
         if backend.name == "xla":
             self._versions["jaxlib"] = importlib.metadata.version("jaxlib")
 
+    def docs_app(self) -> FastAPI:
+        """Return the FastAPI app that serves the docs, and starts and closes the service."""
+        app: FastAPI = FastAPIOffline(
+            title="hotloop",
+            redoc_url=None,
+            lifespan=self._lifespan,
+            swagger_ui_parameters={"validatorUrl": None},
+        )
+        described = openapi.document(_version(), secured=self._settings.token is not None)
+        app.openapi = lambda: described  # type: ignore[method-assign]
+        return app
+
+    def halt(self) -> None:
+        """Stop the updates that are running, and refuse every request that has not begun."""
+        self._models.halt()
+        self._stateless.halt()
+
     @contextlib.asynccontextmanager
-    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         await self._models.start()
         warming = asyncio.create_task(self._warm_up())
         try:
             yield
         finally:
             await warming
+            self.halt()
             self._stateless.close()
             await self._models.close()
 
@@ -90,13 +101,13 @@ class _Service:
             self._versions["julia"] = str((await asyncio.to_thread(_bridge.info)).get("julia"))
             self._unready = None
         except Exception as error:
-            if self._give_up is None:
-                self._unready = wire.failure(error)
+            if self._on_failure is None:
+                self._unready = bodies.failure(error)
             else:
-                self._give_up(error)
+                self._on_failure(error)
 
     def wrap(self, app: ASGIApp) -> ASGIApp:
-        """Middleware that answers the API's routes, and leaves the docs to `app`.
+        """Return middleware that answers the API's routes, and leaves the docs to `app`.
 
         FastAPI's own routing and injection would cost more than a small gradient does.
         """
@@ -107,86 +118,93 @@ class _Service:
             start, operation = time.perf_counter(), "other"
             path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
             headers = dict(scope["headers"])
-            methods, name = _find(path)
+            methods, name = routes.find(path)
+            reservation = Reservation(self._memory)
             try:
-                if path.startswith(_DOCS):
-                    http.authorise(headers, self._settings, public=True)
-                    return await app(scope, receive, send)
-                route = _choose(methods, scope["method"])
-                operation = route.operation
-                http.authorise(headers, self._settings, public=operation in PUBLIC)
-                reply = await self._answer(route, name, headers, receive)
-            except Exception as error:
-                reply = wire.failure(error)
-            self._metrics.count(operation, reply.status, time.perf_counter() - start)
-            return await http.respond(send, reply, methods)
+                try:
+                    if path.startswith(_DOCS):
+                        checks.authorise(headers, self._settings, public=True)
+                        return await app(scope, receive, send)
+                    route = routes.choose(methods, scope["method"])
+                    operation = route.operation
+                    checks.authorise(headers, self._settings, public=operation in routes.PUBLIC)
+                    reply = await self._answer(route, name, headers, receive, reservation)
+                except Exception as error:
+                    reply = bodies.failure(error)
+                self._metrics.count(operation, reply.status, time.perf_counter() - start)
+                reservation.keep_only(len(reply.body))
+                return await transfer.respond(send, reply, methods, scope["method"] == "HEAD")
+            finally:
+                reservation.close()
 
         return serve
 
     async def _answer(
-        self, route: Route, name: str | None, headers: http.Headers, receive: Receive
+        self,
+        route: routes.Route,
+        name: str | None,
+        headers: checks.Headers,
+        receive: Receive,
+        reservation: Reservation,
     ) -> Reply:
         if name is not None:
-            http.check_name(name)
+            checks.check_name(name)
         elif not route.bodies:
             return await self._report(route.operation)
         content_type = headers.get(b"content-type", b"") if route.bodies else None
-        sent, accept = http.media_types(content_type, headers.get(b"accept", b""))
-        key = None if route.method == "GET" else http.idempotency_key(headers)
-        body = await self._bodies.read(receive, headers, sent) if route.bodies else b""
-        call = Call(route.operation, body, sent, accept, key)
-        try:
-            if name is None:
-                return await self._stateless.call(call)
-            return await self._models.call(name, call)
-        finally:
-            self._bodies.held -= len(body)
+        sent, accept = checks.media_types(content_type, headers.get(b"accept", b""))
+        key = None if route.method == "GET" else checks.idempotency_key(headers)
+        body = b""
+        if route.bodies:
+            state_bytes = None
+            if route.operation == "put_state" and name is not None:
+                state_bytes = functools.partial(self._state_bytes, name, reservation)
+            body = await self._reader.read(receive, headers, sent, reservation.buffers, state_bytes)
+        request = RawRequest(route.operation, body, sent, accept, key)
+        if name is None:
+            return await self._stateless.call(request, reservation)
+        return await self._models.call(name, request, reservation)
+
+    async def _state_bytes(self, name: str, reservation: Reservation) -> int:
+        """Return the size of a model's weights, or raise the error that describing it gives."""
+        reply = await self._models.call(name, RawRequest("describe"), reservation)
+        described = json.loads(reply.body)
+        if reply.status != 200:
+            raise ApiError(reply.status, **described["error"])
+        return int(described["state_bytes"])
 
     async def _report(self, operation: str) -> Reply:
         match operation:
             case "health":
-                return wire.encode({"status": "alive"})
+                return bodies.encode({"status": "alive"})
             case "ready":
-                return self._unready or wire.encode({"status": "ready"})
+                if problem := await self._models.storage_problem():
+                    raise ApiError(503, "storage", problem)
+                return self._unready or bodies.encode({"status": "ready"})
             case "list":
-                return wire.encode({"models": await self._models.names()})
+                models, damaged = await self._models.listing()
+                return bodies.encode({"models": models} | ({"damaged": damaged} if damaged else {}))
             case "info":
                 limits = dataclasses.asdict(self._settings.limits)
-                return wire.encode({"versions": self._versions, **self._where, "limits": limits})
+                return bodies.encode({"versions": self._versions, **self._where, "limits": limits})
+        listing = await self._models.listing()
         gauges = {
-            "hotloop_models": len(await self._models.names()),
-            "hotloop_buffered_bytes": self._bodies.held,
+            "hotloop_models": len(listing.models),
+            "hotloop_damaged_models": len(listing.damaged),
+            "hotloop_buffered_bytes": self._memory.buffers.used,
+            "hotloop_working_bytes": self._memory.working.used,
             "hotloop_programs": _bridge.compile_program.cache_info().currsize,
         }
         return Reply(200, self._metrics.text(gauges).encode(), "text/plain; version=0.0.4")
 
 
 def create_app(settings: Settings | None = None, models: Models | None = None) -> FastAPI:
-    """The service. Its lifespan starts and closes `models`, by default those of this process."""
-    service, app = _assemble(settings or Settings(), models, None)
+    """Return the service as an app for any ASGI server.
+
+    Its lifespan starts and closes `models`, which by default run in this process.
+    """
+    settings = settings or Settings()
+    service = Service(settings, LocalModels(settings) if models is None else models)
+    app = service.docs_app()
     app.add_middleware(service.wrap)
     return app
-
-
-def create_bare_app(settings: Settings, models: Models, give_up: GiveUp) -> ASGIApp:
-    """The same, without FastAPI's outer layers in the way of the API's routes.
-
-    `give_up` is called if the first program fails, since the service would never be ready.
-    """
-    service, app = _assemble(settings, models, give_up)
-    return service.wrap(app)
-
-
-def _assemble(
-    settings: Settings, models: Models | None, give_up: GiveUp | None
-) -> tuple[_Service, FastAPI]:
-    service = _Service(settings, LocalModels(settings) if models is None else models, give_up)
-    app: FastAPI = FastAPIOffline(
-        title="hotloop",
-        redoc_url=None,
-        lifespan=service.lifespan,
-        swagger_ui_parameters={"validatorUrl": None},
-    )
-    described = openapi.document(_version(), secured=settings.token is not None)
-    app.openapi = lambda: described  # type: ignore[method-assign]
-    return service, app

@@ -1,54 +1,80 @@
-"""What passes between the HTTP app and a model's owner. It is all plain, and can be pickled."""
+"""The values that pass between the HTTP app and the models. Ray pickles them between processes."""
 
 from __future__ import annotations
 
 import json
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from hotloop._service.memory import Reservation
 
 JSON = "application/json"
 BINARY = "application/x-safetensors"
 
 
-class Call(NamedTuple):
-    """A request, with its body not yet parsed."""
+class RawRequest(NamedTuple):
+    """A request whose headers are checked, and whose body is not yet parsed."""
 
     operation: str
-    """For a model: create, describe, delete, get_state, put_state, or a POST route's last word."""
+    """The route's `operation` in `api.routes`, such as "update"."""
     body: bytes = b""
     content_type: str = JSON
     accept: str = JSON
     key: str | None = None
-    room: int | None = None
-    """For "create": the bytes that a new model may take. 0 if there are too many models."""
+    """The `Idempotency-Key` header."""
 
 
 class Reply(NamedTuple):
+    """A response, ready to send."""
+
     status: int
     body: bytes = b""
     content_type: str = JSON
     replayed: bool = False
+    """Whether this is the stored reply to an earlier request with the same key."""
 
 
-class Refusal(Exception):
-    """A request that gets an error."""
+class ApiError(Exception):
+    """An error that the client is told about. `details` are further members of its JSON."""
 
-    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, field: str | None = None, **details: int
+    ) -> None:
         super().__init__(status, code, message, field)
         error = {"code": code, "field": field and field[:200], "message": message[:2000]}
-        self.reply = Reply(status, json.dumps({"error": error}).encode())
+        self.reply = Reply(status, json.dumps({"error": {**error, **details}}).encode())
+
+
+def shutting_down() -> ApiError:
+    """Return the error for a request that had not begun when the server's time to stop ran out."""
+    message = "The server is shutting down. Nothing was changed, so send the request again."
+    return ApiError(503, "unavailable", message)
+
+
+class Listing(NamedTuple):
+    """The sorted names of the models that are served, and of those that could not be loaded."""
+
+    models: list[str]
+    damaged: list[str]
 
 
 class Models(Protocol):
-    """Finds each model's one `Owner`, and gives it calls one at a time, in order."""
+    """The stored models, wherever they run. Each takes its requests one at a time, in order."""
 
     async def start(self) -> None:
-        """Bring back stored models. The server listens only after this."""
+        """Load the stored models. The server listens only after this."""
 
-    async def call(self, name: str, call: Call) -> Reply:
-        """The owner's reply. It may raise a `Refusal`. `name` has been checked."""
+    async def call(self, name: str, request: RawRequest, reservation: Reservation) -> Reply:
+        """Return the reply of the model `name`, a valid name, or raise an `ApiError`."""
 
-    async def names(self) -> list[str]:
-        """The models that exist."""
+    async def listing(self) -> Listing:
+        """Return the models' names."""
+
+    async def storage_problem(self) -> str | None:
+        """Return the reason why changes can't be stored now, or `None` if they can."""
+
+    def halt(self) -> None:
+        """Stop the updates that are running, and refuse every request that has not begun."""
 
     async def close(self) -> None:
-        """Finish what is under way, and let go of the state folder."""
+        """Wait for the requests that are running, and unlock the state folder."""

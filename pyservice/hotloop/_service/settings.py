@@ -1,4 +1,4 @@
-"""A server's settings."""
+"""A server's settings and limits."""
 
 from __future__ import annotations
 
@@ -7,15 +7,37 @@ from pathlib import Path
 
 from hotloop._backend import ANYWHERE, Placement
 from hotloop._memory import machine_bytes
-from hotloop._service.messages import Refusal
+from hotloop._service.messages import ApiError
 
 
 @dataclass(frozen=True)
 class Limits:
-    """docs/service.md describes each."""
+    """What the service lets clients use. Each is also an option of `hotloop serve`.
+
+    Args:
+        max_body_bytes: The size of a request's body. A model's own state may be larger.
+        max_json_bytes: The same for JSON, whose parsing holds the GIL and takes far more memory.
+        max_nesting: The depth of lists and objects in JSON.
+        max_model_bytes: The memory of one model, and the working memory of one request.
+        max_total_bytes: The memory of all models. By default it is half the machine's.
+        max_models: The number of models.
+        max_layers: The layers of an agent, counted over its actor and all its critics.
+        max_steps: The steps of one request.
+        max_envs: The environments that one agent's `env_ids` may name.
+        max_queue: The requests that may wait for one model, or for the stateless routes.
+        max_buffered_bytes: The memory of all bodies and replies that are in transit.
+        max_silence_seconds: The time allowed for a request's headers, and for each 64 KiB of a
+            body or a reply.
+        max_working_bytes: The working memory of all requests that are running.
+        max_connections: The number of open connections.
+        max_shutdown_seconds: The time that requests get to finish when the server is told to stop.
+
+    Example:
+        >>> application("state", limits=Limits(max_steps=1000, max_models=8))
+    """
 
     max_body_bytes: int = 2**28
-    max_json_bytes: int = 2**23  # Parsing holds the GIL, and takes many times the text's memory.
+    max_json_bytes: int = 2**23
     max_nesting: int = 8
     max_model_bytes: int = 2**31
     max_total_bytes: int = field(default_factory=lambda: machine_bytes() // 2)
@@ -26,16 +48,27 @@ class Limits:
     max_queue: int = 256
     max_buffered_bytes: int = 2**30
     max_silence_seconds: int = 30
+    max_working_bytes: int = 2**32
+    max_connections: int = 2048
+    max_shutdown_seconds: int = 5
+
+    @property
+    def max_names(self) -> int:
+        """The named values in one body: a layer and its target have up to 8 arrays between them."""
+        return 8 * self.max_layers + 64
 
     def require(self, limit: str, amount: int, field: str, remedy: str) -> None:
+        """Raise a 422 that blames `field` and advises `remedy`, if `amount` is over `limit`."""
         if amount > (most := getattr(self, limit)):
             unit = limit.rpartition("_")[2]
             message = f"{field} calls for {amount:,} {unit}, but {limit} is {most:,}. {remedy}"
-            raise Refusal(422, "limit", message, field)
+            raise ApiError(422, "limit", message, field)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that the operator chooses. With no `state_dir`, models are not stored."""
+
     state_dir: Path | None = None
     token: str | None = field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()

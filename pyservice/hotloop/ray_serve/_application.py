@@ -1,4 +1,4 @@
-"""Replicas and owners, put together."""
+"""Building the Serve application from its two kinds of deployment."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ray import serve
 from hotloop._errors import InputError, InputTypeError
 from hotloop._service.settings import Limits, Settings
 from hotloop._settings import flag, real, whole
-from hotloop.ray_serve._owners import Owner, check_folder
-from hotloop.ray_serve._replica import Replica
+from hotloop.ray_serve._owners import OwnerDeployment, check_folder
+from hotloop.ray_serve._replica import ReplicaDeployment
 
 _MOST_PROCESSES = 1024
 _SERVING: dict[str, Any] = {
@@ -38,16 +38,21 @@ def application(
     allowed_hosts: Sequence[str] = (),
     limits: Limits | None = None,
 ) -> serve.Application:
-    """The service, for `ray.serve.run`.
+    """Return the service as an application for `ray.serve.run`.
 
     Args:
-        state_dir: where models are stored. Every node must see the same folder there.
-        replicas: the processes that check requests and answer the stateless routes.
-        owners: the processes that hold models. It is fixed for the life of `state_dir`.
-        cpus: what Ray reserves for each process.
-        token: by default, this process's `HOTLOOP_TOKEN`.
-        allow_unauthenticated: answer beyond loopback with no token.
-        allowed_hosts, limits: as for `hotloop serve`.
+        state_dir: The folder where models are stored. Every node must see it at this path.
+        replicas: The number of processes that check requests and answer the stateless routes.
+        owners: The number of processes that hold models. It is fixed for the life of `state_dir`.
+        cpus: The CPUs that Ray reserves for each process.
+        token: The secret that clients must send. By default it is this process's `HOTLOOP_TOKEN`.
+        allow_unauthenticated: Whether to answer other machines although there is no token.
+        allowed_hosts: Names that clients may use for this server when there is no token.
+        limits: What clients may use. By default these are the limits of `hotloop serve`.
+
+    Example:
+        >>> with local_ray():
+        ...     serve.run(application("state", replicas=2, owners=2, cpus=0.5), blocking=True)
     """
     if not isinstance(state_dir, str | os.PathLike) or not os.fspath(state_dir):
         raise InputTypeError(
@@ -71,8 +76,10 @@ def application(
 
     reserved = {"num_cpus": real("cpus", cpus, 0, 4096)}
     options: dict[str, Any] = {**_SERVING, "ray_actor_options": reserved}
-    owner: Any = serve.deployment(max_queued_requests=limits.max_queue, **options)(Owner)
-    replica: Any = serve.deployment(name="replica", num_replicas=replicas, **options)(Replica)
+    owner: Any = serve.deployment(max_queued_requests=limits.max_queue, **options)(OwnerDeployment)
+    replica: Any = serve.deployment(name="replica", num_replicas=replicas, **options)(
+        ReplicaDeployment
+    )
     bound = [
         owner.options(name=f"owner-{i}").bind(folder, limits, i, owners) for i in range(owners)
     ]
@@ -82,7 +89,16 @@ def application(
 
 
 def from_config(arguments: Mapping[str, Any]) -> serve.Application:
-    """`application`, for the `args` of a Serve config file, where `limits` is a mapping."""
+    """Return the `application` that a Serve config file describes.
+
+    Name this function there as `import_path: hotloop.ray_serve:from_config`.
+
+    Args:
+        arguments: The file's `args`. They are those of `application`, with `limits` as a mapping.
+
+    Example:
+        >>> serve.run(from_config({"state_dir": "state", "limits": {"max_steps": 1000}}))
+    """
     try:
         given = {**arguments, "limits": Limits(**arguments.get("limits", {}))}
         inspect.signature(application).bind(**given)

@@ -1,4 +1,4 @@
-"""A Ray that stays on this machine."""
+"""Running Ray on loopback alone, which needs some of its internals."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import ray
 from ray._private import node, ray_constants
 
 from hotloop._errors import SetupError
+from hotloop._lock import to_completion
 
 _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -21,6 +22,7 @@ _VARIABLES = {
     # routes to a public DNS server, and listens there.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # HAProxy listens on every interface.
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "hotloop.ray_serve.guard_proxy",
     # Julia's collector uses segmentation faults, which Ray's handler would take for a crash.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
@@ -28,7 +30,15 @@ _VARIABLES = {
 
 @contextlib.contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
-    """Run a new Ray on loopback that contacts no other address. `options` go to `ray.init`."""
+    """Start a Ray that listens on loopback and contacts no other address, and stop it afterwards.
+
+    Args:
+        **options: Further arguments for `ray.init`, such as `num_cpus`.
+
+    Example:
+        >>> with local_ray(num_cpus=4):
+        ...     serve.run(application("state"), blocking=True)
+    """
     if ray.is_initialized():
         raise SetupError("Ray is already running in this process. Call ray.shutdown() first.")
     # A count of zero skips detection, which for a TPU asks Google's metadata server.
@@ -47,7 +57,7 @@ def local_ray(**options: Any) -> Iterator[None]:
                 ray.init("local", include_dashboard=False, resources=resources, **options)
             yield
         finally:
-            ray.shutdown()
+            to_completion(ray.shutdown)
 
 
 def keep_replica_on_loopback() -> None:

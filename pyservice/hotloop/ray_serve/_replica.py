@@ -1,21 +1,22 @@
-"""A replica: the service's own app, whose models are elsewhere."""
+"""The deployment that receives requests. It runs the service's app over remote models."""
 
 import contextlib
 import ipaddress
-from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Scope
 
 from hotloop._service.app import create_app
-from hotloop._service.messages import JSON, Refusal
+from hotloop._service.messages import JSON, ApiError
 from hotloop._service.settings import Settings
 from hotloop.ray_serve._local import keep_replica_on_loopback
-from hotloop.ray_serve._owners import RemoteModels, warm_up
+from hotloop.ray_serve._owners import OwnerDeployment, RemoteModels, warm_up
+from hotloop.ray_serve._proxy import limits_header
 
-_EXPOSED = Refusal(
+_EXPOSED = ApiError(
     403,
     "forbidden",
     "This server has no token, so it answers only on loopback. Deploy it with HOTLOOP_TOKEN set, "
@@ -24,6 +25,7 @@ _EXPOSED = Refusal(
 
 
 def came_by_loopback(scope: Scope) -> bool:
+    """Return whether a request arrived at a loopback address, and so from this machine."""
     try:
         address = ipaddress.ip_address((scope.get("server") or [""])[0])
     except ValueError:
@@ -31,15 +33,21 @@ def came_by_loopback(scope: Scope) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-class Replica:
+class ReplicaDeployment:
+    """Checks each request, and answers it or passes it to its model's owner."""
+
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, allow_unauthenticated: bool, *owners: Any
+        self,
+        settings: Settings,
+        allow_unauthenticated: bool,
+        *owners: DeploymentHandle[OwnerDeployment],
     ) -> None:
         self._running = contextlib.AsyncExitStack()
         keep_replica_on_loopback()
         # Where Serve listens is not ours to choose, so each request is checked instead.
         self._loopback_only = settings.token is None and not allow_unauthenticated
-        self._id = serve.get_replica_context().replica_id.unique_id.encode()
+        identifier = serve.get_replica_context().replica_id.unique_id.encode()
+        self._headers = (b"hotloop-replica", identifier), limits_header(settings.limits)
         self._app = create_app(settings, RemoteModels(owners))
         await warm_up()
         await self._running.enter_async_context(self._app.router.lifespan_context(self._app))
@@ -57,5 +65,5 @@ class Replica:
 
         await self._app(request.scope, request.receive, send)
         response = Response(b"".join(x.get("body", b"") for x in sent[1:]), sent[0]["status"])
-        response.raw_headers = [*sent[0].get("headers", ()), (b"hotloop-replica", self._id)]
+        response.raw_headers = [*sent[0].get("headers", ()), *self._headers]
         return response

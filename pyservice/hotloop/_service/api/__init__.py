@@ -1,0 +1,6 @@
+"""The HTTP interface, up to the point where a request becomes a `RawRequest`.
+
+`routes` lists every route once, with the bodies from `schemas`. The app serves that table and
+`openapi` describes it, so the two can't disagree. `headers` checks who is asking and in what
+format, `transfer` moves bodies within the limits on memory and time, and `metrics` counts replies.
+"""

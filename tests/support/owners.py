@@ -1,0 +1,28 @@
+"""A served model and its journal in this process, with no HTTP."""
+
+import json
+
+from hotloop._backend import ANYWHERE
+from hotloop._service.memory import Memory, Reservation
+from hotloop._service.messages import RawRequest
+from hotloop._service.models.job import Job
+from hotloop._service.models.owner import Owner
+from hotloop._service.settings import Limits
+from hotloop._service.storage.disk import DiskHealth
+from hotloop._service.storage.journal import Journal
+
+LIMITS = Limits()
+
+
+def stored_owner(folder, placement=ANYWHERE):
+    """The owner of the model in `folder`, as a server that has just started would make it."""
+    return Owner(folder.name, Journal(folder, DiskHealth(folder)), LIMITS, placement)
+
+
+def handle(owner, operation, body=None, key=None):
+    request = RawRequest(operation, json.dumps(body or {}).encode(), key=key)
+    return owner.handle(Job(request, LIMITS, Reservation(Memory(LIMITS))))
+
+
+def ask(owner, operation, body=None):
+    return json.loads(handle(owner, operation, body).body or "null")
