@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import secrets
 import stat
 import tempfile
 import zlib
@@ -17,6 +16,7 @@ import numpy as np
 
 from hotloop._arrays import Array
 from hotloop._errors import CheckpointError, HotloopError, InputError, InputTypeError
+from hotloop._lock import to_completion
 from hotloop._safetensors import bytes_of, serialise, type_name
 
 FORMAT = "hotloop"
@@ -146,7 +146,7 @@ def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, Array]) -> str:
 
 
 def _replace(target: Path, fill: Callable[[BinaryIO], object]) -> None:
-    partial = target.with_name(f".hotloop-{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".hotloop-{os.urandom(8).hex()}.partial")
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(OSError):  # a private file stays private
@@ -156,7 +156,7 @@ def _replace(target: Path, fill: Callable[[BinaryIO], object]) -> None:
             os.fsync(file.fileno())
         os.replace(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        to_completion(lambda: partial.unlink(missing_ok=True))
     sync_folder(target.parent)
 
 
