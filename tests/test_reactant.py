@@ -61,12 +61,12 @@ def on_device(request):
     return contextlib.nullcontext({"backend": "reactant", "device": device})
 
 
-def test_sac_trains_as_on_the_native_engine(on_device):
+@pytest.mark.parametrize("policy_delay", [1, 2])
+def test_sac_trains_as_on_the_native_engine(on_device, policy_delay):
     def train(**options):
         rng = np.random.default_rng(0)
-        agent = hotloop.SAC(
-            3, 2, hidden=(5,), batch_size=6, buffer_size=20, dtype="float64", seed=1, **options
-        )
+        sizes = {"hidden": (5,), "batch_size": 6, "buffer_size": 20, "policy_delay": policy_delay}
+        agent = hotloop.SAC(3, 2, **sizes, dtype="float64", seed=1, **options)
         obs, next_obs = rng.normal(size=(2, 20, 3))
         agent.add(obs, rng.uniform(-1, 1, (20, 2)), obs[:, 0], next_obs, obs[:, 1] > 1)
         return {**agent.update(9), **agent.state_dict()}
@@ -120,6 +120,43 @@ def test_a_fault_of_the_device_is_reported_and_changes_no_state():
             model.train([[0]], [[1]], [[1]])
     np.testing.assert_array_equal(model.center, before)
     assert "enzyme.autodiff" in texts[0]
+
+
+@needs_juliacall
+def test_a_failed_check_runs_no_step_twice():
+    from support import on_jaxlib
+
+    counts = []
+
+    def counting(text):
+        run = on_jaxlib.compile_module(text)
+
+        def counted(arguments):
+            counts.append(np.frombuffer(arguments[-1], np.int32).item())
+            return run(arguments)
+
+        return counted
+
+    ids = np.zeros((9, 1), np.int64)
+    ids[6] = 6
+    with redirected(lambda fields: on_jaxlib.load(fields, counting)):
+        model = hotloop.Embedding(7, 3, seed=0)
+        model.center[6] = np.inf
+        with pytest.raises(hotloop.DivergenceError):
+            model.train(ids, ids, np.ones((9, 1)))
+    assert counts == [on_jaxlib.CAPACITY] * 2
+
+
+@needs_juliacall
+def test_a_delayed_actors_gradient_is_derived_inside_a_branch():
+    from support import on_jaxlib
+
+    texts = []
+    with redirected(lambda fields: on_jaxlib.load(fields, texts.append)):
+        agent = hotloop.SAC(3, 2, hidden=(5,), batch_size=6, buffer_size=20, policy_delay=2)
+        _bridge.compile_program("sac_update", **agent._learner.recipe(20))
+    branch = texts[-1].partition('"stablehlo.if"')[2].partition("}, {")[0]
+    assert "enzyme.autodiff" in branch
 
 
 def test_a_missing_reactant_is_explained():

@@ -70,7 +70,7 @@ using .Models:
     temperature_loss
 
 include("engine/Engine.jl")
-include("reactant/loop.jl")
+include("xla/XLA.jl")
 include("reactant/run.jl")
 include("reactant/load.jl")
 include("compile.jl")

@@ -22,7 +22,7 @@ function rehearse(recorded::Program)::Nothing
     program = differentiate(IR.with_roots(recorded, roots))
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
-    Bridge.xla_step(program, false, true)
+    sprint(Bridge.TOML.print, Bridge.xla_functions(program; tf32 = false, cpu = true))
     foreach(width -> Engine.Plan(program; threads = 2, width), rehearsed_widths())
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing

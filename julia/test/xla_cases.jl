@@ -31,7 +31,7 @@ module XLACases
         end
         return Dict(
             "name" => name,
-            "text" => Bridge.xla_step(loop.program, false, true),
+            "stablehlo" => Bridge.xla_functions(loop.program; tf32 = false, cpu = true),
             "ports" => ports,
             "checks" => String[check.message for check in loop.program.checks],
             "steps" => steps,

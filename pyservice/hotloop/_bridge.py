@@ -37,12 +37,31 @@ class Port(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
+    @property
+    def is_per_step(self) -> bool:
+        """Whether its array has a leading axis of steps."""
+        return self.role in ("data", "output")
+
 
 class Failure(NamedTuple):
     """A check that stopped a run. Steps before `step` (from 0) stand; that one stored nothing."""
 
     step: int
     message: str
+
+
+class LoopModules(NamedTuple):
+    """A program as StableHLO modules, whose signature `julia/src/xla/XLA.jl` describes."""
+
+    capacity: int
+    """The most steps in one execution."""
+    forms: dict[str, str]
+    """The "loop" module, and the single step "once" if the program has no per-step ports."""
+
+    @classmethod
+    def from_reply(cls, reply: Mapping[str, Any]) -> LoopModules:
+        forms = {form: main + reply["step"] for form, main in reply["mains"].items()}
+        return cls(reply["capacity"], forms)
 
 
 class _Library:
@@ -137,10 +156,10 @@ class Program:
                 call[name] = array
         return call
 
-    def stablehlo(self, *, tf32: bool, cpu: bool) -> str:
-        """The step as the StableHLO function `@step`, which `julia/src/ir/atomic.jl` describes."""
+    def stablehlo(self, *, tf32: bool, cpu: bool) -> LoopModules:
+        """Print the program for XLA. `tf32` lets products round to TF32; `cpu` tunes for a CPU."""
         fields = {"handle": self.handle, "tf32": tf32, "cpu": cpu}
-        return str(_library().request("stablehlo", fields)["text"])
+        return LoopModules.from_reply(_library().request("stablehlo", fields))
 
 
 @functools.lru_cache(maxsize=128)

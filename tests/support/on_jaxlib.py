@@ -42,7 +42,7 @@ function plan(compile, capacity, recorded)
         catch failure
             error(sprint(showerror, failure))  # A Python exception can be shown only under the GIL.
         end
-        types = [Int64; Int64; [p.node.type for p in recorded.ports if HotLoop.is_result(p)]]
+        types = [[p.node.type for p in recorded.ports if HotLoop.XLA.is_result(p)]; Int32]
         typed(args) = Any[collect(reinterpret(T, x)) for (T, x) in zip(types, call(args))]
         HotLoop.Executable(copy, typed, identity)
     end

@@ -83,7 +83,7 @@ def test_xla_accepts_the_options_that_a_gpu_gets(monkeypatch):
     assert clients.cuda_options(3).items() >= {"preallocate": False, "visible_devices": [3]}.items()
     options, cpu = clients.compile_options(0, cuda=True), device.open_device("cpu")
     assert "WHILE" in dict(options.env_option_overrides)["xla_gpu_enable_command_buffer"]
-    cpu._client.compile_and_load(modules.zeros(modules.STATUS), [cpu.handle], options)
+    cpu._client.compile_and_load(modules.zeros(compiled.STATUS), [cpu.handle], options)
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=")
     assert "xla_gpu_enable_command_buffer" not in dict(clients.cuda_overrides())
 
@@ -288,3 +288,12 @@ def test_only_the_cpu_copies_a_wide_transposed_factor(width, cpu, copied):
     recipe = new_agent(hidden=(width, width), n_critics=1)._learner.recipe(CAPACITY)
     program = _bridge.compile_program("sac_update", None, **recipe)
     assert ("dims = [1, 2, 0]" in compiled.source_of(program, cpu=cpu).forms["loop"]) == copied
+
+
+def test_the_loop_updates_a_table_in_place():
+    options = {"dtype": "float32", "dim": 8, "size": 32, "optimizer": "adam"}
+    program = _bridge.compile_program("embedding_train", centers=50_000, contexts=50_000, **options)
+    loop = compiled.compiled_for(program, device.open_device("cpu"), False).executable("loop")
+    memory, table = loop.loaded.get_compiled_memory_stats(), 50_000 * 8 * 4
+    # Each of two tables has two moments. A copy of any would need a temporary of its size.
+    assert memory.alias_size_in_bytes >= 6 * table > 6 * memory.temp_size_in_bytes

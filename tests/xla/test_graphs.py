@@ -20,14 +20,14 @@ class Printed:
     """What XLA takes from a `_bridge.Program`, for one that another process made."""
 
     def __init__(self, case):
-        self.checks, self._text = case["checks"], case["text"]
+        self.checks, self._reply = case["checks"], case["stablehlo"]
         self.ports = {
             port["name"]: _bridge.Port(port["role"], np.dtype(port["dtype"]), tuple(port["shape"]))
             for port in case["ports"]
         }
 
     def stablehlo(self, *, tf32, cpu):
-        return self._text
+        return _bridge.LoopModules.from_reply(self._reply)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_random_loop_gives_the_same_numbers(cases, seed, monkeypatch):
 def test_the_random_loops_fail_branch_and_scatter(cases):
     assert sum(case["failure"][0] > 0 for case in cases.values() if case["failure"]) >= 4
     for operation in ("stablehlo.if", "stablehlo.scatter", "stablehlo.dot_general"):
-        assert any(operation in case["text"] for case in cases.values()), operation
+        assert any(operation in case["stablehlo"]["step"] for case in cases.values()), operation
 
 
 @pytest.mark.parametrize("name", ["Bool", "Int32", "Int64", "Float32", "Float64"])

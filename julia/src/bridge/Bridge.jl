@@ -9,6 +9,7 @@ using ..Engine: Engine
 using ..IR: IR, Program
 using ..Models: Models
 using ..Tracer: Tracer, ArraySpec, CounterRNG, last_step, rand_index
+using ..XLA: XLA
 
 include("embedding.jl")
 include("skipgram.jl")
@@ -16,6 +17,7 @@ include("sac.jl")
 include("graph.jl")
 include("graph_optimisers.jl")
 include("profile.jl")
+include("xla.jl")
 include("interface.jl")
 
 end

@@ -56,13 +56,6 @@ function hold(program::Program, plan::Union{Engine.Plan, HotLoop.DevicePlan})::O
     )
 end
 
-"The atomic step as the private function `@step`, for XLA on a CPU or on any device."
-function xla_step(program::Program, tf32::Bool, cpu::Bool)::String
-    precision = tf32 ? :tf32 : :full
-    options = IR.PrintOptions(; entry = "step", precision, for_xla = true, copy_transposes = cpu)
-    return IR.atomic_stablehlo(program, options)
-end
-
 function answer(request::Options)::Options
     for handle in get(request, "forget", Int[])
         @lock LOADED_LOCK delete!(LOADED, handle)
@@ -78,7 +71,7 @@ function answer(request::Options)::Options
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        return Options("text" => xla_step(loaded.program, request["tf32"], request["cpu"]))
+        return xla_functions(loaded.program; tf32 = request["tf32"]::Bool, cpu = request["cpu"]::Bool)
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return profile(

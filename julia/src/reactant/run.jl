@@ -1,4 +1,16 @@
-"A compiled [`loop_module`](@ref), with the copies to its device and back."
+# Running a program through Reactant.jl, which derives its gradients and compiles it with XLA.
+#
+# The caller's arrays are ordinary ones, so a run copies them to the device, calls the loop of
+# `xla/loop.jl` there as often as it takes, and copies the states back. Nothing here calls Reactant:
+# `ext/HotLoopReactantExt.jl` supplies an `Executable`, and tests may supply another.
+
+"""
+The most steps in one call of the loop, and the bytes that their data and outputs should fit in. A
+call can't be interrupted, and a shorter run is padded, so both are small.
+"""
+const MOST_STEPS, STEP_BYTES = 256, 2^20
+
+"A compiled [`reactant_module`](@ref), with the copies to its device and back."
 struct Executable
     "From a `Vector` to a new array on the device."
     to_device::Function
@@ -11,6 +23,7 @@ end
 "A program that a device runs on copies of the caller's arrays."
 struct DevicePlan
     ports::Vector{IR.Port}
+    "The most steps in one call of the executable."
     capacity::Int
     executable::Executable
 end
@@ -18,18 +31,28 @@ end
 "Reactant keeps what it compiles in global tables that have no lock."
 const DEVICE_LOCK = ReentrantLock()
 
+"The module that Reactant is given: the loop, and a step whose gradients are still to be derived."
+function reactant_module(program::Program, capacity::Int)::String
+    main = XLA.main_function(program, XLA.REACTANT, capacity)
+    return "module {\n$main$(XLA.step_function(program))}\n"
+end
+
 "`compiler(text, examples)` makes an `Executable` for arguments like the vectors in `examples`."
-function DevicePlan(@nospecialize(compiler), program::Program, capacity::Int = capacity_of(program))
-    inputs = filter(!IR.is_output, program.ports)
-    sizes = Int[prod(held_dims(port, capacity)) for port in inputs]
+function DevicePlan(
+    @nospecialize(compiler),
+    program::Program,
+    capacity::Int = XLA.capacity_of(program, MOST_STEPS, STEP_BYTES),
+)
+    inputs = filter(XLA.is_input, program.ports)
+    sizes = Int[prod(XLA.device_dims(port, capacity)) for port in inputs]
     bytes = sum((n * sizeof(port.node.type) for (port, n) in zip(inputs, sizes)); init = 0)
     if bytes > Sys.total_memory()
-        throw(HotLoopError(
-            "The program's arrays take $(Base.format_bytes(bytes)), which is more than this machine has.",
-        ))
+        needed = Base.format_bytes(bytes)
+        throw(HotLoopError("The program's arrays take $needed, which is more than this machine has."))
     end
-    examples = Any[Int64[0], (zeros(port.node.type, n) for (port, n) in zip(inputs, sizes))...]
-    executable = @lock DEVICE_LOCK compiler(loop_module(program, capacity), examples)
+    examples = Any[zeros(port.node.type, n) for (port, n) in zip(inputs, sizes)]
+    push!(examples, Int32[0])
+    executable = @lock DEVICE_LOCK compiler(reactant_module(program, capacity), examples)
     return DevicePlan(program.ports, capacity, executable)
 end
 
@@ -39,69 +62,57 @@ function host_memory(port::IR.Port, address::Ptr{UInt8}, skipped::Int = 0, count
     return unsafe_wrap(Array, Ptr{type}(address) + skipped * n * sizeof(type), count * n)
 end
 
+"The data of `count` steps after the first `done`, followed by zeros up to `capacity` steps."
 function padded_data(port::IR.Port, address::Ptr{UInt8}, done::Int, count::Int, capacity::Int)
     padded = zeros(port.node.type, capacity * length(port.node))
     return copyto!(padded, host_memory(port, address, done, count))
 end
 
 """
-Run from step `start` towards `stop`, and then store the states. If `sliced`, it ends early so that the
-caller can be interrupted, though not so early that copying would take most of the time.
+Run from step `start` towards `total`, and then store the states. It returns after about 50 ms, so
+that the caller can be interrupted, though not so soon that copying would take most of the time.
 """
-function run_on_device(
-    plan::DevicePlan,
-    addresses::Vector{Ptr{UInt8}},
-    start::Int,
-    stop::Int,
-    sliced::Bool,
-)::Engine.Progress
-    (; ports, capacity), (; to_device, call, to_host) = plan, plan.executable
-    inputs, results, began = findall(!IR.is_output, ports), findall(is_result, ports), time()
-    held = Any[
+function run_on_device(plan::DevicePlan, addresses::Vector{Ptr{UInt8}}, start::Int, total::Int)
+    (; ports, capacity) = plan
+    (; to_device, call, to_host) = plan.executable
+    inputs, results = findall(XLA.is_input, ports), findall(XLA.is_result, ports)
+    began = time()
+    arrays = Any[
         port.role in (:state, :hyper) ? to_device(host_memory(port, address)) : nothing
         for (port, address) in zip(ports, addresses)
     ]
-    deadline, done = sliced ? time() + max(0.05, 20 * (time() - began)) : Inf, start
-    while done < stop && (done == start || time() < deadline)
-        count = min(capacity, stop - done)
+    deadline = time() + max(0.05, 20 * (time() - began))
+
+    done, failed = start, 0
+    while done < total && failed == 0 && (done == start || time() < deadline)
+        count = min(capacity, total - done)
         for i in findall(port -> port.role === :data, ports)
-            held[i] = to_device(padded_data(ports[i], addresses[i], done, count, capacity))
+            arrays[i] = to_device(padded_data(ports[i], addresses[i], done, count, capacity))
         end
-        taken, verdict, new... = call(Any[to_device(Int64[count]), held[inputs]...])
-        failed = Int(only(to_host(verdict)))
-        if failed != 0
-            # The failed step's states were never stored, so the steps before it are run again. That
-            # spares every other step a choice between its old states and its new ones.
-            passed = done + Int(only(to_host(taken))) - 1
-            again = passed == start ?
-                Engine.Progress(start, 0) :
-                run_on_device(plan, addresses, start, passed, false)
-            return again.failed == 0 ? Engine.Progress(passed, failed) : again
+        returned = collect(Any, call(push!(arrays[inputs], to_device(Int32[count]))))
+        finished, failed = Vector{Int}(to_host(pop!(returned)))
+        arrays[results] = returned
+        for i in findall(port -> port.role === :output, ports)
+            target = host_memory(ports[i], addresses[i], done, finished)
+            copyto!(target, 1, to_host(arrays[i]), 1, length(target))
         end
-        for (i, array) in zip(results, new)
-            held[i] = array
-            ports[i].role === :output || continue
-            target = host_memory(ports[i], addresses[i], done, count)
-            copyto!(target, 1, to_host(array), 1, length(target))
-        end
-        done += count
+        done += finished
     end
-    kept = sliced && done == stop ? (:state, :final) : (:state,)
+
     # Everything is fetched before anything is stored, so a fault of the device changes no state.
-    fetched = Any[i => to_host(held[i]) for i in results if ports[i].role in kept]
+    stored = done == total ? (:state, :final) : (:state,)
+    fetched = Any[i => to_host(arrays[i]) for i in results if ports[i].role in stored]
     disable_sigint() do
-        foreach(((i, values),) -> copyto!(host_memory(ports[i], addresses[i]), values), fetched)
+        for (i, values) in fetched
+            copyto!(host_memory(ports[i], addresses[i]), values)
+        end
     end
-    return Engine.Progress(done, 0)
+    return Engine.Progress(done, failed)
 end
 
-function Engine.run_steps(
-    plan::DevicePlan,
-    addresses::Ptr{Ptr{UInt8}},
-    done::Int,
-    total::Int,
-)::Engine.Progress
+function Engine.run_steps(plan::DevicePlan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)
     bound = unsafe_wrap(Array, addresses, length(plan.ports))
     # The executable's code may have been loaded after the caller began.
-    return @lock DEVICE_LOCK Base.invokelatest(run_on_device, plan, bound, done, total, true)
+    progress = @lock DEVICE_LOCK Base.invokelatest(run_on_device, plan, bound, done, total)
+    return progress::Engine.Progress
 end

@@ -112,7 +112,7 @@ def _contents(path: StrPath, archive: zipfile.ZipFile) -> tuple[Source, dict[str
     ports = {str(port["name"]): _port(port) for port in index["ports"]}
     if type(capacity := index["capacity"]) is not int or capacity < 1:
         raise ValueError(f"its capacity is {capacity!r}")
-    per_step = any(port.role in ("data", "output") for port in ports.values())
+    per_step = any(port.is_per_step for port in ports.values())
     forms = {x: archive.read(f"{x}.mlirbc") for x in (("loop",) if per_step else ("loop", "once"))}
     arrays = {}
     for number, (name, port) in enumerate(ports.items()):

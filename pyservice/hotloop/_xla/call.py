@@ -17,7 +17,6 @@ from hotloop._lock import to_completion
 from hotloop._xla import tensors
 from hotloop._xla.compiled import Compiled
 from hotloop._xla.device import Buffer, Cell, cell_of
-from hotloop._xla.modules import is_per_step
 from hotloop._xla.resident import Resident
 
 # A setting up to this many bytes is sent again only when it has changed.
@@ -70,7 +69,7 @@ class Call:
             fits = not is_tensor(array) or str(array.device) == self._device.name
         else:
             fits = array.flags.writeable or port.role in ("data", "hyper")
-        shape = tuple(array.shape[1:] if is_per_step(port) else array.shape)
+        shape = tuple(array.shape[1:] if port.is_per_step else array.shape)
         alike = array.dtype == (torch_dtype(port.dtype) if is_tensor(array) else port.dtype)
         if not (fits and alike and shape == port.shape):
             raise HotloopError(

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from hotloop import _bridge
 from hotloop._bridge import Port
 from hotloop._xla import modules
@@ -14,6 +16,9 @@ from hotloop._xla.device import Device, Executable, Type
 
 # As long as the native engine keeps control: Ctrl-C is seen between two executions.
 _SLICE_SECONDS = 0.05
+
+STATUS = Type((2,), np.dtype(np.int32))
+"""An execution's last result: the steps done, and the number of the check that failed, or 0."""
 
 
 class Source(NamedTuple):
@@ -25,12 +30,8 @@ class Source(NamedTuple):
 
 
 def source_of(program: _bridge.Program, *, tf32: bool = False, cpu: bool = False) -> Source:
-    ports, step = program.ports, program.stablehlo(tf32=tf32, cpu=cpu)
-    capacity = modules.capacity_for(ports)
-    forms = {"loop": modules.loop(ports, step, capacity)}
-    if not any(map(modules.is_per_step, ports.values())):
-        forms["once"] = modules.once(ports, step)
-    return Source(ports, program.checks, capacity, forms)
+    capacity, forms = program.stablehlo(tf32=tf32, cpu=cpu)
+    return Source(program.ports, program.checks, capacity, forms)
 
 
 class Compiled:
@@ -38,8 +39,12 @@ class Compiled:
 
     def __init__(self, source: Source, device: Device) -> None:
         self.source, self.device, ports = source, device, source.ports
-        self.inputs, self.results = modules.inputs_of(ports), modules.results_of(ports)
-        self.types = {name: modules.type_of(x, source.capacity) for name, x in ports.items()}
+        self.inputs = [name for name, x in ports.items() if x.role in ("state", "data", "hyper")]
+        self.results = [name for name, x in ports.items() if x.role in ("state", "output", "final")]
+        self.types = {
+            name: Type((source.capacity, *x.shape) if x.is_per_step else x.shape, x.dtype)
+            for name, x in ports.items()
+        }
         self.pace = 1
         """How many steps to run in one execution."""
         self._executables: dict[object, Executable] = {}
@@ -48,7 +53,7 @@ class Compiled:
     def executable(self, form: str) -> Executable:
         """Each form is compiled when it is first needed."""
         if form not in self._executables:
-            results = [*map(self.types.__getitem__, self.results), modules.STATUS]
+            results = [*map(self.types.__getitem__, self.results), STATUS]
             self._compile(form, self.source.forms[form], results)
         return self._executables[form]
 

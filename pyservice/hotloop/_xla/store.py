@@ -12,7 +12,7 @@ from pathlib import Path
 from hotloop import _bridge, _toolchain
 from hotloop._bridge import Option
 from hotloop._errors import SetupError
-from hotloop._xla import archive, modules
+from hotloop._xla import archive
 from hotloop._xla.compiled import Compiled
 from hotloop._xla.device import Device
 
@@ -30,7 +30,6 @@ def find(device: Device, recipe: str, tf32: bool, options: Mapping[str, Option])
 def _sources() -> str:
     """A digest of what programs are made from, so that one from other code is never taken."""
     files = sorted((_toolchain.julia_package() / "src").rglob("*.jl"))
-    files += [Path(modules.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
