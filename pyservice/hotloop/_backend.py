@@ -1,4 +1,4 @@
-"""The seam between models and back ends: where a model's arrays live, and what runs its programs.
+"""What models know of back ends: where a model's arrays live, and what runs its programs.
 
 A model keeps its state in arrays from `zeros` and `place`, and binds them to what `compile` gives.
 It reads them by `np.asarray` or an index, and writes them by assigning to an index.
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
     device: str | None = None
 
     def unless(self, backend: str) -> Placement:
-        """These, unless a model names a back end of its own."""
+        """This placement, overridden by a model's own `backend` unless that is "auto"."""
         if backend == "auto":
             return self
         return Placement(backend, None if backend == "native" else self.device)
@@ -39,7 +39,7 @@ ANYWHERE = Placement()
 
 
 class Call(Protocol):
-    """What `_bridge.Call` describes."""
+    """A program with an array bound to each port. `NativeCall` and `XlaCall` implement it."""
 
     def __setitem__(self, name: str, array: Any) -> None: ...
     def unbind(self, *names: str) -> None: ...
@@ -49,7 +49,7 @@ class Call(Protocol):
 
 
 class Program(Protocol):
-    """What `_bridge.Program` describes."""
+    """A compiled step, with no state. `NativeProgram` and `XlaProgram` implement it."""
 
     ports: dict[str, Port]
     checks: list[str]
@@ -73,8 +73,8 @@ class Backend:
         """The program that `julia/src/bridge` builds for `options`."""
         return _bridge.compile_program(recipe, threads, **options)
 
-    def load(self, program: _bridge.Program) -> Program:
-        """A program that was compiled some other way, to be run here."""
+    def load(self, program: _bridge.NativeProgram) -> Program:
+        """Make a program that Julia has already compiled, such as a fused step, run here."""
         return program
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Stored:
@@ -109,7 +109,7 @@ class _Reactant(Backend):
     def compile(self, recipe: str, threads: int | None, **options: Option) -> Program:
         return _bridge.compile_program(recipe, backend=self.name, device=self.device, **options)
 
-    def load(self, program: _bridge.Program) -> Program:
+    def load(self, program: _bridge.NativeProgram) -> Program:
         raise InputError("backend is 'reactant', which runs only Julia's models. Use 'xla'.")
 
 

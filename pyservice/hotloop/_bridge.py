@@ -1,4 +1,8 @@
-"""Programs compiled by the Julia package, and calls that run them on NumPy memory."""
+"""Programs compiled by the Julia package, and calls that run them on NumPy memory.
+
+This is Python's side of `julia/src/bridge`. Compiling is a request in TOML. Running passes one
+array of integers (the program's handle, the steps, and each port's address), and copies nothing.
+"""
 
 from __future__ import annotations
 
@@ -124,10 +128,10 @@ def cores() -> int:
     return int(_library().request("cores", {})["cores"])
 
 
-class Program:
-    """A compiled step. It holds no state, so any number of models and threads can share it."""
+class NativeProgram:
+    """A step that Julia has compiled. It has no state, so any models and threads can share it."""
 
-    _original: Program
+    _original: NativeProgram
 
     def __init__(self, reply: Mapping[str, Any]) -> None:
         self.handle: int = reply["handle"]
@@ -139,7 +143,7 @@ class Program:
         self.words = {name: _FIRST_PORT + index for index, name in enumerate(self.ports)}
         weakref.finalize(self, _dropped.append, self.handle)
 
-    def renamed(self, names: Sequence[str], messages: Sequence[str]) -> Program:
+    def renamed(self, names: Sequence[str], messages: Sequence[str]) -> NativeProgram:
         """The same program, with other names for its ports and messages for its checks."""
         twin = copy.copy(self)
         twin._original = self  # Julia lets go of the program when that one is collected.
@@ -148,9 +152,9 @@ class Program:
         twin.words = dict(zip(names, self.words.values(), strict=True))
         return twin
 
-    def bind(self, arrays: Mapping[str, Array] | None = None) -> Call:
+    def bind(self, arrays: Mapping[str, Array] | None = None) -> NativeCall:
         """A call with these ports bound. Names that the program lacks are ignored."""
-        call = Call(self)
+        call = NativeCall(self)
         for name, array in (arrays or {}).items():
             if name in self.ports:
                 call[name] = array
@@ -169,11 +173,11 @@ def compile_program(
     backend: str = "native",
     device: str | None = None,
     **options: Option,
-) -> Program:
+) -> NativeProgram:
     """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
     fields = {f"options.{name}": value for name, value in options.items()}
     fields |= {"recipe": recipe, "threads": threads, **_backend_fields(backend, device)}
-    return Program(_library().request("compile", fields))
+    return NativeProgram(_library().request("compile", fields))
 
 
 def _backend_fields(backend: str, device: str | None) -> dict[str, Option]:
@@ -198,7 +202,7 @@ def _backend_fields(backend: str, device: str | None) -> dict[str, Option]:
 class RawCall:
     """A program with an address for each port, which the engine trusts. One thread at a time."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: NativeProgram) -> None:
         self.program = program
         self._library = _library()
         self._words = (ctypes.c_int64 * (_FIRST_PORT + len(program.ports)))(program.handle)
@@ -231,10 +235,10 @@ class RawCall:
         return Failure(words[_DONE], self.program.checks[failed - 1]) if failed else None
 
 
-class Call(RawCall):
+class NativeCall(RawCall):
     """A program with an array bound to each port, by `call[name] = array`. One thread at a time."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: NativeProgram) -> None:
         super().__init__(program)
         self._arrays: dict[str, Array] = {}
         self._steps: dict[str, int] = {}

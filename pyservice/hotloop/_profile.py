@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hotloop._arrays import aligned_zeros
-from hotloop._bridge import Call
+from hotloop._bridge import NativeCall
 from hotloop._errors import HotloopError, InputError
 from hotloop._memory import require_memory
 from hotloop._settings import whole
@@ -96,7 +96,7 @@ def require_native(backend: str) -> None:
 
 def profile(call: object, steps: int) -> Profile:
     """Time up to `steps` steps of a bound call, on copies of what they would write."""
-    assert isinstance(call, Call)
+    assert isinstance(call, NativeCall)
     program, arrays = call.program, call.arrays()
     written = [name for name, port in program.ports.items() if port.role not in ("hyper", "data")]
     size = sum(arrays[name].nbytes for name in written)

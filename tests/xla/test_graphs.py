@@ -17,7 +17,7 @@ SEEDS = 20 * int(os.environ.get("HOTLOOP_TEST_EFFORT", "1"))
 
 
 class Printed:
-    """What XLA takes from a `_bridge.Program`, for one that another process made."""
+    """What XLA takes from a `_bridge.NativeProgram`, for one that another process made."""
 
     def __init__(self, case):
         self.checks, self._reply = case["checks"], case["stablehlo"]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hotloop import _backend
-from hotloop._bridge import Failure, Program, RawCall
+from hotloop._bridge import Failure, NativeProgram, RawCall
 from hotloop._errors import HotloopError
 from hotloop._fuse.graph import DTYPES
 
@@ -21,7 +21,7 @@ _PER_STEP = ("data", "output")
 class NativeRunner(RawCall):
     """Keeps its ports' addresses between calls. The guards are what keeps those valid."""
 
-    def __init__(self, program: Program, fixed: dict[str, torch.Tensor]) -> None:
+    def __init__(self, program: NativeProgram, fixed: dict[str, torch.Tensor]) -> None:
         super().__init__(program)
         self._fixed = fixed
         self.complete = False  # whether the last step that was done made the final outputs

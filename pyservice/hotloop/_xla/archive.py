@@ -19,7 +19,7 @@ from hotloop._checkpoint import StrPath, as_path, write_atomically
 from hotloop._errors import CheckpointError, InputError
 from hotloop._memory import require_memory
 from hotloop._xla import clients
-from hotloop._xla.compiled import Source, source_of
+from hotloop._xla.compiled import ProgramSource, source_of
 
 FORMAT = "hotloop program"
 VERSION = 1
@@ -42,7 +42,7 @@ _DAMAGE = (
 
 def export(
     path: StrPath,
-    program: _bridge.Program,
+    program: _bridge.NativeProgram,
     arrays: Mapping[str, Any] | None = None,
     *,
     tf32: bool = False,
@@ -79,8 +79,8 @@ def export(
     write_atomically(path, fill)
 
 
-def read(path: StrPath) -> tuple[Source, dict[str, Array]]:
-    """What `export` wrote."""
+def read(path: StrPath) -> tuple[ProgramSource, dict[str, Array]]:
+    """Read a file that `export` wrote: the program, and the stored values of its ports."""
     file = as_path(path)
     try:
         if not stat.S_ISREG(file.stat().st_mode):
@@ -100,7 +100,7 @@ def read(path: StrPath) -> tuple[Source, dict[str, Array]]:
         ) from error
 
 
-def _contents(path: StrPath, archive: zipfile.ZipFile) -> tuple[Source, dict[str, Array]]:
+def _contents(path: StrPath, archive: zipfile.ZipFile) -> tuple[ProgramSource, dict[str, Array]]:
     index, entries = json.loads(archive.read(_INDEX)), set(archive.namelist())
     if index["format"] != FORMAT:
         raise ValueError(f"its format is {index['format']!r}")
@@ -122,7 +122,7 @@ def _contents(path: StrPath, archive: zipfile.ZipFile) -> tuple[Source, dict[str
                 stream.read()  # the checksum is tested at the end
             if array.shape != port.shape or array.dtype != port.dtype:
                 raise ValueError(f"{name} is {array.dtype} {array.shape}")
-    return Source(ports, [str(x) for x in index["checks"]], capacity, forms), arrays
+    return ProgramSource(ports, [str(x) for x in index["checks"]], capacity, forms), arrays
 
 
 def _port(fields: Mapping[str, Any]) -> Port:

@@ -1,4 +1,4 @@
-"""XLA behind the seam of `hotloop._backend`."""
+"""XLA as an implementation of `hotloop._backend.Backend`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hotloop._arrays import Array, is_tensor
 from hotloop._backend import Backend
 from hotloop._bridge import Option
 from hotloop._xla import modules, store
-from hotloop._xla.call import Program
+from hotloop._xla.call import XlaProgram
 from hotloop._xla.compiled import compiled_for
 from hotloop._xla.device import Cell, Type, open_device
 from hotloop._xla.resident import Resident
@@ -24,7 +24,7 @@ _MOST_SENT = 2**24
 
 
 class Xla(Backend):
-    """One for each model, whose residents share its lock."""
+    """The XLA back end of one model. One lock guards all of that model's arrays on the device."""
 
     name = "xla"
     on_host = False
@@ -33,13 +33,13 @@ class Xla(Backend):
         super().__init__(device, movable=movable, tf32=tf32)
         self._device, self._lock = open_device(device), threading.RLock()
 
-    def compile(self, recipe: str, threads: int | None, **options: Option) -> Program:
+    def compile(self, recipe: str, threads: int | None, **options: Option) -> XlaProgram:
         if (stored := store.find(self._device, recipe, self._tf32, options)) is not None:
-            return Program(stored, self._lock)
+            return XlaProgram(stored, self._lock)
         return self.load(_bridge.compile_program(recipe, threads, **options))
 
-    def load(self, program: _bridge.Program) -> Program:
-        return Program(compiled_for(program, self._device, self._tf32), self._lock)
+    def load(self, program: _bridge.NativeProgram) -> XlaProgram:
+        return XlaProgram(compiled_for(program, self._device, self._tf32), self._lock)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Resident:
         kind, cell = Type(shape, np.dtype(dtype)), Cell()

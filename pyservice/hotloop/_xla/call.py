@@ -15,7 +15,7 @@ from hotloop._bridge import Failure
 from hotloop._errors import HotloopError
 from hotloop._lock import to_completion
 from hotloop._xla import tensors
-from hotloop._xla.compiled import Compiled
+from hotloop._xla.compiled import CompiledProgram
 from hotloop._xla.device import Buffer, Cell, cell_of
 from hotloop._xla.resident import Resident
 
@@ -23,35 +23,36 @@ from hotloop._xla.resident import Resident
 _SMALL = 256
 
 
-class Program:
-    """A compiled program, for the residents that `lock` guards."""
+class XlaProgram:
+    """A compiled program as one model uses it. `lock` guards that model's arrays on the device."""
 
-    def __init__(self, compiled: Compiled, lock: AbstractContextManager[object]) -> None:
+    def __init__(self, compiled: CompiledProgram, lock: AbstractContextManager[object]) -> None:
         self.compiled, self.lock = compiled, lock
         self.ports, self.checks = compiled.source.ports, compiled.source.checks
 
-    def bind(self, arrays: Mapping[str, Any] | None = None) -> Call:
+    def bind(self, arrays: Mapping[str, Any] | None = None) -> XlaCall:
         """A call with these ports bound. Names that the program lacks are ignored."""
-        call = Call(self)
+        call = XlaCall(self)
         for name, array in (arrays or {}).items():
             if name in self.ports:
                 call[name] = array
         return call
 
 
-class Call:
+class XlaCall:
     """A program with an array bound to each port, by `call[name] = array`. One thread at a time.
 
-    A `Resident` is used in place. A NumPy array or a torch tensor, with any strides, is a guest:
-    state is copied in and back once in each run. A `final` port may stay unbound, for `take`.
+    A `Resident` is used in place. A NumPy array or a torch tensor, with any strides, is
+    external: XLA aliases its memory where it only reads, and a state is copied in and back once in
+    each run. A `final` port may stay unbound, for `take`.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: XlaProgram) -> None:
         self.program, self._compiled = program, program.compiled
         self._device = program.compiled.device
         self._cells = {name: Cell() for name in program.ports}
         self._unbound = {name for name, port in program.ports.items() if port.role != "final"}
-        self._guests: dict[str, dict[str, Any]] = {
+        self._external: dict[str, dict[str, Any]] = {
             role: {} for role in ("state", "data", "hyper", "output", "final")
         }
         self._sent: dict[str, bytes] = {}
@@ -81,7 +82,7 @@ class Call:
         if isinstance(array, Resident):
             self._cells[name] = array
         else:
-            self._guests[port.role][name] = array
+            self._external[port.role][name] = array
         self._unbound.discard(name)
 
     def unbind(self, *names: str) -> None:
@@ -90,7 +91,7 @@ class Call:
             if (port := self.program.ports.get(name)) is not None:
                 if port.role != "final":
                     self._unbound.add(name)
-                self._guests[port.role].pop(name, None)
+                self._external[port.role].pop(name, None)
                 if isinstance(self._cells[name], Resident):
                     self._sent.pop(name, None)
                     self._cells[name] = Cell()
@@ -110,8 +111,8 @@ class Call:
 
     def run(self, steps: int = 1) -> Failure | None:
         """Run `steps` steps. XLA returns about every 50 ms, so Ctrl-C arrives between two."""
-        guests, compiled, cells = self._guests, self._compiled, self._cells
-        per_step = [*guests["data"].values(), *guests["output"].values()]
+        external, compiled, cells = self._external, self._compiled, self._cells
+        per_step = [*external["data"].values(), *external["output"].values()]
         room = min(map(len, per_step), default=math.inf)
         if self._unbound or steps > room:
             raise HotloopError(
@@ -126,12 +127,12 @@ class Call:
         arguments = [*map(cells.__getitem__, compiled.inputs), *[self._count] * looped]
         results = [*map(cells.__getitem__, compiled.results), self._status]
         self._send_settings()
-        lent = self._send_state()
+        aliases = self._send_state()
         try:
             while self._done < steps and not self._failed:
                 # The short execution goes first, where its data needs no padding.
                 odd = (steps - self._done - 1) % compiled.source.capacity + 1
-                self._start, count = self._done, min(odd, compiled.pace)
+                self._start, count = self._done, min(odd, compiled.chunk_steps)
                 if looped:
                     self._send_steps(count)
                 began = time.perf_counter()
@@ -139,45 +140,49 @@ class Call:
                     executable.run(arguments, results)
                 self._collect()
                 if looped and not self._failed:
-                    compiled.took(count, time.perf_counter() - began)
+                    compiled.adapt_chunk(count, time.perf_counter() - began)
         finally:
             to_completion(self._finish, steps)
-            del lent
-            self._device.jax.collect_garbage()  # jaxlib lets go of borrowed arrays only then
+            del aliases
+            self._device.jax.collect_garbage()  # jaxlib releases aliased arrays only then
         return Failure(self._done, self.program.checks[self._failed - 1]) if self._failed else None
 
-    def _borrowed(self, array: Any) -> Buffer:
+    def _alias(self, array: Any) -> Buffer:
         if isinstance(array, np.ndarray):
-            return self._device.put(array, borrow=True)
-        return tensors.lend(self._device, array)
+            return self._device.put(array, alias=True)
+        return tensors.alias(self._device, array)
 
     def _send_settings(self) -> None:
-        for name, array in self._guests["hyper"].items():
+        for name, array in self._external["hyper"].items():
             if not isinstance(array, np.ndarray) or array.nbytes > _SMALL:
                 self._sent.pop(name, None)
-                self._cells[name].buffer = self._borrowed(array)
+                self._cells[name].buffer = self._alias(array)
             elif (content := array.tobytes()) != self._sent.get(name):
                 self._sent.pop(name, None)
                 self._cells[name].buffer = self._device.put(array)
                 self._sent[name] = content
 
     def _send_state(self) -> list[Cell]:
-        """Give XLA copies to own, since it can't be donated another's memory. Returns the loans."""
-        names, lent = [], []
-        for name, array in self._guests["state"].items():
+        """Copy the external states to the device, since only XLA's own buffers can be donated.
+
+        Returns the aliases that the copies read, which must live until the run has finished.
+        """
+        names, aliases = [], []
+        for name, array in self._external["state"].items():
             if isinstance(array, np.ndarray):
                 self._cells[name].buffer = self._device.put(array)
             else:
                 names.append(name)
-                lent.append(cell_of(tensors.lend(self._device, array)))
+                aliases.append(cell_of(tensors.alias(self._device, array)))
         if names:
             copier = self._compiled.copier(tuple(self._compiled.types[name] for name in names))
-            copier.run(lent, [self._cells[name] for name in names])
-        return lent
+            copier.run(aliases, [self._cells[name] for name in names])
+        return aliases
 
     def _send_steps(self, count: int) -> None:
+        """Bind the data of the next `count` steps, padded to the loop's capacity, and `count`."""
         start, capacity = self._start, self._compiled.source.capacity
-        for name, array in self._guests["data"].items():
+        for name, array in self._external["data"].items():
             rows = array[start : start + capacity]
             if len(rows) < capacity:  # the loop never reads the rest
                 shape = (capacity, *rows.shape[1:])
@@ -186,18 +191,18 @@ class Call:
                 )
                 full[:count] = rows[:count]
                 rows = full
-            self._cells[name].buffer = self._borrowed(rows)
+            self._cells[name].buffer = self._alias(rows)
         if count != self._counted:
             self._counted = 0
             self._count.buffer = self._device.put(np.array(count, np.int32))
             self._counted = count
 
     def _collect(self) -> None:
-        """Wait for the latest execution, and hand over its outputs. It is safe to repeat."""
+        """Wait for the latest execution, and copy out its outputs. It is safe to repeat."""
         if self._status.buffer is not None:
             done, self._failed = self._device.view(self._status.buffer).tolist()
             rows = slice(self._start, self._start + done)
-            self._copy_out({name: x[rows] for name, x in self._guests["output"].items()}, done)
+            self._copy_out({name: x[rows] for name, x in self._external["output"].items()}, done)
             self._done, self._status.buffer = rows.stop, None
 
     def _copy_out(self, targets: Mapping[str, Any], rows: int | None = None) -> None:
@@ -209,15 +214,15 @@ class Call:
                 target[...] = whole if rows is None else whole[:rows]
                 viewed |= not on_host
         if viewed:
-            tensors.settle(self._device)
+            tensors.synchronize(self._device)
 
     def _finish(self, steps: int) -> None:
-        """Hand back the guests' state, and let go of their buffers. It is safe to repeat."""
+        """Copy the external states back, and release their buffers. It is safe to repeat."""
         self._collect()
-        guests = self._guests
+        external = self._external
         if self._done:
-            self._copy_out(guests["state"] | (guests["final"] if self._done == steps else {}))
-        for named in guests.values():
+            self._copy_out(external["state"] | (external["final"] if self._done == steps else {}))
+        for named in external.values():
             for name in named:
                 if name not in self._sent:
                     self._cells[name].buffer = None

@@ -21,23 +21,28 @@ STATUS = Type((2,), np.dtype(np.int32))
 """An execution's last result: the steps done, and the number of the check that failed, or 0."""
 
 
-class Source(NamedTuple):
+class ProgramSource(NamedTuple):
+    """All that is needed to compile a program, whether it came from Julia or from a file."""
+
     ports: dict[str, Port]
     checks: list[str]
     capacity: int
+    """The most steps in one execution."""
     forms: Mapping[str, str | bytes]
     """The "loop" module, and "once" too if the program has no per-step ports."""
 
 
-def source_of(program: _bridge.Program, *, tf32: bool = False, cpu: bool = False) -> Source:
+def source_of(
+    program: _bridge.NativeProgram, *, tf32: bool = False, cpu: bool = False
+) -> ProgramSource:
     capacity, forms = program.stablehlo(tf32=tf32, cpu=cpu)
-    return Source(program.ports, program.checks, capacity, forms)
+    return ProgramSource(program.ports, program.checks, capacity, forms)
 
 
-class Compiled:
-    """Holds no state, so any number of models and threads can share it."""
+class CompiledProgram:
+    """A program's executables on one device. Any number of models and threads can share them."""
 
-    def __init__(self, source: Source, device: Device) -> None:
+    def __init__(self, source: ProgramSource, device: Device) -> None:
         self.source, self.device, ports = source, device, source.ports
         self.inputs = [name for name, x in ports.items() if x.role in ("state", "data", "hyper")]
         self.results = [name for name, x in ports.items() if x.role in ("state", "output", "final")]
@@ -45,19 +50,20 @@ class Compiled:
             name: Type((source.capacity, *x.shape) if x.is_per_step else x.shape, x.dtype)
             for name, x in ports.items()
         }
-        self.pace = 1
+        self.chunk_steps = 1
         """How many steps to run in one execution."""
         self._executables: dict[object, Executable] = {}
         self._compiling = threading.Lock()
 
     def executable(self, form: str) -> Executable:
-        """Each form is compiled when it is first needed."""
+        """The executable of the "loop" or "once" module, compiled when it is first needed."""
         if form not in self._executables:
             results = [*map(self.types.__getitem__, self.results), STATUS]
             self._compile(form, self.source.forms[form], results)
         return self._executables[form]
 
     def copier(self, kinds: tuple[Type, ...]) -> Executable:
+        """An executable that copies arrays of these types into buffers that XLA owns."""
         if kinds not in self._executables:
             self._compile(kinds, modules.copies(kinds), list(kinds))
         return self._executables[kinds]
@@ -67,19 +73,20 @@ class Compiled:
             if key not in self._executables:
                 self._executables[key] = self.device.compile(module, results)
 
-    def took(self, steps: int, seconds: float) -> None:
+    def adapt_chunk(self, steps: int, seconds: float) -> None:
+        """Size later executions to last about 50 ms, given that `steps` steps took `seconds`."""
         fitting = int(_SLICE_SECONDS * steps / max(seconds, 1e-9))
-        self.pace = max(1, min(self.source.capacity, fitting))
+        self.chunk_steps = max(1, min(self.source.capacity, fitting))
 
 
-_compiled: weakref.WeakKeyDictionary[_bridge.Program, dict[tuple[str, bool], Compiled]]
+_compiled: weakref.WeakKeyDictionary[_bridge.NativeProgram, dict[tuple[str, bool], CompiledProgram]]
 _compiled = weakref.WeakKeyDictionary()
 
 
-def compiled_for(program: _bridge.Program, device: Device, tf32: bool) -> Compiled:
-    """Kept for as long as `program` is."""
+def compiled_for(program: _bridge.NativeProgram, device: Device, tf32: bool) -> CompiledProgram:
+    """The program's executables for `device`, which are cached for as long as `program` lives."""
     known, key = _compiled.setdefault(program, {}), (device.name, tf32)
     if key not in known:
         source = source_of(program, tf32=tf32, cpu=not device.is_cuda)
-        known.setdefault(key, Compiled(source, device))
+        known.setdefault(key, CompiledProgram(source, device))
     return known[key]

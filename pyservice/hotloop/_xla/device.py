@@ -32,13 +32,13 @@ class Type(NamedTuple):
 
 
 class Cell:
-    """Holds a buffer. Donating one deletes it, so others refer to its cell."""
+    """A mutable reference to a buffer. Donation replaces a state's buffer on every execution."""
 
     buffer: Buffer = None
 
 
 class _Memory:
-    """Lends a CPU buffer's memory to NumPy, which keeps this, and so the buffer, alive."""
+    """Exposes a CPU buffer's memory to NumPy, whose array keeps this, and so the buffer, alive."""
 
     def __init__(self, buffer: Buffer, kind: Type) -> None:
         self._buffer = buffer
@@ -51,7 +51,7 @@ class _Memory:
 
 
 class Device:
-    """`name` is "cpu" or "cuda:N". Any thread may use it."""
+    """A PJRT client and one of its devices, "cpu" or "cuda:N". Any thread may use it."""
 
     def __init__(self, name: str) -> None:
         platform, _, index = name.partition(":")
@@ -72,7 +72,7 @@ class Device:
         self._semantics = self.jax.HostBufferSemantics.ZERO_COPY
 
     def guard(self) -> None:
-        """XLA's threads don't exist in a forked child, which would wait for them for ever."""
+        """Raise in a forked child, which lacks XLA's threads and would wait for them for ever."""
         if os.getpid() != self._process:
             raise HotloopError(
                 "This process was forked after XLA had started, so it can't use XLA. Use the "
@@ -88,13 +88,13 @@ class Device:
             )
         return HotloopError(f"XLA failed on {self.name}: {error}")
 
-    def put(self, array: Array, *, borrow: bool = False) -> Buffer:
-        """A buffer with these values. One that may `borrow` the memory can't be donated."""
+    def put(self, array: Array, *, alias: bool = False) -> Buffer:
+        """A buffer with these values. With `alias` it may share memory, and can't be donated."""
         self.guard()
         kind, where = Type(array.shape, array.dtype), [self.handle]
         try:
             return self.jax.batched_device_put(
-                kind, self._sharding, [array], where, True, not borrow, self._semantics, True
+                kind, self._sharding, [array], where, True, not alias, self._semantics, True
             )
         except self.jax.JaxRuntimeError as error:
             raise self.failure(error) from error
@@ -122,7 +122,7 @@ class Device:
         return array.copy() if self.is_cuda else array
 
     def compile(self, module: str | bytes, results: Sequence[Type]) -> Executable:
-        """`module` is StableHLO text or a portable artifact."""
+        """Compile StableHLO text or a portable artifact, whose results have these types."""
         self.guard()
         options = clients.compile_options(self.handle.id, cuda=self.is_cuda)
         try:
@@ -140,6 +140,8 @@ class Device:
 
 
 class Executable:
+    """A module that is compiled and loaded on a device."""
+
     def __init__(self, device: Device, loaded: Any, handlers: list[Any]) -> None:
         self._device, self.loaded = device, loaded
         self._wrap = operator.methodcaller("consume_with_handlers", handlers)

@@ -1,4 +1,4 @@
-"""`hotloop.Exported`."""
+"""`hotloop.Exported`, which runs a program from a file, without Julia."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from hotloop._lock import ModelLock
 from hotloop._memory import reserve
 from hotloop._settings import check_backend, whole
 from hotloop._xla import archive
-from hotloop._xla.call import Program
-from hotloop._xla.compiled import Compiled
+from hotloop._xla.call import XlaProgram
+from hotloop._xla.compiled import CompiledProgram
 from hotloop._xla.device import Type, open_device
 from hotloop._xla.resident import Resident
 
@@ -30,13 +30,17 @@ class Exported:
 
     State and settings start as they were exported, and stay on `device`: "cpu", "cuda" or such as
     "cuda:1". `program[name]` copies one out, and `program[name] = values` copies one in.
-    The file holds code, so open only those that you trust.
+    The file at `path` holds code, so open only those that you trust.
+
+        agent.export("policy.zip", batch=1)
+        policy = hotloop.Exported("policy.zip")
+        action = policy.run({"hyper.obs": obs[None]})["output.action"]
     """
 
     def __init__(self, path: StrPath, *, device: object = "cpu") -> None:
         place = check_backend("xla", device)[1] or "cpu"
         source, arrays = archive.read(path)
-        self._program = Program(Compiled(source, open_device(place)), threading.RLock())
+        self._program = XlaProgram(CompiledProgram(source, open_device(place)), threading.RLock())
         self._kept: dict[str, Resident] = {}
         self._lock = ModelLock()
         for name, array in arrays.items():

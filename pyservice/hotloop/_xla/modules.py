@@ -39,7 +39,7 @@ def _donated(result: int) -> str:
 
 
 def copies(kinds: Sequence[Type]) -> str:
-    """XLA copies an argument that is returned and not donated."""
+    """A module that returns its arguments. They are not donated, so XLA copies them."""
     named = {f"%x{k}": kind for k, kind in enumerate(kinds)}
     return _function([f"{name}: {_text(kind)}" for name, kind in named.items()], [], named)
 
@@ -54,7 +54,7 @@ def zeros(kind: Type) -> str:
 
 
 def read_rows(table: Type, rows: Type) -> str:
-    """Takes a matrix and the `[row, column]` at which each of `rows` starts."""
+    """A module that gathers `rows` from a matrix, given the `[row, column]` where each starts."""
     starts = _text(Type((rows.shape[0], 2), np.dtype(np.int64)))
     gather = (
         '%rows = "stablehlo.gather"(%table, %starts) <{dimension_numbers = #stablehlo.gather<'
@@ -66,7 +66,7 @@ def read_rows(table: Type, rows: Type) -> str:
 
 
 def write_rows(table: Type, rows: Type) -> str:
-    """Likewise, with the rows to write in place. One that starts outside is dropped."""
+    """A module that scatters `rows` into a matrix in place. One that starts outside is dropped."""
     starts, one = _text(Type((rows.shape[0], 2), np.dtype(np.int64))), _text(Type((), table.dtype))
     scatter = (
         '%new = "stablehlo.scatter"(%table, %starts, %rows) <{scatter_dimension_numbers = '

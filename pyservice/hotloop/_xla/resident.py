@@ -25,7 +25,9 @@ def _mover(device: Device, table: Type, rows: Type, writes: bool) -> Executable:
 
 
 class Resident(Cell):
-    """Programs update it in place. Indexing gives NumPy copies, and assigning to an index writes.
+    """An array on a device, which programs update in place.
+
+    Indexing gives NumPy copies, and assigning to an index writes to the device.
 
     For a matrix, `x[rows]` and `x[rows, columns]` move only what they name, where `rows` is a
     slice, or one valid id or an array of them, and `columns` a number or a plain slice. What is
@@ -117,6 +119,6 @@ class Resident(Cell):
         if len(rows) != kind.shape[0]:
             padded = empty_like(rows, kind.shape)
             padded[: len(rows)] = rows
-        given = tensors.lend(self.device, padded) if is_tensor(rows) else self.device.put(padded)
+        given = tensors.alias(self.device, padded) if is_tensor(rows) else self.device.put(padded)
         _mover(self.device, self._type, kind, True).run([self, places, cell_of(given)], [self])
         self.buffer.block_until_ready()  # torch may reuse the rows' memory from here on

@@ -13,13 +13,15 @@ from hotloop import _bridge, _toolchain
 from hotloop._bridge import Option
 from hotloop._errors import SetupError
 from hotloop._xla import archive
-from hotloop._xla.compiled import Compiled
+from hotloop._xla.compiled import CompiledProgram
 from hotloop._xla.device import Device
 
 FOLDER, RECORDING = "HOTLOOP_PROGRAMS", "HOTLOOP_RECORD_PROGRAMS"
 
 
-def find(device: Device, recipe: str, tf32: bool, options: Mapping[str, Option]) -> Compiled | None:
+def find(
+    device: Device, recipe: str, tf32: bool, options: Mapping[str, Option]
+) -> CompiledProgram | None:
     """The program in the folder that the environment names, or `None` if it names none."""
     if not (folder := os.environ.get(FOLDER)):
         return None
@@ -36,7 +38,7 @@ def _sources() -> str:
 @functools.lru_cache(maxsize=128)
 def _find(
     folder: str, device: Device, recipe: str, tf32: bool, options: tuple[tuple[str, Option], ...]
-) -> Compiled:
+) -> CompiledProgram:
     key = hashlib.sha256(json.dumps([_sources(), tf32, options]).encode()).hexdigest()
     path = Path(folder, f"{recipe}-{key[:20]}.zip")
     if not path.exists():
@@ -50,4 +52,4 @@ def _find(
         except OSError as error:
             raise SetupError(f"{FOLDER} is {folder}, which can't be made: {error}.") from error
         archive.export(path, _bridge.compile_program(recipe, None, **dict(options)), tf32=tf32)
-    return Compiled(archive.read(path)[0], device)
+    return CompiledProgram(archive.read(path)[0], device)

@@ -16,8 +16,8 @@ from hotloop._xla.device import Buffer, Device
 _ALIGNMENT = 64
 
 
-def lend(device: Device, tensor: Any) -> Buffer:
-    """A buffer on the tensor's memory if that is possible. Finish its runs before dropping it."""
+def alias(device: Device, tensor: Any) -> Buffer:
+    """A buffer on the tensor's memory, or on an aligned copy. Keep it until XLA has read it."""
     torch = sys.modules["torch"]
     tensor = tensor.detach().resolve_neg()
     if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
@@ -36,12 +36,12 @@ def lend(device: Device, tensor: Any) -> Buffer:
 
 
 def view(device: Device, buffer: Buffer) -> Any:
-    """A tensor on the buffer's memory, once that is written. Call `settle` before dropping it."""
+    """A tensor on the buffer's memory, once written. Call `synchronize` before dropping it."""
     # With no stream given, XLA waits here for the buffer.
     return sys.modules["torch"].from_dlpack(device.jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
-def settle(device: Device) -> None:
+def synchronize(device: Device) -> None:
     """Wait for torch to finish reading views."""
     if device.is_cuda:
         sys.modules["torch"].cuda.current_stream(device.name).synchronize()
@@ -53,5 +53,5 @@ def take(device: Device, buffer: Buffer) -> Any:
     if not device.is_cuda:
         return tensor
     own = tensor.clone()
-    settle(device)
+    synchronize(device)
     return own

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotloop._arrays import Array
-from hotloop._bridge import Program, compile_program
+from hotloop._bridge import NativeProgram, compile_program
 
 from ._value import DTYPES, Value
 
@@ -120,7 +120,7 @@ def encode(
 
 
 @functools.lru_cache(maxsize=64)
-def compiled(structure: Structure, threads: int | None) -> Program:
+def compiled(structure: Structure, threads: int | None) -> NativeProgram:
     """Julia numbers the ports and checks, so that users' text never has to cross to it."""
     nodes, ports, checks, names, messages = structure
     numbered = compile_program("graph", threads, nodes=nodes, ports=ports, checks=checks)

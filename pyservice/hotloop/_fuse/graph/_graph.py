@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hotloop._arrays import Array
-from hotloop._bridge import Program
+from hotloop._bridge import NativeProgram
 from hotloop._errors import HotloopError
 
 from . import _optimisers, ops
@@ -211,7 +211,7 @@ class Graph:
         """The arrays to bind to the ports that hold the numbers."""
         return dict(self._encoding().numbers)
 
-    def compile(self, threads: int | None = None) -> Program:
+    def compile(self, threads: int | None = None) -> NativeProgram:
         return compiled(self.key(), threads)
 
 
