@@ -1,7 +1,7 @@
 "A traced, differentiated and planned step. See [`compile_loop`](@ref)."
 struct CompiledLoop
     program::Program
-    plan::Union{Engine.Plan, DevicePlan}
+    plan::Union{Engine.Plan, ReactantPlan}
     "The arguments that it was compiled for, with `nothing` for each array or number."
     skeleton::Any
     "The step's outputs, with a port for each array or number."
@@ -14,7 +14,7 @@ struct CompiledFunction <: Function
 end
 
 function Base.show(io::IO, loop::CompiledLoop)
-    place = loop.plan isa DevicePlan ? "on Reactant" : "$(length(loop.plan.lanes)) threads"
+    place = loop.plan isa ReactantPlan ? "on Reactant" : "$(length(loop.plan.lanes)) threads"
     return print(io, "CompiledLoop(", length(loop.program.ports), " arrays, ", place, ")")
 end
 

@@ -34,7 +34,7 @@ using HotLoop: Bridge, Tracer
 Base.Experimental.@compiler_options optimize=0 infer=false  # This code runs once.
 
 function plan(compile, capacity, recorded)
-    return HotLoop.DevicePlan(recorded, capacity) do text, examples
+    return HotLoop.ReactantPlan(recorded, capacity) do text, examples
         run = compile(text)
         call(args) = PythonCall.GIL.@lock try
             results = run(pylist([pybytes(reinterpret(UInt8, x)) for x in args]))

@@ -13,7 +13,7 @@ const RECIPES = Dict{String, Function}(
 "A program that the caller holds by its address."
 mutable struct Loaded
     const program::Program
-    const plan::Union{Engine.Plan, HotLoop.DevicePlan}
+    const plan::Union{Engine.Plan, HotLoop.ReactantPlan}
     # What last went wrong on the device, for the caller to ask.
     fault::String
 end
@@ -44,7 +44,7 @@ end
 
 threads_of(request::Options)::Int = get(Engine.default_threads, request, "threads")
 
-function hold(program::Program, plan::Union{Engine.Plan, HotLoop.DevicePlan})::Options
+function hold(program::Program, plan::Union{Engine.Plan, HotLoop.ReactantPlan})::Options
     loaded = Loaded(program, plan, "")
     handle = Int(pointer_from_objref(loaded))
     @lock LOADED_LOCK LOADED[handle] = loaded
@@ -71,7 +71,8 @@ function answer(request::Options)::Options
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        return xla_functions(loaded.program; tf32 = request["tf32"]::Bool, cpu = request["cpu"]::Bool)
+        tf32, cpu = request["tf32"]::Bool, request["cpu"]::Bool
+        return xla_functions(loaded.program; tf32, cpu)
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         return profile(

@@ -5,7 +5,7 @@ const REACTANT = Base.PkgId(Base.UUID("3c362404-f566-11ee-1572-e11a4b42c853"), "
 reactant_extension() = Base.get_extension(@__MODULE__, :HotLoopReactantExt)
 
 "Have Reactant differentiate and compile `recorded` for `device`, by default its own choice."
-function reactant_plan(recorded::Program, @nospecialize(device))::DevicePlan
+function reactant_plan(recorded::Program, @nospecialize(device))::ReactantPlan
     device in (nothing, :cpu, :cuda) ||
         throw(HotLoopError("device is $(repr(device)), but it must be :cpu or :cuda."))
     extension = reactant_extension()
@@ -15,7 +15,7 @@ function reactant_plan(recorded::Program, @nospecialize(device))::DevicePlan
                 "`import Reactant` first.",
         ))
     compiler = Base.invokelatest(getglobal, extension, :executable)
-    return DevicePlan(
+    return ReactantPlan(
         (text, examples) -> Base.invokelatest(compiler, text, examples, device),
         recorded,
     )

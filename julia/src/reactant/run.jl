@@ -21,7 +21,7 @@ struct Executable
 end
 
 "A program that a device runs on copies of the caller's arrays."
-struct DevicePlan
+struct ReactantPlan
     ports::Vector{IR.Port}
     "The most steps in one call of the executable."
     capacity::Int
@@ -38,7 +38,7 @@ function reactant_module(program::Program, capacity::Int)::String
 end
 
 "`compiler(text, examples)` makes an `Executable` for arguments like the vectors in `examples`."
-function DevicePlan(
+function ReactantPlan(
     @nospecialize(compiler),
     program::Program,
     capacity::Int = XLA.capacity_of(program, MOST_STEPS, STEP_BYTES),
@@ -47,13 +47,13 @@ function DevicePlan(
     sizes = Int[prod(XLA.device_dims(port, capacity)) for port in inputs]
     bytes = sum((n * sizeof(port.node.type) for (port, n) in zip(inputs, sizes)); init = 0)
     if bytes > Sys.total_memory()
-        needed = Base.format_bytes(bytes)
-        throw(HotLoopError("The program's arrays take $needed, which is more than this machine has."))
+        size = Base.format_bytes(bytes)
+        throw(HotLoopError("The program's arrays take $size, which is more than this machine has."))
     end
     examples = Any[zeros(port.node.type, n) for (port, n) in zip(inputs, sizes)]
     push!(examples, Int32[0])
     executable = @lock DEVICE_LOCK compiler(reactant_module(program, capacity), examples)
-    return DevicePlan(program.ports, capacity, executable)
+    return ReactantPlan(program.ports, capacity, executable)
 end
 
 "The caller's memory for a port, as a vector: that of `count` steps after the first `skipped`."
@@ -72,7 +72,7 @@ end
 Run from step `start` towards `total`, and then store the states. It returns after about 50 ms, so
 that the caller can be interrupted, though not so soon that copying would take most of the time.
 """
-function run_on_device(plan::DevicePlan, addresses::Vector{Ptr{UInt8}}, start::Int, total::Int)
+function run_on_device(plan::ReactantPlan, addresses::Vector{Ptr{UInt8}}, start::Int, total::Int)
     (; ports, capacity) = plan
     (; to_device, call, to_host) = plan.executable
     inputs, results = findall(XLA.is_input, ports), findall(XLA.is_result, ports)
@@ -110,7 +110,7 @@ function run_on_device(plan::DevicePlan, addresses::Vector{Ptr{UInt8}}, start::I
     return Engine.Progress(done, failed)
 end
 
-function Engine.run_steps(plan::DevicePlan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)
+function Engine.run_steps(plan::ReactantPlan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)
     bound = unsafe_wrap(Array, addresses, length(plan.ports))
     # The executable's code may have been loaded after the caller began.
     progress = @lock DEVICE_LOCK Base.invokelatest(run_on_device, plan, bound, done, total)

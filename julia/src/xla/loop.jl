@@ -15,7 +15,7 @@ function device_dims(port::Port, capacity::Int)::Shape
     return IR.is_per_step(port) ? Int[port.dims; capacity] : port.dims
 end
 
-"The most steps for one call of `@main`, up to `most_steps`, whose per-step arrays fit `most_bytes`."
+"The steps, up to `most_steps`, whose data and outputs fit in `most_bytes`. It is at least 1."
 function capacity_of(program::Program, most_steps::Int, most_bytes::Int)::Int
     ports = filter(IR.is_per_step, program.ports)
     bytes = sum(port -> length(port.node) * sizeof(port.node.type), ports; init = 0)
@@ -40,7 +40,8 @@ function call_step!(lines::Lines, ports::Vector{Port}, inputs::Vector{Tensor}, i
     push!(args, is_last)
     returned = Tensor[Tensor("", port.node.type, port.dims) for port in ports if is_result(port)]
     results = begin_group!(lines, push!(returned, Tensor("", Int32, Int[])))
-    println(lines.io, "func.call @step($(names_of(args))) : ($(types_of(args))) -> ($(types_of(results)))")
+    signature = "($(types_of(args))) -> ($(types_of(results)))"
+    println(lines.io, "func.call @step($(names_of(args))) : $signature")
     return results[1:(end - 1)], results[end]
 end
 
@@ -89,10 +90,14 @@ function repeat_step!(
             for (port, x) in zip(ports, current) if is_input(port)
         ]
         results, failed = call_step!(lines, ports, inputs, compare!(lines, "EQ", tried, steps))
-        next = Tensor[
-            port.role === :output ? write_slice!(lines, old, index, new) : reshape!(lines, new, old.dims)
-            for (port, old, new) in zip(ports[written], carried, results)
-        ]
+        next = Tensor[]
+        for (port, old, new) in zip(ports[written], carried, results)
+            if port.role === :output
+                push!(next, write_slice!(lines, old, index, new))
+            else
+                push!(next, reshape!(lines, new, old.dims))
+            end
+        end
         return push!(next, failed, tried)
     end
 

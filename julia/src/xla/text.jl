@@ -12,7 +12,9 @@ end
 Lines() = Lines(IOBuffer(), 0)
 
 "A value with a name that nothing else in the function has."
-fresh!(lines::Lines, type::DataType, dims::Shape)::Tensor = Tensor("%x$(lines.count += 1)", type, dims)
+function fresh!(lines::Lines, type::DataType, dims::Shape)::Tensor
+    return Tensor("%x$(lines.count += 1)", type, dims)
+end
 
 "Write `operation` with the signature `(args) -> result`, and return the result."
 function emit!(lines::Lines, operation::String, args::Vector{Tensor}, type::DataType, dims::Shape)
@@ -31,7 +33,8 @@ end
 
 function constant!(lines::Lines, @nospecialize(value::Real), dims::Shape = Int[])::Tensor
     result = fresh!(lines, typeof(value), dims)
-    println(lines.io, "  $(result.name) = stablehlo.constant dense<$value> : $(tensor_type(result))")
+    type = tensor_type(result)
+    println(lines.io, "  $(result.name) = stablehlo.constant dense<$value> : $type")
     return result
 end
 
@@ -81,14 +84,15 @@ continues the loop, and the next values.
 """
 function while!(lines::Lines, initial::Vector{Tensor}, condition::Function, body::Function)
     carried = Tensor[fresh!(lines, x.type, x.dims) for x in initial]
-    bindings = join(String["$(x.name) = $(start.name)" for (x, start) in zip(carried, initial)], ", ")
+    bindings = String["$(x.name) = $(start.name)" for (x, start) in zip(carried, initial)]
     results = begin_group!(lines, initial)
-    println(lines.io, "stablehlo.while($bindings) : $(types_of(initial))\n  cond {")
+    println(lines.io, "stablehlo.while($(join(bindings, ", "))) : $(types_of(initial))\n  cond {")
     end_region!(lines, Tensor[condition(carried)], "} do {")
     end_region!(lines, body(carried), "}")
     return results
 end
 
 function end_region!(lines::Lines, values::Vector{Tensor}, closing::String)::Nothing
-    return println(lines.io, "  stablehlo.return $(names_of(values)) : $(types_of(values))\n  $closing")
+    println(lines.io, "  stablehlo.return $(names_of(values)) : $(types_of(values))")
+    return println(lines.io, "  $closing")
 end

@@ -1,5 +1,5 @@
 "A part, reduced to what running it takes."
-mutable struct Call
+mutable struct KernelCall
     const kernel::Kernel
     const from::Int
     const to::Int
@@ -11,7 +11,7 @@ end
 "Calls that a lane runs without a pause, once each other lane has finished its number of `jobs`."
 mutable struct Job
     const waits::Vector{@NamedTuple{lane::Int, jobs::Int}}
-    const calls::Vector{Call}
+    const calls::Vector{KernelCall}
 end
 
 "Stands for the kernels of one vector width."
@@ -45,12 +45,12 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
         if closed[part.lane] || !isempty(waits[part])
             push!(
                 lane,
-                Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], Call[]),
+                Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], KernelCall[]),
             )
         end
         push!(
             lane[end].calls,
-            Call(
+            KernelCall(
                 instruction.kernel,
                 part.from,
                 part.to,
@@ -60,7 +60,7 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
         )
         job_of[part], closed[part.lane] = length(lane), part in awaited
     end
-    foreach(lane -> isempty(lane) && push!(lane, Job([], Call[])), lanes)
+    foreach(lane -> isempty(lane) && push!(lane, Job([], KernelCall[])), lanes)
     return lanes
 end
 
@@ -78,7 +78,7 @@ mutable struct Lane
     @atomic progress::Int
     const after::NTuple{8, Int}
     # The call being shared, which of its pieces are unclaimed, and how many are not yet done.
-    shared::Union{Call, Nothing}
+    shared::Union{KernelCall, Nothing}
     # A number that no other sharing in the workspace has.
     serial::Int
     @atomic unclaimed::Int
@@ -149,8 +149,8 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     foreach(instruction -> settle!(instruction.kernel), code.instructions)
     # Kernels are compiled now, and not in the middle of a step on some other thread.
     for type in unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
-        precompile(perform, (type, Call, Frame))
-        precompile(perform_piece, (type, Call, Frame, Piece))
+        precompile(perform, (type, KernelCall, Frame))
+        precompile(perform_piece, (type, KernelCall, Frame, Piece))
     end
     precompile(perform_all, (Kernels{width}, Job, Lane))
     scratch = round_up(

@@ -1,5 +1,5 @@
 # The dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
-@noinline perform(kernel::Kernel, call::Call, frame::Frame)::Nothing = execute(
+@noinline perform(kernel::Kernel, call::KernelCall, frame::Frame)::Nothing = execute(
     kernel,
     frame,
     call.from,
@@ -25,7 +25,7 @@ common_kernels(W::Int) = (
     Reduce{Float32, W, typeof(+), true},
 )
 
-@generated function perform_common(::Kernels{W}, call::Call, lane::Lane) where {W}
+@generated function perform_common(::Kernels{W}, call::KernelCall, lane::Lane) where {W}
     cases = (:(kernel isa $K && return perform(kernel, call, frame)) for K in common_kernels(W))
     return quote
         $(Expr(:meta, :inline))

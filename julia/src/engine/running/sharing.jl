@@ -22,7 +22,7 @@ end
 
 const PIECES = Piece[Piece(number) for number in 0:(MOST_PIECES - 1)]
 
-@noinline function perform_piece(kernel::Kernel, call::Call, frame::Frame, piece::Piece)::Nothing
+@noinline function perform_piece(kernel::Kernel, call::KernelCall, frame::Frame, piece::Piece)::Nothing
     return execute_piece(kernel, frame, call.from, call.to, piece.number, call.pieces)
 end
 
@@ -35,7 +35,7 @@ function take_piece!(lane::Lane, frame::Frame, from_front::Bool)::Bool
         rest = from_front ? unclaimed + 1 : unclaimed - 256
         (@atomicreplace lane.unclaimed unclaimed => rest).success || continue
         # The lane stays at this call and this step until the piece is finished.
-        call = lane.shared::Call
+        call = lane.shared::KernelCall
         from_front || ((frame.step, frame.bases) = (lane.frame.step, lane.frame.bases))
         frame.continues, frame.shared = frame.shared == lane.serial, lane.serial
         perform_piece(
@@ -49,7 +49,7 @@ function take_piece!(lane::Lane, frame::Frame, from_front::Bool)::Bool
     end
 end
 
-@noinline function perform_shared(call::Call, lane::Lane)::Nothing
+@noinline function perform_shared(call::KernelCall, lane::Lane)::Nothing
     lane.shared, lane.serial = call, lane.serial + MAX_THREADS
     @atomic :monotonic lane.unfinished = call.pieces
     @atomic :release lane.unclaimed = 256call.pieces
