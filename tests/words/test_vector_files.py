@@ -107,8 +107,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, numbers):
         ("2 2\r\na 1 2\r\n\r\nb 3\r\n", "Line 4 .* has 1 numbers"),
         ("2 2\na 1 2\nb\n", "Line 3 .* has 0 numbers"),
         ("1 2\na 1,5 2,5\n", "Line 2 .* '1,5'.*decimal point"),
-        ("2 2\na 1 2\nb nan 1\n", "'b' is not finite"),
-        ("2 2\na 1 2\nb 1e99 1\n", "'b' is not finite"),
+        ("0.5 0.2\n0.1 nan\n", "'0.1' is not finite.* no words"),
         ("a corpus by mistake\n", "Line 1 .* 'corpus'"),
         ("word\nlist\n", "Line 1"),
         ("999999999999 999999999999\na 1\n", "Line 2"),
@@ -264,6 +263,7 @@ def test_a_file_cut_within_any_record_gives_an_error_or_a_warning(tmp_path, form
         ("2 2\na 0.5 0.2\nb 0.1 0.3", "may be cut short .* 'b'", ["a", "b"]),
         ("0.11\t0.2\t0.3\n-0.52\t0.6\t0.7\n", "no words", ["0.11", "-0.52"]),
         ("1e-01 2e-01\n3e-01 4e-01\n", "no words", ["1e-01", "3e-01"]),
+        ("2 2\na 1 2\nb 1e99 1\n", "'b' is not finite", ["a", "b"]),
         ("1 0 0\n0 1 0\n", "no words", ["1", "0"]),
         ("the 0.5 0.2\n the 0.1 0.3\n", "' the' were kept", ["the", " the"]),
         ("a    0.5 0.2\nbird 0.1 0.3\n", "taken for layout", ["a", "bird"]),
@@ -272,6 +272,20 @@ def test_a_file_cut_within_any_record_gives_an_error_or_a_warning(tmp_path, form
 def test_a_doubtful_file_is_read_with_a_warning(tmp_path, content, message, words):
     with pytest.warns(UserWarning, match=message):
         assert loaded(tmp_path, content).words == words
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["text", "binary", "no header"])
+def test_vectors_that_are_not_finite_are_read_as_in_gensim_and_never_similar(tmp_path, form):
+    words = ["a", "b", "c", "d"]
+    table = np.float32([[3, 4, 0], [np.nan, 1, 1], [np.inf, -np.inf, 1], [4, 3, 0]])
+    with pytest.warns(UserWarning, match="'b' is not finite.* 2 in all"):
+        vectors = WordVectors.load(written_by_gensim(tmp_path, words, table, form))
+    assert vectors.words == words
+    np.testing.assert_array_equal(vectors.vectors, table)
+    assert vectors.most_similar("a") == [("d", pytest.approx(24 / 25))]
+    with pytest.raises(InputError, match=r"vectors\['b'\].*nan"):
+        vectors.similarity("a", "b")
 
 
 def test_token_ids_are_words_enough(tmp_path):

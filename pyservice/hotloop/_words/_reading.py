@@ -34,7 +34,11 @@ def read_vectors(path: Path, encoding: str | None, errors: str) -> Records:
         records = read_text(path, decoded(path, source, encoding, errors, verbatim=verbatim))
     words, table, warnings = records
     if not (finite := np.isfinite(table).all(axis=1)).all():
-        raise InputError(f"In {path}, the vector of {words[finite.argmin()]!r} is not finite.")
+        found = f"In {path}, the vector of {words[finite.argmin()]!r} is not finite."
+        # gensim writes and reads such vectors, but they are also a sign of a misread file.
+        if warnings:
+            raise InputError(f"{found} {warnings[0]}")
+        warnings.append(f"{found} most_similar leaves out such words, {(~finite).sum():,} in all.")
     first = dict(zip(reversed(words), reversed(range(len(words))), strict=True))
     if len(first) == len(words):
         return records

@@ -109,7 +109,10 @@ class WordVectors:
             records = read_vectors(source, encoding, errors)
             for message in records.warnings:
                 warnings.warn(message, stacklevel=2)
-            return cls(records.words, records.table)
+            # The constructor refuses numbers that are not finite, but a file's are kept.
+            loaded = cls(records.words, np.zeros((len(records.words), 1), np.float32))
+            loaded.vectors = records.table
+            return loaded
         model = load_model(source)
         words, counts = model.vocabulary
         return cls(range(len(counts)) if words is None else words, model.center, counts)
@@ -205,9 +208,10 @@ class WordVectors:
             )
         norms = np.sqrt(np.einsum("ij,ij->i", self.vectors, self.vectors, dtype=np.float64))
         norms[added_rows + taken_rows] = 0
-        rows = np.flatnonzero(norms)
+        rows = np.flatnonzero(np.isfinite(norms) & (norms > 0))
         unit = (query / np.linalg.norm(query)).astype(np.float32)
-        cosines = (self.vectors @ unit)[rows] / norms[rows]
+        with np.errstate(invalid="ignore"):  # in the rows that are left out
+            cosines = (self.vectors @ unit)[rows] / norms[rows]
         best = np.argsort(-cosines, kind="stable")[:topn]
         return [(self.words[rows[i]], float(cosines[i])) for i in best]
 
@@ -259,6 +263,7 @@ class WordVectors:
 
     def _direction(self, row: int) -> Array:
         vector: Array = self.vectors[row].astype(np.float64)
+        require_finite(f"vectors[{self.words[row]!r}]", vector)
         if not vector.any():
             raise InputError(
                 f"The vector of {self.words[row]!r} is zero, as that of an id which was too rare "
