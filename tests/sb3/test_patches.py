@@ -80,6 +80,7 @@ GLOBAL_CHANGES = {
     "distributions.Normal": lambda: assigned(distributions, "Normal", torch.distributions.Laplace),
     "torch.min": lambda: assigned(torch, "min", torch.max),
     "Tensor.backward": lambda: wrapped(torch.Tensor, "backward"),
+    "Tensor.__mul__": lambda: wrapped(torch.Tensor, "__mul__"),
     "global forward hook": lambda: register_module_forward_hook(ignore),
     "global optimizer pre hook": lambda: register_optimizer_step_pre_hook(ignore),
     "autocast": lambda: torch.autocast("cpu"),

@@ -33,6 +33,8 @@ _TENSOR_HOOKS = {
     "_backward_hooks": "gradient_hooks",
     "_post_accumulate_grad_hooks": "post_accumulate_grad_hooks",
 }
+# Bytecode does not name the methods behind the operators that the losses use.
+_OPERATORS = ("__add__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__", "__pow__")
 # Attributes that SB3's code reads, and whose values are compiled into the engine.
 _FIXED: dict[type, dict[str, object]] = {
     nn.ELU: {"alpha": 1.0},
@@ -95,7 +97,7 @@ def reasons_to_refuse(
         reasons.append(f"the action distribution {type(distribution).__name__}")
     if task == "train":
         reasons += _unsupported_features(model)
-    return reasons
+    return list(dict.fromkeys(reasons))
 
 
 def _inherited(instance: object) -> tuple[type, ...]:
@@ -128,6 +130,7 @@ def _search_training(
             for tensor in group["params"]:
                 _search_tensor(model, tensor, search, snapshot)
     search.function(torch.autograd, "backward")
+    search.class_methods((torch.Tensor,), *_OPERATORS, follow=False)
 
     if (buffer := model.replay_buffer) is not None:
         search.methods("replay_buffer", buffer, "sample", "size")
