@@ -28,8 +28,8 @@ _FIELD = re.compile(r"([a-z][\w.]*)")
 _SHORT_TEXT = 2**16
 _LONGEST_OPTION_LIST = 1024
 
-# Long JSON is parsed and written by one thread at a time, so that only one set of its Python
-# objects exists. That costs no speed, since the work holds the GIL anyway.
+# Long JSON is parsed and written by one thread at a time, so that only one set of its working
+# copies exists. That costs no speed, since the work holds the GIL anyway.
 _long_json = threading.Lock()
 
 
@@ -72,7 +72,7 @@ def _converted(field: str, value: object, keeps_lists: bool) -> object:
     """Return a parsed JSON value with its lists as arrays, or with their lengths checked."""
     if isinstance(value, dict):
         return {name: _converted(f"{field}/{name}", x, keeps_lists) for name, x in value.items()}
-    if not isinstance(value, list):
+    if not isinstance(value, list | json_reader.UnparsedList):
         return value
     try:
         array = json_reader.as_numbers(value)
@@ -83,7 +83,7 @@ def _converted(field: str, value: object, keeps_lists: bool) -> object:
     if array.ndim > 1 or array.size > _LONGEST_OPTION_LIST:
         message = f"{field[:200]} has shape {array.shape}, but an option is at most a short list."
         raise ApiError(422, "invalid", message, field)
-    return value
+    return value if isinstance(value, list) else array.tolist()
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
