@@ -90,7 +90,7 @@ class Journal:
                 if up_to_damage:
                     return
                 raise DamagedJournalError(
-                    f"{damage}. Its checkpoint and the {count - 1:,} changes after that are intact"
+                    f"{damage}. Its checkpoint is intact, with {count - 1:,} of the later changes"
                 )
         self._repair(mark, file_bytes)
 
