@@ -38,6 +38,7 @@ def cluster(tmp_path_factory):
                 "PYTHONPATH": str(Path(hotloop.__file__).parents[1]),
                 "HOTLOOP_TOKEN": TOKEN,
                 "RAY_TMPDIR": short,
+                "RAY_worker_niceness": "0",  # or on a busy machine they starve
                 "RAY_raylet_start_wait_time_s": str(HANG_SECONDS),
                 "RAY_worker_register_timeout_seconds": str(HANG_SECONDS),
                 "RAY_agent_register_timeout_ms": str(1000 * HANG_SECONDS),
