@@ -22,9 +22,7 @@ function map_paths(@nospecialize(f), path::String, trees::Vector{Any})
     is_branch(tree) || return f(path, trees...)
     names = collect(Any, keys(tree))
     for other in trees[2:end]
-        if !is_branch(other) ||
-                length(other) != length(names) ||
-                !all(in(names), collect(Any, keys(other)))
+        if !is_branch(other) || !issetequal(Set{Any}(names), Set{Any}(collect(Any, keys(other))))
             found = is_branch(other) ? "the entries $(Tuple(keys(other)))" : "a $(typeof(other))"
             throw(HotLoopError("$path should have the entries $(Tuple(names)), but it is $found."))
         end

@@ -40,11 +40,7 @@ function emit!(l::Lowering, instruction::Instruction, node::Union{Node, Nothing}
     flag = node === nothing ? nothing : l.needs[node]
     flag === nothing || push!(instruction.guards, flag => true)
     for access in instruction.accesses
-        access.writes ||
-            foreach(
-                writer -> push!(writer.followers, instruction),
-                writers_of(l, buffer_of(access.view)),
-            )
+        access.writes || follow_writers!(l, instruction, buffer_of(access.view))
     end
     for access in instruction.accesses
         access.writes && push!(writers_of(l, buffer_of(access.view)), instruction)

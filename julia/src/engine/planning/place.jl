@@ -1,4 +1,6 @@
-# Results go straight into the caller's memory wherever that is safe, and are copied there otherwise.
+# Placing results. A state is updated in place if every read of its old value can come first, and is
+# double-buffered otherwise. Outputs are computed straight into the caller's arrays. A port's *home* is
+# the caller's array for it.
 
 function port_view(port::Port, index::Int)::View
     bytes = length(port.node) * sizeof(port.node.type)
@@ -19,13 +21,14 @@ end
 
 "Whether any of `targets` must wait for one of `sources`."
 function leads_to(sources::Vector{Instruction}, targets::Vector{Instruction})::Bool
-    seen, stack = Set{Instruction}(), copy(sources)
+    seen, stack, wanted = Set{Instruction}(), copy(sources), Set{Instruction}(targets)
     while !isempty(stack)
         for next in pop!(stack).followers
+            next in wanted && return true
             next in seen || (push!(seen, next); push!(stack, next))
         end
     end
-    return any(in(seen), targets)
+    return false
 end
 
 "Whether an instruction only copies all of `old` to all of `new`."
@@ -39,8 +42,8 @@ function is_carry_over(instruction::Instruction, new::Buffer, old::Buffer)::Bool
 end
 
 """
-Where a state's new value waits until the step has passed its checks. Instead of copying it home, a
-run then swaps the two slots' addresses. Only a step that must end at home copies.
+The second buffer of a double-buffered state. A step writes the new value there, and if its checks
+pass, the run swaps the addresses in `slot` and `home`. Only a run's last step may need to copy.
 """
 struct Shadow
     slot::Int
@@ -51,13 +54,11 @@ end
 "The flags in `LAST_STEP_SLOT`, by their offset."
 const IS_LAST, COPIES_HOME = 0, 1
 
-step_flag(offset::Int)::View = dense_view(
-    Address(Buffer(2, LAST_STEP_SLOT, 0, 0), offset),
-    Bool,
-    Int[],
-)
+function step_flag(offset::Int)::View
+    return dense_view(Address(Buffer(2, LAST_STEP_SLOT, 0, 0), offset), Bool, Int[])
+end
 
-"Give `new` a shadow's slot, and return the copy that a step takes it home by."
+"Make `new` the second buffer of `old`. Returns the copy to `old` that a run's last step may need."
 function shadow!(l::Lowering, new::View, old::View, shadows::Vector{Shadow}, slot::Int)::Instruction
     buffer, usual = buffer_of(new), copy_instruction(old, new, l.width)
     push!(shadows, Shadow(slot, buffer_of(old).slot, buffer.bytes))
@@ -67,35 +68,51 @@ function shadow!(l::Lowering, new::View, old::View, shadows::Vector{Shadow}, slo
     return rare
 end
 
+"The instructions that access each buffer, in order."
+function users_by_buffer(instructions::Vector{Instruction})::Dict{Buffer, Vector{Instruction}}
+    users = Dict{Buffer, Vector{Instruction}}()
+    for instruction in instructions, access in instruction.accesses
+        found = get!(() -> Instruction[], users, buffer_of(access.view))
+        (isempty(found) || found[end] !== instruction) && push!(found, instruction)
+    end
+    return users
+end
+
+"Whether an instruction reads `buffer`. A writer that does so waits for all the earlier writers."
+function reads(instruction::Instruction, buffer::Buffer)::Bool
+    return any(access -> !access.writes && buffer_of(access.view) === buffer, instruction.accesses)
+end
+
+"Make `reader` wait for all that have written `buffer`, with few edges for a chain of updates."
+function follow_writers!(l::Lowering, reader::Instruction, buffer::Buffer)::Nothing
+    for writer in Iterators.reverse(writers_of(l, buffer))
+        push!(writer.followers, reader)
+        reads(writer, buffer) && break
+    end
+    return nothing
+end
+
 """
-Make `new` the next value of the state `old`. Whatever writes the state runs after all that read the
+Make `new` the next value of the state `old`. Whatever writes the state runs after the `readers` of the
 old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
 """
 function store_state!(
     l::Lowering,
     new::View,
     old::View,
+    readers::Vector{Instruction},
     passed::Union{View, Nothing},
     dropped::Set{Instruction},
     shadows::Vector{Shadow},
     ports::Int,
 )::Nothing
     buffer, home = buffer_of(new), buffer_of(old)
-    readers = filter(
-        i -> any(access -> buffer_of(access.view) === home, i.accesses),
-        l.instructions,
-    )
     carried = filter(writer -> is_carry_over(writer, buffer, home), writers_of(l, buffer))
     writers = setdiff(writers_of(l, buffer), carried)
     earlier = setdiff(readers, writers_of(l, buffer))
     blockers = passed === nothing ? earlier : Instruction[earlier; writers_of(l, buffer_of(passed))]
-    in_place = buffer.slot == ARENA_SLOT &&
-        all(
-            writer -> !(writer in readers) || can_overwrite(writer.kernel, buffer, home),
-            writers,
-        ) &&
-        !leads_to(writers, blockers)
-    if in_place
+    overwrites = all(w -> can_overwrite(w.kernel, buffer, home), intersect(writers, readers))
+    if buffer.slot == ARENA_SLOT && overwrites && !leads_to(writers, blockers)
         move_to!(buffer, home)
         union!(dropped, carried)
     elseif buffer.slot == ARENA_SLOT
@@ -104,8 +121,9 @@ function store_state!(
     else
         writers, earlier = [emit_copy!(l, old, new, nothing)], readers
     end
-    for writer in writers
-        foreach(reader -> push!(reader.followers, writer), earlier)
+    for (i, writer) in enumerate(writers)
+        waits_already = i > 1 && reads(writer, buffer)
+        waits_already || foreach(reader -> push!(reader.followers, writer), earlier)
         passed === nothing || add_condition!(l, writer, passed, true)
     end
     return nothing
@@ -145,10 +163,7 @@ function compile_step(program::Program, width::Int)::Code
     roots = IR.roots(program)
     isempty(roots) && return Code(Instruction[], UInt8[], nothing, Shadow[])
     is_last = IR.input(roots[1].graph, Bool, Int[])
-    wanted = Union{Node, Nothing}[
-        port.role === :final ? is_last : nothing
-        for port in program.ports
-    ]
+    wanted = Union{Node, Nothing}[p.role === :final ? is_last : nothing for p in program.ports]
     append!(wanted, fill(nothing, length(program.checks)))
     l = Lowering(width, demand(roots, wanted), IR.use_counts(roots))
 
@@ -162,24 +177,20 @@ function compile_step(program::Program, width::Int)::Code
     verdict = passed = nothing
     if !isempty(program.checks)
         result = temporary(l, Bool, [VERDICT_BYTES])
-        emit!(
-            l,
-            verdict_instruction(result, View[view_of(l, check.flag) for check in program.checks]),
-            nothing,
-        )
+        flags = View[view_of(l, check.flag) for check in program.checks]
+        emit!(l, verdict_instruction(result, flags), nothing)
         verdict, passed = result.address, dense_view(passed_flag(result.address), Bool, Int[])
     end
     states = findall(port -> port.role === :state && port.update !== port.node, program.ports)
     outputs = findall(IR.is_output, program.ports)
-    results = Dict{Int, View}(
-        i => own_buffer!(l, program.ports[i].update)
-        for i in Int[states; outputs]
-    )
+    written = Int[states; outputs]
+    results = Dict{Int, View}(i => own_buffer!(l, program.ports[i].update) for i in written)
     resolve_guards!(l)
 
-    dropped, shadows = Set{Instruction}(), Shadow[]
+    dropped, shadows, users = Set{Instruction}(), Shadow[], users_by_buffer(l.instructions)
     for i in states
-        store_state!(l, results[i], homes[i], passed, dropped, shadows, length(homes))
+        readers = get(() -> Instruction[], users, buffer_of(homes[i]))
+        store_state!(l, results[i], homes[i], readers, passed, dropped, shadows, length(homes))
     end
     for i in outputs
         if buffer_of(results[i]).slot == ARENA_SLOT

@@ -1,4 +1,7 @@
-"A part, reduced to what running it takes."
+# The result of planning: each lane's kernel calls, cut into jobs where lanes must synchronise, and
+# the memory and progress counters that one run of them needs.
+
+"One call of a kernel on its units `from` up to `to`. It is skipped unless all `conditions` hold."
 mutable struct KernelCall
     const kernel::Kernel
     const from::Int
@@ -14,7 +17,7 @@ mutable struct Job
     const calls::Vector{KernelCall}
 end
 
-"Stands for the kernels of one vector width."
+"Selects the kernels of one vector width, by dispatch."
 struct Kernels{W} end
 
 "Cut each lane where it waits for another, or another waits for it."
@@ -24,17 +27,13 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
     seen, waits, awaited = zeros(Int, count, count), Dict{Part, Vector{Part}}(), Set{Part}()
     for part in parts
         latest = zeros(Int, count)
-        foreach(
-            input -> latest[input.lane] = max(latest[input.lane], position[input]),
-            keys(part.inputs),
-        )
-        news = Int[
-            lane
-            for lane in 1:count
-            if lane != part.lane && latest[lane] > seen[lane, part.lane]
-        ]
-        seen[news, part.lane] = latest[news]
-        waits[part] = parts[latest[news]]
+        for input in keys(part.inputs)
+            latest[input.lane] = max(latest[input.lane], position[input])
+        end
+        # A lane runs in order, so it is enough to wait once for each other lane's latest input.
+        ahead = filter(lane -> lane != part.lane && latest[lane] > seen[lane, part.lane], 1:count)
+        seen[ahead, part.lane] = latest[ahead]
+        waits[part] = parts[latest[ahead]]
         union!(awaited, waits[part])
     end
     lanes, job_of, closed = Vector{Job}[Job[] for _ in 1:count], Dict{Part, Int}(), trues(count)
@@ -43,21 +42,12 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
     for part in parts
         lane, instruction = lanes[part.lane], part.instruction
         if closed[part.lane] || !isempty(waits[part])
-            push!(
-                lane,
-                Job([(lane = input.lane, jobs = job_of[input]) for input in waits[part]], KernelCall[]),
-            )
+            jobs = [(lane = input.lane, jobs = job_of[input]) for input in waits[part]]
+            push!(lane, Job(jobs, KernelCall[]))
         end
-        push!(
-            lane[end].calls,
-            KernelCall(
-                instruction.kernel,
-                part.from,
-                part.to,
-                count > 1 ? piece_count(part) : 1,
-                get!(conditions, instruction.conditions, instruction.conditions),
-            ),
-        )
+        pieces = count > 1 ? piece_count(part) : 1
+        shared = get!(conditions, instruction.conditions, instruction.conditions)
+        push!(lane[end].calls, KernelCall(instruction.kernel, part.from, part.to, pieces, shared))
         job_of[part], closed[part.lane] = length(lane), part in awaited
     end
     foreach(lane -> isempty(lane) && push!(lane, Job([], KernelCall[])), lanes)
@@ -92,7 +82,7 @@ const STEP_SHIFT = 24
 mutable struct Workspace
     const memory::Vector{UInt8}
     const bases::Vector{Ptr{UInt8}}
-    # The same, with each shadow and its home exchanged.
+    # The same, with the two buffers of each double-buffered state exchanged.
     const swapped::Vector{Ptr{UInt8}}
     const lanes::Vector{Lane}
     # Lanes whose own thread has not been keeping up.
@@ -153,11 +143,9 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
         precompile(perform_piece, (type, KernelCall, Frame, Piece))
     end
     precompile(perform_all, (Kernels{width}, Job, Lane))
-    scratch = round_up(
-        maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0),
-        CACHE_LINE,
-    )
-    # Buffers that now share a block must take turns.
+    most_scratch = maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0)
+    scratch = round_up(most_scratch, CACHE_LINE)
+    # Buffers that now share a block of the arena add dependencies.
     lanes = jobs_of(find_inputs!(parts))
     paced = length(lanes) > 1 && is_short(serial_cost(code.instructions))
     return Plan(
@@ -176,23 +164,14 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
 end
 
 # The gap keeps shadows whose size is a power of two out of each other's cache sets.
-shadow_bytes(shadow::Shadow)::Int = round_up(shadow.bytes, CACHE_LINE) +
-    5CACHE_LINE * (shadow.bytes >= 1024)
+function shadow_bytes(shadow::Shadow)::Int
+    return round_up(shadow.bytes, CACHE_LINE) + 5CACHE_LINE * (shadow.bytes >= 1024)
+end
 shadow_bytes(shadows::Vector{Shadow})::Int = sum(shadow_bytes, shadows; init = 0)
 
-Lane(jobs::Vector{Job}, frame::Frame, index::Int) = Lane(
-    jobs,
-    frame,
-    [],
-    PADDING,
-    0,
-    PADDING,
-    nothing,
-    index,
-    0,
-    0,
-    PADDING,
-)
+function Lane(jobs::Vector{Job}, frame::Frame, index::Int)
+    return Lane(jobs, frame, [], PADDING, 0, PADDING, nothing, index, 0, 0, PADDING)
+end
 
 function Workspace(plan::Plan)
     count = length(plan.lanes)

@@ -1,5 +1,6 @@
-# Dealing parts greedily leaves cores idle and splits chains that belong together. A seeded search
-# then moves connected groups of parts between lanes, and keeps what shortens the estimated step.
+# Simulated annealing of a schedule. Greedy list scheduling leaves cores idle and splits chains that
+# share data. This seeded search moves connected groups of parts between lanes, and keeps the moves
+# that shorten the estimated step.
 
 "How many parts the search may place in all. It bounds planning at about a tenth of a second."
 const SEARCH_EFFORT = 1_000_000
@@ -14,19 +15,25 @@ mutable struct Search
 end
 
 """
-For each part, the large one that it should share a lane with. Moving even a few bytes between cores
-costs more than a small part does, so each goes with what it has its costliest links to.
+Cluster the parts, and return the leader of each one's cluster. Moving even a few bytes between cores
+costs more than a small part does, so union-find merges small parts along their costliest links.
 """
 function leaders(t::Timeline)::Vector{Int}
     leader, large = collect(eachindex(t.costs)), sum(t.costs) / 80
-    find(i::Int)::Int = leader[i] == i ? i : (leader[i] = find(leader[i]))
+    function find(i::Int)::Int
+        while leader[i] != i
+            leader[i] = leader[leader[i]]
+            i = leader[i]
+        end
+        return i
+    end
     # A result that many parts read would cross over for some of them anyway.
-    bonds = Tuple{Float64, Int, Int}[
+    edges = Tuple{Float64, Int, Int}[
         (link.cost / max(1, length(t.followers[link.part])), i, link.part)
         for i in eachindex(t.costs)
         for link in Link[t.inputs[i]; t.carried[i]]
     ]
-    for (_, i, j) in sort!(bonds; by = bond -> -bond[1], alg = MergeSort)
+    for (_, i, j) in sort!(edges; by = edge -> -edge[1], alg = MergeSort)
         small, big = t.costs[find(i)] < t.costs[find(j)] ? (find(i), find(j)) : (find(j), find(i))
         t.costs[small] < large && (leader[small] = big)
     end
@@ -50,10 +57,11 @@ end
 
 "A number in [0, 1)."
 draw!(search::Search)::Float64 = (IR.mix(0, search.draws += 1) >>> 11) * 2.0^-53
-draw_part!(search::Search)::Int = searchsortedfirst(
-    search.weights,
-    draw!(search) * search.weights[end],
-)
+
+"A random part. Costlier ones are likelier."
+function draw_part!(search::Search)::Int
+    return searchsortedfirst(search.weights, draw!(search) * search.weights[end])
+end
 
 "Move `part` to `lane`, with those on its own lane that it is linked to, costly links more often."
 function move_group!(search::Search, chosen::Vector{Int}, part::Int, lane::Int)::Nothing
@@ -83,7 +91,7 @@ function vary!(
     kind < 0.15 && return urgency[part] += (draw!(search) - 0.5) * 0.2t.urgency[1 + part ÷ 2]
     lanes, home = length(t.free_at), chosen[part]
     lane = mod1(home + 1 + floor(Int, draw!(search) * (lanes - 1)), lanes)
-    # Mostly a like part, of about the same time, goes the other way.
+    # Usually a part of similar cost and start is swapped the other way, to keep the lanes balanced.
     partner, distance = 0, Inf
     for _ in 1:(kind < 0.45 ? 0 : 16)
         other = draw_part!(search)
@@ -100,7 +108,7 @@ function anneal!(
     leader::Vector{Int},
     urgency::Vector{Float64},
     rounds::Int,
-    warmth::Float64,
+    initial_temperature::Float64,
 )::Float64
     search, chosen = Search(t, leader), t.lane[leader]
     current = lowest = simulate!(t, chosen, urgency)
@@ -110,8 +118,8 @@ function anneal!(
         vary!(search, trial..., start)
         foreach(i -> trial[1][i] = trial[1][leader[i]], eachindex(leader))
         score = simulate!(t, trial...)
-        heat = warmth * lowest * (1 - round / rounds)^2
-        score <= current - heat * log(draw!(search)) || continue
+        temperature = initial_temperature * lowest * (1 - round / rounds)^2
+        score <= current - temperature * log(draw!(search)) || continue
         foreach(copyto!, (chosen, urgency, start), (trial..., t.start))
         current = score
         score < lowest && (lowest = score; foreach(copyto!, best, trial))

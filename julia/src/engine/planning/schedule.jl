@@ -1,6 +1,7 @@
-# Instructions, or ranges of their units, are dealt to lanes ahead of time. A lane is what one thread
-# normally runs. Dealing them once keeps each array in one core's cache from step to step.
+# Static scheduling. Instructions, or parts of them, are assigned to lanes when a program is planned.
+# A lane is what one thread normally runs, so each array stays in one core's cache from step to step.
 
+"Parts, and the lane and times of each."
 struct Schedule
     parts::Vector{Part}
     timeline::Timeline
@@ -17,36 +18,53 @@ function Schedule(instructions::Vector{Instruction}, divided::Set{Instruction}, 
     return Schedule(parts, t, simulate!(t, zeros(Int, length(parts)), t.urgency))
 end
 
-refined(s::Schedule, effort::Int)::Schedule = Schedule(
-    s.parts,
-    s.timeline,
-    refine!(s.timeline, effort),
-)
-
-is_divisible(instruction::Instruction)::Bool = instruction.units > 1 &&
-    instruction.cost > 5SIGNAL_COST
-
-"The instructions during which the other lanes are mostly idle."
-function lonely(s::Schedule)::Vector{Instruction}
-    (; start, finish, free_at) = s.timeline
-    overlap(a::Int, b::Int) = a == b ?
-        0.0 :
-        later(0.0, min(finish[a], finish[b]) - max(start[a], start[b]))
-    company(a::Int) = sum(b -> overlap(a, b), eachindex(start)) /
-        ((length(free_at) - 1) * (finish[a] - start[a]))
-    return Instruction[
-        part.instruction
-        for (i, part) in enumerate(s.parts)
-        if is_divisible(part.instruction) && company(i) < 0.6
-    ]
+function refined(s::Schedule, effort::Int)::Schedule
+    return Schedule(s.parts, s.timeline, refine!(s.timeline, effort))
 end
 
-"The best schedule found for a number of lanes: dividing nothing, what runs alone, or all that is large."
+"Whether an instruction is long enough that splitting it could pay for the signals."
+function is_divisible(instruction::Instruction)::Bool
+    return instruction.units > 1 && instruction.cost > 5SIGNAL_COST
+end
+
+"The function `time -> sum(max(0, time - t) for t in times)`, which takes logarithmic time."
+function time_since(times::Vector{Float64})
+    sorted = sort(times)
+    sums = pushfirst!(accumulate(+, sorted), 0.0)
+    return function (time::Float64)
+        count = searchsortedlast(sorted, time)
+        return count * time - sums[count + 1]
+    end
+end
+
+"For each interval, the total time by which the others overlap it."
+function overlaps(start::Vector{Float64}, finish::Vector{Float64})::Vector{Float64}
+    since_starts, since_finishes = time_since(start), time_since(finish)
+    busy_until(time::Float64) = since_starts(time) - since_finishes(time)
+    return Float64[busy_until(b) - busy_until(a) - (b - a) for (a, b) in zip(start, finish)]
+end
+
+"The divisible instructions during which the other lanes are busy for less than 60% of the time."
+function bottlenecks(s::Schedule)::Vector{Instruction}
+    (; start, finish, free_at) = s.timeline
+    found, other_lanes = Instruction[], length(free_at) - 1
+    for (i, busy) in enumerate(overlaps(start, finish))
+        instruction = s.parts[i].instruction
+        leaves_idle = busy < 0.6 * other_lanes * (finish[i] - start[i])
+        leaves_idle && is_divisible(instruction) && push!(found, instruction)
+    end
+    return found
+end
+
+"""
+The best schedule found for a number of lanes. It tries splitting no instruction, then the
+[`bottlenecks`](@ref) of the previous try (twice), and then every divisible instruction.
+"""
 function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
     divided = Set{Instruction}()
     best = latest = refined(Schedule(instructions, divided, lanes), SEARCH_EFFORT)
     for round in 1:3
-        more = round < 3 ? lonely(latest) : filter(is_divisible, instructions)
+        more = round < 3 ? bottlenecks(latest) : filter(is_divisible, instructions)
         issubset(more, divided) && continue
         latest = Schedule(instructions, union!(divided, more), lanes)
         latest.duration < 1.15best.duration && (latest = refined(latest, SEARCH_EFFORT ÷ 2))
@@ -55,7 +73,7 @@ function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
     return best
 end
 
-"One lane's parts, each as soon after its inputs as can be, while those are still in the cache."
+"The schedule for one thread. Each part follows its inputs closely, while those are in the cache."
 function depth_first(instructions::Vector{Instruction})::Vector{Part}
     parts = Part[only(parts_of(instruction, 1)) for instruction in instructions]
     t, ordered, time = Timeline(find_inputs!(parts), 1), Part[], 0.0

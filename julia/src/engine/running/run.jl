@@ -1,10 +1,7 @@
 # The dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
-@noinline perform(kernel::Kernel, call::KernelCall, frame::Frame)::Nothing = execute(
-    kernel,
-    frame,
-    call.from,
-    call.to,
-)
+@noinline function perform(kernel::Kernel, call::KernelCall, frame::Frame)::Nothing
+    return execute(kernel, frame, call.from, call.to)
+end
 
 function holds(conditions::Vector{Condition}, frame::Frame)::Bool
     for condition in conditions
@@ -124,7 +121,7 @@ function bind!(plan::Plan, work::Workspace, addresses::Ptr{Ptr{UInt8}})::Nothing
     return nothing
 end
 
-"Copy the states that are in their shadows back to the caller's memory."
+"Copy each double-buffered state from its second buffer back to the caller's memory."
 function bring_home!(plan::Plan, bases::Vector{Ptr{UInt8}})::Nothing
     for (; slot, home, bytes) in plan.shadows
         unsafe_copyto!(bases[home], bases[slot], bytes)

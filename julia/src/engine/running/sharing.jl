@@ -1,5 +1,5 @@
-# Cores differ in speed from moment to moment, and estimates are off. So a long call comes in pieces:
-# its own thread takes them from the front, and a thread with nothing to do takes them from the back.
+# Work stealing. Cores differ in speed from moment to moment, and estimates are off. So a long call
+# is cut in pieces: its own thread takes them from the front, and an idle thread from the back.
 
 "Estimated nanoseconds below which a piece is not worth moving its data to another core."
 const PIECE_COST = 9_000
@@ -22,8 +22,9 @@ end
 
 const PIECES = Piece[Piece(number) for number in 0:(MOST_PIECES - 1)]
 
-@noinline function perform_piece(kernel::Kernel, call::KernelCall, frame::Frame, piece::Piece)::Nothing
-    return execute_piece(kernel, frame, call.from, call.to, piece.number, call.pieces)
+@noinline function perform_piece(kernel::Kernel, call::KernelCall, frame::Frame, piece::Piece)
+    execute_piece(kernel, frame, call.from, call.to, piece.number, call.pieces)
+    return nothing
 end
 
 "Run one unclaimed piece of a lane's call, if there is one. `unclaimed` is `first + 256 * stop`."
