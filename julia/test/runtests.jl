@@ -22,6 +22,7 @@ module HotLoopTests
         "loops",
         "gradients",
         "enzyme",
+        "planning",
         "resources",
         "random",
         "models",
