@@ -1,4 +1,5 @@
-# Requests and replies are TOML. No exception may cross into C.
+# The C functions. `request` compiles and answers questions, in TOML, and `run` takes steps. No
+# exception may cross into C, so each reports a failure in its result.
 
 const RECIPES = Dict{String, Function}(
     "embedding_grad" => embedding_grad_program,
@@ -44,6 +45,7 @@ end
 
 threads_of(request::Options)::Int = get(Engine.default_threads, request, "threads")
 
+"Keep a planned program until Python forgets it. Returns its handle, ports and checks."
 function hold(program::Program, plan::Union{Engine.Plan, HotLoop.ReactantPlan})::Options
     loaded = Loaded(program, plan, "")
     handle = Int(pointer_from_objref(loaded))
@@ -75,11 +77,8 @@ function answer(request::Options)::Options
         return xla_functions(loaded.program; tf32, cpu)
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
-        return profile(
-            loaded.plan,
-            Ptr{Ptr{UInt8}}(request["addresses"]::Int),
-            request["steps"]::Int,
-        )
+        addresses = Ptr{Ptr{UInt8}}(request["addresses"]::Int)
+        return profile(loaded.plan, addresses, request["steps"]::Int)
     elseif action == "cores"
         return Options("cores" => usable_cores())
     elseif action == "info"
@@ -96,12 +95,8 @@ function reply_to(text::String)::String
     reply = try
         answer(TOML.parse(text))
     catch error
-        Options(
-            "error" =>
-                error isa HotLoopError ?
-                    error.message :
-                    sprint(showerror, error, catch_backtrace()),
-        )
+        is_ours = error isa HotLoopError
+        Options("error" => is_ours ? error.message : sprint(showerror, error, catch_backtrace()))
     end
     return sprint(TOML.print, reply)
 end
@@ -118,20 +113,16 @@ end
 release(reply::Ptr{Cvoid})::Cvoid = Libc.free(reply)
 
 """
-Carry on with a run, as `Engine.run_steps` does. `call` holds the program's handle, the total of steps,
-the steps done and the failed check (both updated here), and then the address of each port's array.
+Carry on with a run, as `Engine.run_steps` does. `call` holds the program's handle, the total of
+steps, the steps done and the failed check (both updated here), and then each port's address.
 Returns 0, or 1 if there was no memory to work in, or 2 if the device failed: "fault" then says how.
 """
 function run(call::Ptr{Int})::Cint
     loaded = unsafe_pointer_to_objref(Ptr{Cvoid}(unsafe_load(call, 1)))::Loaded
     try
         addresses = Ptr{Ptr{UInt8}}(call + 4sizeof(Int))
-        progress = Engine.run_steps(
-            loaded.plan,
-            addresses,
-            unsafe_load(call, 3),
-            unsafe_load(call, 2),
-        )
+        total, done = unsafe_load(call, 2), unsafe_load(call, 3)
+        progress = Engine.run_steps(loaded.plan, addresses, done, total)
         unsafe_store!(call, progress.done, 3)
         unsafe_store!(call, progress.failed, 4)
         return 0

@@ -1,4 +1,4 @@
-# The SAC programs.
+# The recipes for SAC: updates on a replay buffer, actions, and the gradients of a given batch.
 
 const ACTIVATIONS = Dict{String, Function}(
     "relu" => Models.relu,
@@ -20,17 +20,14 @@ function sac_config(options::Options)::Models.SACConfig
     )
 end
 
-layer_spec(T::DataType, inputs::Int, outputs::Int) = (; weight = spec(
-    T,
-    inputs,
-    outputs,
-), bias = spec(T, outputs))
+function layer_spec(T::DataType, inputs::Int, outputs::Int)
+    return (; weight = spec(T, inputs, outputs), bias = spec(T, outputs))
+end
 
 function hidden_specs(T::DataType, widths::Vector{Int}, normalised::Bool)::Vector{Any}
     layers = Any[layer_spec(T, widths[i - 1], widths[i]) for i in 2:length(widths)]
-    return normalised ?
-        Any[(; layer..., scale = layer.bias, shift = layer.bias) for layer in layers] :
-        layers
+    normalised || return layers
+    return Any[(; layer..., scale = layer.bias, shift = layer.bias) for layer in layers]
 end
 
 function actor_spec(options::Options)
@@ -39,14 +36,15 @@ function actor_spec(options::Options)
     return (; layers = hidden_specs(T, widths, false), mean = head, log_std = head)
 end
 
+function critic_spec(options::Options)
+    T, inputs = float_type(options), options["obs_dim"] + options["action_dim"]
+    widths = Int[inputs; options["critic_hidden"]]
+    layers = hidden_specs(T, widths, options["layer_norm"])
+    return (; layers, value = layer_spec(T, widths[end], 1))
+end
+
 function param_specs(options::Options)
-    T, widths = float_type(options),
-        Int[options["obs_dim"] + options["action_dim"]; options["critic_hidden"]]
-    critic = (; layers = hidden_specs(T, widths, options["layer_norm"]), value = layer_spec(
-        T,
-        widths[end],
-        1,
-    ))
+    T, critic = float_type(options), critic_spec(options)
     critics = Any[critic for _ in 1:options["n_critics"]]
     return (; actor = actor_spec(options), critics, targets = critics, log_alpha = spec(T, 1))
 end
@@ -62,9 +60,14 @@ end
 function scaling_specs(options::Options)
     T, n = float_type(options), options["obs_dim"]::Int
     options["normalises"] || return nothing
-    return (; obs_mean = spec(T, n), obs_scale = spec(T, n), obs_limit = spec(
-        T,
-    ), reward_scale = spec(T), reward_limit = spec(T))
+    obs = (; obs_mean = spec(T, n), obs_scale = spec(T, n), obs_limit = spec(T))
+    return (; obs..., reward_scale = spec(T), reward_limit = spec(T))
+end
+
+"`count` transitions as the columns of a replay buffer, whose layout `models/replay.jl` describes."
+function transitions_spec(options::Options, count::Int)::ArraySpec
+    rows = 2 * options["obs_dim"] + options["action_dim"] + 2
+    return spec(float_type(options), rows, count)
 end
 
 scalers(::Nothing) = (;)
@@ -74,12 +77,11 @@ function scalers(s::NamedTuple)
     return (; scale_obs, scale_reward)
 end
 
-"Of the buffer's columns, `count` are filled, from `oldest` (counting from 0) on."
+"Updates on sampled batches. The buffer holds `count` transitions, from column `oldest` (from 0) on."
 function sac_update_program(options::Options)::Program
     T, config, n = float_type(options), sac_config(options), options["batch_size"]::Int
-    obs_dim, action_dim, capacity = options["obs_dim"]::Int,
-        options["action_dim"]::Int,
-        options["capacity"]::Int
+    obs_dim, action_dim = options["obs_dim"]::Int, options["action_dim"]::Int
+    capacity, n_steps = options["capacity"]::Int, options["n_steps"]::Int
     state = (; agent = Models.sac_state(param_specs(options)), rng = CounterRNG(0))
     data = (;
         indices = options["given_indices"] ? spec(Int64, n) : nothing,
@@ -88,82 +90,51 @@ function sac_update_program(options::Options)::Program
     hyper = (;
         settings = setting_specs(options),
         scaling = scaling_specs(options),
-        buffer = spec(T, 2obs_dim + action_dim + 2, capacity),
+        buffer = transitions_spec(options, capacity),
         oldest = spec(Int64),
         count = spec(Int64),
     )
-    program, _ = Tracer.record(state, data, hyper) do (agent, rng), given, (
-        settings,
-        scaling,
-        buffer,
-        oldest,
-        count,
-    )
+    function step((agent, rng), given, (settings, scaling, buffer, oldest, count))
         # Both are always drawn, so that giving one leaves every other draw as it was.
         indices, noise = rand_index(rng, count, n), randn(rng, T, (action_dim, n, 2))
-        columns = Models.around.(
-            given.indices === nothing ? indices : given.indices .+ 1,
-            oldest,
-            capacity,
-        )
-        batch = Models.replay_batch(
-            buffer,
-            columns,
-            obs_dim,
-            settings.gamma;
-            n_steps = options["n_steps"],
-            scalers(scaling)...,
-        )
-        agent, metrics = Models.sac_update(
-            config,
-            rng,
-            agent,
-            batch,
-            something(given.noise, noise),
-            settings,
-        )
+        given.indices === nothing || (indices = given.indices .+ 1)
+        given.noise === nothing || (noise = given.noise)
+
+        columns, γ = Models.ring_column.(indices, oldest, capacity), settings.gamma
+        batch = Models.replay_batch(buffer, columns, obs_dim, γ; n_steps, scalers(scaling)...)
+        agent, metrics = Models.sac_update(config, rng, agent, batch, noise, settings)
         return (; agent, rng), metrics
     end
+    program, _ = Tracer.record(step, state, data, hyper)
     return program
 end
 
+"The actions for `size` observations. A deterministic action is the one with zero noise."
 function sac_act_program(options::Options)::Program
-    T, n = float_type(options), options["size"]::Int
-    args = (; actor = actor_spec(options), obs = spec(T, options["obs_dim"], n), rng = CounterRNG(
-        0,
-    ))
+    T, config, n = float_type(options), sac_config(options), options["size"]::Int
+    obs_spec, dims = spec(T, options["obs_dim"], n), (options["action_dim"]::Int, n)
+    args = (; actor = actor_spec(options), obs = obs_spec, rng = CounterRNG(0))
     return record_function(args) do (actor, obs, rng)
-        noise = options["deterministic"] ?
-            fill(Models.like(obs, 0), options["action_dim"], n) :
-            randn(rng, T, (options["action_dim"], n))
-        return (; action = first(Models.sample_action(sac_config(options), actor, obs, noise)))
+        noise = options["deterministic"] ? fill(Models.like(obs, 0), dims...) : randn(rng, T, dims)
+        action, _ = Models.sample_action(config, actor, obs, noise)
+        return (; action)
     end
 end
 
-"Of `size` transitions the first `count` are used. They come as columns of a replay buffer."
+"The losses and gradients of a batch with room for `size` transitions. The first `count` are used."
 function sac_grad_program(options::Options)::Program
-    T, n, obs_dim, action_dim = float_type(options),
-        options["size"]::Int,
-        options["obs_dim"]::Int,
-        options["action_dim"]::Int
+    T, config, n = float_type(options), sac_config(options), options["size"]::Int
     args = (;
         params = param_specs(options),
         settings = setting_specs(options),
-        transitions = spec(T, 2obs_dim + action_dim + 2, n),
-        noise = spec(T, action_dim, n, 2),
+        transitions = transitions_spec(options, n),
+        noise = spec(T, options["action_dim"], n, 2),
         count = spec(Int64),
         rng = CounterRNG(0),
     )
     return record_function(args) do (params, settings, transitions, noise, count, rng)
-        batch = Models.replay_batch(transitions, 1:n, obs_dim, settings.gamma)
-        weight = reshape(first_of(n, count), 1, n) .* Models.like(noise, 1 / count)
-        return Models.sac_gradients(
-            sac_config(options),
-            rng,
-            params,
-            merge(batch, (; weight)),
-            noise,
-            settings,
-        )
+        batch = Models.replay_batch(transitions, 1:n, options["obs_dim"], settings.gamma)
+        weight = reshape(padding_mask(n, count), 1, n) .* Models.like(noise, 1 / count)
+        return Models.sac_gradients(config, rng, params, merge(batch, (; weight)), noise, settings)
     end
 end

@@ -11,14 +11,13 @@ function skipgram_program(options::Options)::Program
     )
     labels = Float32[column <= near for _ in 1:centers, column in 1:contexts]
     program, _ = Tracer.record((; tables = table_specs(options)), block, (;)) do state, step, _
-        ids = (; center_ids = step.center_ids .+ 1, context_ids = step.context_ids .+ 1)
-        tables, loss = Models.skipgram_update(state.tables, merge(step, ids), labels)
+        tables, loss = Models.skipgram_update(state.tables, one_based(step), labels)
         return (; tables), last_step((; loss))
     end
     return program
 end
 
-"One thread's means of training."
+"What one thread trains with. Python allocates it, and mirrors this layout in ctypes."
 struct Trainer
     sampler::Corpus.Sampler
     blocks::Corpus.Blocks
@@ -32,6 +31,7 @@ struct Trainer
     abandoned::Ptr{Int}
 end
 
+"Run the program on `steps` blocks, and record the last one's loss. Returns as `train_piece` does."
 function take_steps(trainer::Trainer, steps::Int)::Cint
     (; call, losses) = trainer
     unsafe_store!(call, steps, 2)
@@ -57,6 +57,7 @@ function train_piece(address::Ptr{Trainer}, piece::Ptr{Corpus.Piece})::Cint
     return status[]
 end
 
+"`Corpus.scan!`, for Python."
 function scan_words(
     ids::Ptr{Int32},
     lexicon::Ptr{Corpus.Lexicon},
@@ -85,15 +86,14 @@ end
 usable_cores()::Int = min(Engine.quota_cores(), Int(ccall(:jl_effective_threads, Cint, ())))
 
 function corpus_exports()::Vector{Pair{String, Ptr{Cvoid}}}
-    return Pair{
-        String,
-        Ptr{Cvoid},
-    }[
-        "train_piece" => @cfunction(train_piece, Cint, (Ptr{Trainer}, Ptr{Corpus.Piece})),
-        "scan_words" =>
-            @cfunction(scan_words, Int, (Ptr{Int32}, Ptr{Corpus.Lexicon}, Ptr{UInt8}, Int, Int)),
-        "fill_buckets" =>
-            @cfunction(Corpus.fill_buckets!, Cvoid, (Ptr{Corpus.Bucket}, Ptr{Float64}, Int)),
-        "print_rows" => @cfunction(print_rows, Int, (Ptr{UInt8}, Ptr{Float32}, Int, Int)),
+    train = @cfunction(train_piece, Cint, (Ptr{Trainer}, Ptr{Corpus.Piece}))
+    scan = @cfunction(scan_words, Int, (Ptr{Int32}, Ptr{Corpus.Lexicon}, Ptr{UInt8}, Int, Int))
+    fill = @cfunction(Corpus.fill_buckets!, Cvoid, (Ptr{Corpus.Bucket}, Ptr{Float64}, Int))
+    rows = @cfunction(print_rows, Int, (Ptr{UInt8}, Ptr{Float32}, Int, Int))
+    return [
+        "train_piece" => train,
+        "scan_words" => scan,
+        "fill_buckets" => fill,
+        "print_rows" => rows,
     ]
 end

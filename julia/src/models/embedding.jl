@@ -1,3 +1,5 @@
+# Two tables of embeddings, trained so that the dot product of a pair's columns predicts its label.
+
 "`softplus(z) - label * z`, arranged so that nothing overflows or cancels at any logit."
 function logistic_loss(z, label)
     positive = z > 0
@@ -5,16 +7,20 @@ function logistic_loss(z, label)
 end
 
 "The loss of each pair of columns."
-pair_losses(centers, contexts, labels) = logistic_loss.(
-    vec(sum(centers .* contexts; dims = 1)),
-    labels,
-)
+function pair_losses(centers, contexts, labels)
+    logits = vec(sum(centers .* contexts; dims = 1))
+    return logistic_loss.(logits, labels)
+end
 
 """
     embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
 
 The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the pairs that are `used`.
-Tables are `(dim, vocab)`.
+Tables are `(dim, vocab)`, ids count from 1, and a label is 1 for a true pair and 0 for noise.
+
+```julia
+embedding_loss(zeros(4, 10), zeros(4, 10), [1, 2], [3, 3], [1.0, 0.0]) ≈ log(2)
+```
 """
 function embedding_loss(
     center,
@@ -30,10 +36,9 @@ end
 
 "Each pair's two columns."
 function pair_columns(tables, pairs)
-    return (; center = tables.center[:, pairs.center_ids], context = tables.context[
-        :,
-        pairs.context_ids,
-    ])
+    center = tables.center[:, pairs.center_ids]
+    context = tables.context[:, pairs.context_ids]
+    return (; center, context)
 end
 
 "The total loss of the pairs that are `used`, and its gradient in each pair's two columns."
@@ -54,13 +59,11 @@ function embedding_update(optimiser::Optimiser, state, pairs, used = trues(lengt
     total, grads = column_gradients(state.tables, pairs, used)
     check(isfinite(total), "the loss is not finite")
     # A gradient is no larger than the pair's other column, so this keeps the step from overflowing.
-    check(
-        isfinite(global_norm(pair_columns(state.tables, pairs))),
-        "the norm of the batch's vectors is not finite",
-    )
+    norm = global_norm(pair_columns(state.tables, pairs))
+    check(isfinite(norm), "the norm of the batch's vectors is not finite")
     ids = (; center = pairs.center_ids, context = pairs.context_ids)
-    stepped = map(state.tables, ids, grads, state.optimisers) do args...
-        optimise_columns(optimiser, args...)
+    stepped = map(state.tables, ids, grads, state.optimisers) do table, ids, grad, memory
+        optimise_columns(optimiser, table, ids, grad, memory)
     end
     return (; tables = map(first, stepped), optimisers = map(last, stepped)), total / count(used)
 end

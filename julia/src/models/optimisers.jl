@@ -157,15 +157,20 @@ rule(o::Penalised, x, g, slots, t) = rule(o.inner, x, g .+ like(x, o.λ) .* x, s
 
 The state that [`optimise`](@ref) starts from: a step count, and the memory for each array.
 """
-optimiser_state(o::Optimiser, params) = (; steps = fill(0), slots = map_tree(
-    x -> slots(o, x),
-    params,
-))
+function optimiser_state(o::Optimiser, params)
+    return (; steps = fill(0), slots = map_tree(x -> slots(o, x), params))
+end
 
 """
     optimise(optimiser, params, grads, state) -> (params, state)
 
-One step on an array, or on a tree of them.
+One step on an array, or on a tree of them. `grads` has the structure of `params`, and `state` comes
+from [`optimiser_state`](@ref) or the step before.
+
+```julia
+w, optimiser = [1.0, 2.0], SGD(0.5)
+w, state = optimise(optimiser, w, [2.0, 2.0], optimiser_state(optimiser, w))  # w == [0, 1]
+```
 """
 function optimise(o::Optimiser, params, grads, state)
     steps = state.steps .+ 1
@@ -204,11 +209,9 @@ end
 
 Move each array of `target` the fraction `τ` of the way to `source`.
 """
-polyak(target, source, τ) = map_tree(
-    (t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s,
-    target,
-    source,
-)
+function polyak(target, source, τ)
+    return map_tree((t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s, target, source)
+end
 
 "The Euclidean norm of all the arrays of a tree together."
 global_norm(tree) = sqrt(sum(x -> sum(abs2, x), leaves(tree)))

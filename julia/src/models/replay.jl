@@ -2,8 +2,8 @@
 # and a link. The link is -1 if the episode terminated there, 0 if it was cut short or its next
 # transition has not come yet, and otherwise the number of columns to that next transition.
 
-"The column that lies `ahead` of `column` in a ring, less than one turn on."
-function around(column, ahead, capacity::Int)
+"`mod1(column + ahead, capacity)` without a division, for `ahead < capacity`."
+function ring_column(column, ahead, capacity::Int)
     return ifelse(column + ahead > capacity, column + ahead - capacity, column + ahead)
 end
 
@@ -30,7 +30,7 @@ function replay_batch(
     reward, discount = reward_of(first), like(buffer, γ)
     for _ in 2:n_steps
         goes_on = link_of(last) .> 0
-        columns = around.(columns, vec(trunc.(Int64, goes_on .* link_of(last))), capacity)
+        columns = ring_column.(columns, vec(trunc.(Int64, goes_on .* link_of(last))), capacity)
         last = buffer[:, columns]
         reward = reward .+ goes_on .* (discount .* reward_of(last))
         discount = ifelse.(goes_on, discount .* like(buffer, γ), discount)

@@ -3,7 +3,7 @@
 # An actor is `(; layers, mean, log_std)` and a critic is `(; layers, value)`: a vector of hidden
 # layers, and heads. A batch is `(; obs, action, reward, next_obs, discount, weight)`, with one
 # column per transition. `discount` is 0 where an episode terminated, and `weight` is each
-# transition's share of a mean.
+# transition's share of a mean. `J_Q`, `J_π` and `J_α` are the paper's three objectives.
 
 """
     SACConfig(; options...)
@@ -55,14 +55,13 @@ function tanh_slope(u)
     return 4 * e / (1 + e)^2
 end
 
+"One dense layer whose outputs are `a`'s and then `b`'s, so that both take one matrix product."
+stacked(a, b) = (; weight = hcat(a.weight, b.weight), bias = vcat(a.bias, b.bias))
+
 "An action in [-1, 1] from standard normal `noise`, and its log-probability."
 function sample_action(config::SACConfig, actor, obs, noise)
     hidden = foldl((x, layer) -> config.activation.(dense(layer, x)), actor.layers; init = obs)
-    both = (; weight = hcat(actor.mean.weight, actor.log_std.weight), bias = vcat(
-        actor.mean.bias,
-        actor.log_std.bias,
-    ))
-    heads, n = dense(both, hidden), size(noise, 1)
+    heads, n = dense(stacked(actor.mean, actor.log_std), hidden), size(noise, 1)
     mean, log_std = heads[1:n, :], clamp.(heads[(n + 1):end, :], -20, 2)
     u = mean .+ exp.(log_std) .* noise
     gaussian = noise.^2 .* like(noise, -0.5) .- like(noise, log(2π) / 2) .- log_std
@@ -87,13 +86,11 @@ lowest(values) = foldl((a, b) -> min.(a, b), values)
 function target_q(config::SACConfig, rng, targets, obs, action)
     value(critic) = q_value(config, rng, critic, obs, action)
     config.target_critics === nothing && return lowest(map(value, targets))
-    lots = rand(rng, Float64, length(targets))
-    chosen = sum(lots' .< lots; dims = 2) .< config.target_critics
+    # Ranking uniform draws gives a random subset without a sort.
+    draws = rand(rng, Float64, length(targets))
+    chosen = sum(draws' .< draws; dims = 2) .< config.target_critics
     left_out = fill(like(obs, Inf), 1, size(obs, 2))
-    return lowest([
-        when(() -> value(critic), chosen[i], left_out)
-        for (i, critic) in enumerate(targets)
-    ])
+    return lowest([when(() -> value(targets[i]), chosen[i], left_out) for i in eachindex(targets)])
 end
 
 "The soft Bellman target."
@@ -129,44 +126,34 @@ The three losses and their gradients, all at `params = (; actor, critics, target
 `noise` is `(action_dim, batch, 2)`: for the actions at `obs`, then at `next_obs`.
 """
 function sac_gradients(config::SACConfig, rng, params, batch, noise, settings)
-    α, own = exp.(params.log_alpha), noise[:, :, 1]
-    _, logp = sample_action(config, params.actor, batch.obs, own)
+    α, ε = exp.(params.log_alpha), noise[:, :, 1]
+    _, logp = sample_action(config, params.actor, batch.obs, ε)
     target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
-    critics = value_and_gradient(q -> critic_loss(config, rng, q, batch, target), params.critics)
-    actor = value_and_gradient(
-        p -> actor_loss(config, rng, p, params.critics, batch, own, α),
-        params.actor,
-    )
-    log_alpha = value_and_gradient(
-        a -> temperature_loss(a, logp, batch, settings.target_entropy),
-        params.log_alpha,
-    )
+
+    J_Q(critics) = critic_loss(config, rng, critics, batch, target)
+    J_π(actor) = actor_loss(config, rng, actor, params.critics, batch, ε, α)
+    J_α(log_alpha) = temperature_loss(log_alpha, logp, batch, settings.target_entropy)
+
+    loss_Q, ∇Q = value_and_gradient(J_Q, params.critics)
+    loss_π, ∇π = value_and_gradient(J_π, params.actor)
+    loss_α, ∇α = value_and_gradient(J_α, params.log_alpha)
     return (;
-        losses = (; critic_loss = critics[1], actor_loss = actor[1], alpha_loss = log_alpha[1]),
-        grads = (; critics = critics[2], actor = actor[2], log_alpha = log_alpha[2]),
+        losses = (; critic_loss = loss_Q, actor_loss = loss_π, alpha_loss = loss_α),
+        grads = (; critics = ∇Q, actor = ∇π, log_alpha = ∇α),
     )
 end
 
-"One Adam step down `loss`. The run stops before anything that is not finite gets stored."
-function descend(
-    loss,
-    name::String,
-    params,
-    state,
-    lr;
-    weight_decay = nothing,
-    max_grad_norm = nothing,
-)
-    value, grads = value_and_gradient(loss, params)
+"""
+One Adam step down `loss`, from `(; params, state)` to `(; params, state, loss)`. The run stops before
+anything that is not finite gets stored, with a message that calls the loss `name`.
+"""
+function descend(loss, name::String, before, lr; weight_decay = nothing, max_grad_norm = nothing)
+    value, grads = value_and_gradient(loss, before.params)
     check(isfinite(value), "the $name loss is not finite")
     check(isfinite(global_norm(grads)), "the $name gradient is not finite")
     max_grad_norm === nothing || (grads = clip_norm(grads, max_grad_norm))
-    params, state = optimise(
-        Adam(lr; weight_decay = something(weight_decay, 0)),
-        params,
-        grads,
-        state,
-    )
+    adam = Adam(lr; weight_decay = something(weight_decay, 0))
+    params, state = optimise(adam, before.params, grads, before.state)
     return (; params, state, loss = value)
 end
 
@@ -188,59 +175,51 @@ is_due(clock, interval::Int) = interval == 1 ? true : rem.(clock, interval) .== 
     sac_update(config, rng, state, batch, noise, settings) -> (state, metrics)
 
 One update of the critics, the actor, α and the targets. Both losses use α from before the step, and
-the actor's uses the critics just updated. On a step where the actor
-rests, `metrics` repeats its latest loss and α's.
+the actor's uses the critics just updated. On a step that `policy_delay` skips, `metrics` repeats
+the latest losses of the actor and α.
 """
 function sac_update(config::SACConfig, rng, state, batch, noise, settings)
     (; params, optimisers, losses) = state
+    old_critics = (; params = params.critics, state = optimisers.critics)
+    old_actor = (; params = params.actor, state = optimisers.actor, loss = losses.actor)
+    old_alpha = (; params = params.log_alpha, state = optimisers.log_alpha, loss = losses.alpha)
     regularisers = (; settings.weight_decay, settings.max_grad_norm)
-    α, own = exp.(params.log_alpha), noise[:, :, 1]
+    α, ε = exp.(params.log_alpha), noise[:, :, 1]
     actor_is_due = is_due(state.updates, config.policy_delay)
 
     target = soft_target(config, rng, params.actor, params.targets, batch, noise[:, :, 2], α)
-    critics = descend(
-        "critic",
-        params.critics,
-        optimisers.critics,
-        settings.critic_lr;
-        regularisers...,
-    ) do q
-        critic_loss(config, rng, q, batch, target)
+    J_Q(θ) = critic_loss(config, rng, θ, batch, target)
+    critics = descend(J_Q, "critic", old_critics, settings.critic_lr; regularisers...)
+
+    actor = when(actor_is_due, old_actor) do
+        J_π(ϕ) = actor_loss(config, rng, ϕ, critics.params, batch, ε, α)
+        descend(J_π, "actor", old_actor, settings.actor_lr; regularisers...)
     end
-    actor = when(
-        actor_is_due,
-        (; params = params.actor, state = optimisers.actor, loss = losses.actor),
-    ) do
-        descend("actor", params.actor, optimisers.actor, settings.actor_lr; regularisers...) do p
-            actor_loss(config, rng, p, critics.params, batch, own, α)
-        end
+
+    alpha = when(config.learn_alpha && actor_is_due, old_alpha) do
+        _, logp = sample_action(config, params.actor, batch.obs, ε)
+        J_α(log_alpha) = temperature_loss(log_alpha, logp, batch, settings.target_entropy)
+        descend(J_α, "temperature", old_alpha, settings.alpha_lr)
     end
-    resting = (; params = params.log_alpha, state = optimisers.log_alpha, loss = losses.alpha)
-    alpha = when(config.learn_alpha && actor_is_due, resting) do
-        _, logp = sample_action(config, params.actor, batch.obs, own)
-        descend(
-            "temperature",
-            params.log_alpha,
-            optimisers.log_alpha,
-            settings.alpha_lr,
-        ) do log_alpha
-            temperature_loss(log_alpha, logp, batch, settings.target_entropy)
-        end
-    end
-    check(isfinite.(exp.(alpha.params)), "the temperature is not finite")
+    log_alpha = alpha.params
+    check(isfinite.(exp.(log_alpha)), "the temperature is not finite")
+
     targets = when(is_due(state.target_clock, config.target_interval), params.targets) do
         polyak(params.targets, critics.params, settings.tau)
     end
 
-    new = (;
-        params = (; actor = actor.params, critics = critics.params, targets, log_alpha = alpha.params),
+    new_state = (;
+        params = (; actor = actor.params, critics = critics.params, targets, log_alpha),
         optimisers = (; actor = actor.state, critics = critics.state, log_alpha = alpha.state),
         losses = (; actor = actor.loss, alpha = alpha.loss),
         updates = state.updates .+ 1,
         target_clock = state.target_clock .+ 1,
     )
-    return new,
-        (; critic_loss = critics.loss, actor_loss = actor.loss, alpha = α[
-            1,
-        ], alpha_loss = alpha.loss)
+    metrics = (;
+        critic_loss = critics.loss,
+        actor_loss = actor.loss,
+        alpha = α[1],
+        alpha_loss = alpha.loss,
+    )
+    return new_state, metrics
 end

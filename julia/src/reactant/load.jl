@@ -6,19 +6,17 @@ reactant_extension() = Base.get_extension(@__MODULE__, :HotLoopReactantExt)
 
 "Have Reactant differentiate and compile `recorded` for `device`, by default its own choice."
 function reactant_plan(recorded::Program, @nospecialize(device))::ReactantPlan
-    device in (nothing, :cpu, :cuda) ||
+    if !(device in (nothing, :cpu, :cuda))
         throw(HotLoopError("device is $(repr(device)), but it must be :cpu or :cuda."))
+    end
     extension = reactant_extension()
-    extension === nothing &&
-        throw(HotLoopError(
-            "backend = :reactant needs Reactant.jl. Add it to your environment, and run " *
-                "`import Reactant` first.",
-        ))
-    compiler = Base.invokelatest(getglobal, extension, :executable)
-    return ReactantPlan(
-        (text, examples) -> Base.invokelatest(compiler, text, examples, device),
-        recorded,
-    )
+    if extension === nothing
+        advice = "Add it to your environment, and run `import Reactant` first."
+        throw(HotLoopError("backend = :reactant needs Reactant.jl. $advice"))
+    end
+    executable = Base.invokelatest(getglobal, extension, :executable)
+    compiler(text, examples) = Base.invokelatest(executable, text, examples, device)
+    return ReactantPlan(compiler, recorded)
 end
 
 "Load Reactant.jl for Python. The caller holds the GIL, which Reactant's PythonCall extension needs."
@@ -39,13 +37,10 @@ function load_reactant()::Nothing
         depot === nothing || depot in DEPOT_PATH || push!(DEPOT_PATH, depot)
         # By default Reactant takes three quarters of the GPU's memory, which a simulator may share.
         name = "XLA_REACTANT_GPU_PREALLOCATE"
-        keeping_sigchld(
-            () -> withenv(() -> Base.require(REACTANT), name => get(ENV, name, "false")),
-        )
+        keeping_sigchld() do
+            withenv(() -> Base.require(REACTANT), name => get(ENV, name, "false"))
+        end
     end
-    reactant_extension() === nothing &&
-        throw(HotLoopError(
-            "HotLoop's extension for Reactant.jl failed to load. Julia printed why.",
-        ))
-    return nothing
+    reactant_extension() === nothing || return nothing
+    throw(HotLoopError("HotLoop's extension for Reactant.jl failed to load. Julia printed why."))
 end
