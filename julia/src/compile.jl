@@ -21,11 +21,8 @@ end
 "The program that `backend` is given for `recorded`, and the plan that runs it."
 function planned(recorded::Program; backend = :native, device = nothing, options...)
     if backend === :reactant
-        isempty(options) ||
-            throw(HotLoopError(
-                "`$(first(keys(options)))` is not an option of backend = :reactant.",
-            ))
-        return recorded, reactant_plan(recorded, device)
+        isempty(options) && return recorded, reactant_plan(recorded, device)
+        throw(HotLoopError("`$(first(keys(options)))` is not an option of backend = :reactant."))
     elseif backend !== :native
         throw(HotLoopError("backend is $(repr(backend)), but it must be :native or :reactant."))
     elseif !(device in (nothing, :cpu))
@@ -65,6 +62,13 @@ steps, and `batch` is one step's slice. Anything else that `step` uses is fixed 
 
 With Reactant.jl loaded, `backend = :reactant` has it differentiate and compile the step, for `device`
 (`:cpu` or `:cuda`; by default Reactant's choice). It takes neither `threads` nor `width`.
+
+```julia
+total = fill(0.0)
+loop = compile_loop((sum, x, _) -> (sum .+ x, nothing), total; data = [0.0])
+run!(loop, total; data = [1.0, 2.0, 3.0])
+total[] == 6  # true
+```
 """
 function compile_loop(
     @nospecialize(step),
@@ -73,11 +77,8 @@ function compile_loop(
     hyper = (;),
     options...,
 )
-    return build_loop(
-        step,
-        (; state, data = Tracer.map_paths(one_step, "data", Any[data]), hyper);
-        options...,
-    )
+    batch = Tracer.map_paths(one_step, "data", Any[data])
+    return build_loop(step, (; state, data = batch, hyper); options...)
 end
 
 """
@@ -85,6 +86,11 @@ end
 
 Compile `f` for arguments like `args`, and return a function that takes such arguments. Numbers
 among them may change from call to call. See [`compile_loop`](@ref) for the keywords.
+
+```julia
+scaled = compile((x, a) -> a .* x, [0.0, 0.0], 0.0)
+scaled([1.0, 2.0], 3.0) == [3, 6]  # true
+```
 """
 function compile(@nospecialize(f), @nospecialize(args...); options...)
     step(state, _, hyper) = state, last_step(f(hyper...))
@@ -119,17 +125,21 @@ end
 
 "Refuse states that share memory with another argument, since a step writes them while it reads."
 function check_separate(ports::Vector{IR.Port}, addresses::Vector{Ptr{UInt8}}, steps::Int)::Nothing
-    bytes(port::IR.Port) = length(port.node) *
-        sizeof(port.node.type) *
-        (IR.is_per_step(port) ? steps : 1)
-    for i in findall(port -> port.role === :state, ports), j in eachindex(ports)
-        if i != j &&
-                addresses[i] < addresses[j] + bytes(ports[j]) &&
-                addresses[j] < addresses[i] + bytes(ports[i])
-            throw(HotLoopError(
-                "$(ports[i].name) shares memory with $(ports[j].name). Pass a copy.",
-            ))
+    function stop(i::Int)::Ptr{UInt8}
+        bytes = length(ports[i].node) * sizeof(ports[i].node.type)
+        return addresses[i] + bytes * (IR.is_per_step(ports[i]) ? steps : 1)
+    end
+    # In order of address, an array overlaps an earlier one if it starts before the furthest end.
+    furthest = furthest_state = 0
+    for i in sortperm(addresses)
+        is_state = ports[i].role === :state
+        other = is_state ? furthest : furthest_state
+        if other != 0 && addresses[i] < stop(other)
+            first, second = ports[min(i, other)].name, ports[max(i, other)].name
+            throw(HotLoopError("$first shares memory with $second. Pass a copy."))
         end
+        (furthest == 0 || stop(i) > stop(furthest)) && (furthest = i)
+        is_state && (furthest_state = i)
     end
     return nothing
 end
@@ -139,10 +149,8 @@ function input_leaves(loop::CompiledLoop, @nospecialize(args::NamedTuple))::Vect
     for role in keys(args)
         Tracer.map_paths(String(role), Any[loop.skeleton[role], args[role]]) do path, fixed, leaf
             fixed === nothing && return push!(found, leaf)
-            isequal(fixed.value, leaf) ||
-                throw(HotLoopError(
-                    "$path was $(repr(fixed.value)) when compiled, and can't change.",
-                ))
+            isequal(fixed.value, leaf) && return nothing
+            throw(HotLoopError("$path was $(repr(fixed.value)) when compiled, and can't change."))
         end
     end
     return found
@@ -160,6 +168,12 @@ end
 Run a [`compile_loop`](@ref) for `steps` steps, by default as many as `data` has, or else one. The
 arrays of `state` are updated in place. Each output gains a last axis that counts steps, unless it
 is marked by [`last_step`](@ref). An interrupt takes effect between steps.
+
+```julia
+x = fill(1.0)
+doubling = compile_loop((x, _, _) -> (2 .* x, x), x)
+run!(doubling, x; steps = 3) == [1, 2, 4]  # true
+```
 """
 function run!(
     loop::CompiledLoop,
@@ -168,29 +182,18 @@ function run!(
     hyper = (;),
     steps::Union{Integer, Nothing} = nothing,
 )
-    total, ports, inputs = step_count(data, steps),
-        loop.program.ports,
-        input_leaves(loop, (; state, data, hyper))
+    total, ports = step_count(data, steps), loop.program.ports
+    inputs = input_leaves(loop, (; state, data, hyper))
     arrays = Any[bound_array(port, leaf, total) for (port, leaf) in zip(ports, inputs)]
     for port in ports[(length(inputs) + 1):end]
-        push!(
-            arrays,
-            Array{port.node.type}(
-                undef,
-                Tuple(port.role === :output ? Int[port.dims; total] : port.dims),
-            ),
-        )
+        dims = port.role === :output ? Int[port.dims; total] : port.dims
+        push!(arrays, Array{port.node.type}(undef, Tuple(dims)))
     end
     GC.@preserve arrays begin
         addresses, progress = Ptr{UInt8}[pointer(array) for array in arrays], Engine.Progress(0, 0)
         check_separate(ports, addresses, total)
-        while progress.done < total && progress.failed == 0
-            progress = GC.@preserve addresses Engine.run_steps(
-                loop.plan,
-                pointer(addresses),
-                progress.done,
-                total,
-            )
+        GC.@preserve addresses while progress.done < total && progress.failed == 0
+            progress = Engine.run_steps(loop.plan, pointer(addresses), progress.done, total)
         end
     end
     progress.failed == 0 ||

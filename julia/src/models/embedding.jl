@@ -19,7 +19,7 @@ The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the p
 Tables are `(dim, vocab)`, ids count from 1, and a label is 1 for a true pair and 0 for noise.
 
 ```julia
-embedding_loss(zeros(4, 10), zeros(4, 10), [1, 2], [3, 3], [1.0, 0.0]) ≈ log(2)
+embedding_loss(zeros(4, 10), zeros(4, 10), [1, 2], [3, 3], [1.0, 0.0]) ≈ log(2)  # true
 ```
 """
 function embedding_loss(
@@ -54,6 +54,14 @@ end
 One step on the columns that `pairs = (; center_ids, context_ids, labels)` name. `state` is
 `(; tables, optimisers)`, each with a `center` and a `context`. The step descends the total loss, so
 the learning rate is per pair, as in word2vec. The loss returned is the mean.
+
+```julia
+tables, sgd = (; center = ones(1, 2), context = zeros(1, 2)), SGD(1.0)
+state = (; tables, optimisers = map(table -> optimiser_state(sgd, table), tables))
+pairs = (; center_ids = [1], context_ids = [2], labels = [1.0])
+state, loss = embedding_update(sgd, state, pairs)
+state.tables.context == [0 0.5]  # true
+```
 """
 function embedding_update(optimiser::Optimiser, state, pairs, used = trues(length(pairs.labels)))
     total, grads = column_gradients(state.tables, pairs, used)

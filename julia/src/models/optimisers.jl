@@ -13,6 +13,11 @@ average(past, new, β) = like(past, β) .* past .+ like(past, 1 - β) .* new
     SGD(lr; momentum = 0, dampening = 0, nesterov = false)
 
 Gradient descent, with momentum in torch's form: the first velocity is the first gradient.
+
+```julia
+o, w = SGD(0.1; momentum = 0.9), [1.0]
+first(optimise(o, w, [2.0], optimiser_state(o, w))) ≈ [0.8]  # true
+```
 """
 struct SGD <: Optimiser
     lr::Real
@@ -39,6 +44,11 @@ end
     Adagrad(lr; ϵ = 1e-10, lr_decay = 0)
 
 Duchi et al. 2011, JMLR 12, with torch's defaults.
+
+```julia
+o, w = Adagrad(0.1), [1.0]
+first(optimise(o, w, [2.0], optimiser_state(o, w))) ≈ [0.9]  # true
+```
 """
 struct Adagrad <: Optimiser
     lr::Real
@@ -60,6 +70,11 @@ end
     RMSprop(lr; α = 0.99, ϵ = 1e-8, momentum = 0, centered = false)
 
 Tieleman and Hinton 2012, in torch's form: `ϵ` is added after the square root.
+
+```julia
+o, w = RMSprop(0.01), [1.0]
+first(optimise(o, w, [20.0], optimiser_state(o, w))) ≈ [0.9]  # true
+```
 """
 struct RMSprop <: Optimiser
     lr::Real
@@ -99,6 +114,11 @@ end
 Kingma and Ba 2014, arXiv:1412.6980. Weight decay is decoupled, as in AdamW (arXiv:1711.05101).
 `amsgrad` divides by the largest second moment so far. `early_ϵ` adds `ϵ` before the second moment's
 bias is corrected, as torch's `SparseAdam` does.
+
+```julia
+o, w = Adam(0.1), [1.0]
+first(optimise(o, w, [20.0], optimiser_state(o, w))) ≈ [0.9]  # true
+```
 """
 struct Adam <: Optimiser
     lr::Real
@@ -143,6 +163,11 @@ end
     Penalised(optimiser, λ)
 
 `optimiser` on the loss plus `λ / 2` times the squared weights: torch's coupled `weight_decay`.
+
+```julia
+o, w = Penalised(SGD(0.1), 2.0), [1.0]
+first(optimise(o, w, [0.0], optimiser_state(o, w))) ≈ [0.8]  # true
+```
 """
 struct Penalised <: Optimiser
     inner::Optimiser
@@ -156,6 +181,10 @@ rule(o::Penalised, x, g, slots, t) = rule(o.inner, x, g .+ like(x, o.λ) .* x, s
     optimiser_state(optimiser, params)
 
 The state that [`optimise`](@ref) starts from: a step count, and the memory for each array.
+
+```julia
+optimiser_state(Adam(0.1), [1.0]).slots == (; m = [0], v = [0])  # true
+```
 """
 function optimiser_state(o::Optimiser, params)
     return (; steps = fill(0), slots = map_tree(x -> slots(o, x), params))
@@ -169,7 +198,8 @@ from [`optimiser_state`](@ref) or the step before.
 
 ```julia
 w, optimiser = [1.0, 2.0], SGD(0.5)
-w, state = optimise(optimiser, w, [2.0, 2.0], optimiser_state(optimiser, w))  # w == [0, 1]
+w, state = optimise(optimiser, w, [2.0, 2.0], optimiser_state(optimiser, w))
+w == [0, 1]  # true
 ```
 """
 function optimise(o::Optimiser, params, grads, state)
@@ -184,6 +214,12 @@ end
 
 One step on columns `ids` of a table, given a gradient column for each id. Gradients of a repeated
 id add up. Other columns and their memory stay as they are, as with torch's `SparseAdam`.
+
+```julia
+table, o = zeros(1, 3), SGD(1.0)
+table, _ = optimise_columns(o, table, [3, 3], [1.0 2.0], optimiser_state(o, table))
+table == [0 0 -3]  # true
+```
 """
 function optimise_columns(o::Optimiser, table, ids, grads, state)
     steps = state.steps .+ 1
@@ -208,6 +244,10 @@ end
     polyak(target, source, τ)
 
 Move each array of `target` the fraction `τ` of the way to `source`.
+
+```julia
+polyak([0.0], [8.0], 0.25) == [2]  # true
+```
 """
 function polyak(target, source, τ)
     return map_tree((t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s, target, source)
@@ -220,6 +260,10 @@ global_norm(tree) = sqrt(sum(x -> sum(abs2, x), leaves(tree)))
     clip_norm(grads, limit)
 
 Scale a tree of gradients down to a joint norm of at most `limit`, as torch's `clip_grad_norm_` does.
+
+```julia
+isapprox(clip_norm([3.0, 4.0], 1.0), [0.6, 0.8]; atol = 1e-6)  # true
+```
 """
 function clip_norm(grads, limit)
     norm = global_norm(grads)

@@ -12,6 +12,11 @@ end
 
 The batch for [`sac_update`](@ref) that starts at the given `columns`. Each return follows its episode
 for up to `n_steps` transitions.
+
+```julia
+buffer = [1.0 2.0; 0.5 0.5; 2.0 3.0; 10.0 20.0; 1.0 -1.0]  # obs, action, next_obs, reward, link
+replay_batch(buffer, [1], 1, 0.5; n_steps = 2).reward[1] == 10 + 0.5 * 20  # true
+```
 """
 function replay_batch(
     buffer,

@@ -19,6 +19,10 @@ The choices that shape a SAC program. Numbers that may change between calls are 
 - `policy_delay = 1`, `target_interval = 1`: the actor and α, and the targets, move on the first
   step and then on every so many.
 - `learn_alpha = true`.
+
+```julia
+droq = SACConfig(; dropout = 0.01, mean_q = true, policy_delay = 20)
+```
 """
 Base.@kwdef struct SACConfig
     activation::Function = relu
@@ -34,6 +38,10 @@ end
     sac_settings(action_dim; settings...)
 
 The numbers of an update, by default Stable-Baselines3's. `max_grad_norm = nothing` turns clipping off.
+
+```julia
+sac_settings(2; gamma = 0.9).target_entropy == -2  # true
+```
 """
 function sac_settings(
     action_dim::Int;
@@ -58,7 +66,12 @@ end
 "One dense layer whose outputs are `a`'s and then `b`'s, so that both take one matrix product."
 stacked(a, b) = (; weight = hcat(a.weight, b.weight), bias = vcat(a.bias, b.bias))
 
-"An action in [-1, 1] from standard normal `noise`, and its log-probability."
+"""
+    sample_action(config, actor, obs, noise) -> (action, logp)
+
+An action in [-1, 1] for each column of `obs`, from standard normal `noise` of the same size as the
+actions, and its log-probability. [`sac_update`](@ref) has an example.
+"""
 function sample_action(config::SACConfig, actor, obs, noise)
     hidden = foldl((x, layer) -> config.activation.(dense(layer, x)), actor.layers; init = obs)
     heads, n = dense(stacked(actor.mean, actor.log_std), hidden), size(noise, 1)
@@ -93,20 +106,33 @@ function target_q(config::SACConfig, rng, targets, obs, action)
     return lowest([when(() -> value(targets[i]), chosen[i], left_out) for i in eachindex(targets)])
 end
 
-"The soft Bellman target."
+"""
+    soft_target(config, rng, actor, targets, batch, noise, α)
+
+The soft Bellman target `r + γ (Q(s′, a′) - α log π(a′ | s′))`, with `a′` drawn with `noise` and `Q`
+the lowest of the `targets`. `rng` is for dropout, and for choosing among them.
+"""
 function soft_target(config::SACConfig, rng, actor, targets, batch, noise, α)
     action, logp = sample_action(config, actor, batch.next_obs, noise)
     value = target_q(config, rng, targets, batch.next_obs, action) .- α .* logp
     return batch.reward .+ batch.discount .* value
 end
 
-"Half the sum of the critics' mean squared errors."
+"""
+    critic_loss(config, rng, critics, batch, target)
+
+Half the sum of the critics' mean squared errors from `target`, a [`soft_target`](@ref).
+"""
 function critic_loss(config::SACConfig, rng, critics, batch, target)
     errors = map(critic -> q_value(config, rng, critic, batch.obs, batch.action) .- target, critics)
     return sum(error -> sum(batch.weight .* error.^2), errors) / 2
 end
 
-"The mean of `α log π - Q` over actions drawn with `noise`."
+"""
+    actor_loss(config, rng, actor, critics, batch, noise, α)
+
+The mean of `α log π - Q` over actions drawn with `noise`.
+"""
 function actor_loss(config::SACConfig, rng, actor, critics, batch, noise, α)
     action, logp = sample_action(config, actor, batch.obs, noise)
     values = map(critic -> q_value(config, rng, critic, batch.obs, action), critics)
@@ -114,7 +140,11 @@ function actor_loss(config::SACConfig, rng, actor, critics, batch, noise, α)
     return sum(batch.weight .* (α .* logp .- value))
 end
 
-"The loss that moves α until the policy has the target entropy."
+"""
+    temperature_loss(log_alpha, logp, batch, target_entropy)
+
+The loss that moves α until the policy has the target entropy. `logp` is from [`sample_action`](@ref).
+"""
 function temperature_loss(log_alpha, logp, batch, target_entropy)
     return -sum(batch.weight .* log_alpha .* (stop_gradient(logp) .+ like(logp, target_entropy)))
 end
@@ -177,6 +207,18 @@ is_due(clock, interval::Int) = interval == 1 ? true : rem.(clock, interval) .== 
 One update of the critics, the actor, α and the targets. Both losses use α from before the step, and
 the actor's uses the critics just updated. On a step that `policy_delay` skips, `metrics` repeats
 the latest losses of the actor and α.
+
+```julia
+layer(inputs) = (; weight = zeros(inputs, 1), bias = zeros(1))
+actor = (; layers = (), mean = layer(3), log_std = layer(3))
+critics = [(; layers = (), value = layer(4))]
+state = sac_state((; actor, critics, targets = critics, log_alpha = [0.0]))
+obs, noise, config = ones(3, 8), zeros(1, 8, 2), SACConfig()
+action, logp = sample_action(config, actor, obs, noise[:, :, 1])
+batch = (; obs, action, reward = 2.0, next_obs = obs, discount = 0.0, weight = 1 / 8)
+state, metrics = sac_update(config, CounterRNG(0), state, batch, noise, sac_settings(1))
+metrics.critic_loss ≈ 2^2 / 2  # true
+```
 """
 function sac_update(config::SACConfig, rng, state, batch, noise, settings)
     (; params, optimisers, losses) = state
