@@ -26,9 +26,8 @@ function planned(recorded::Program; backend = :native, device = nothing, options
     elseif backend !== :native
         throw(HotLoopError("backend is $(repr(backend)), but it must be :native or :reactant."))
     elseif !(device in (nothing, :cpu))
-        throw(HotLoopError(
-            "device is $(repr(device)), but the native engine has only :cpu. Use backend = :reactant.",
-        ))
+        message = "device is $(repr(device)), but the native engine has only :cpu."
+        throw(HotLoopError("$message Use backend = :reactant."))
     end
     program = differentiate(recorded)
     return program, Engine.Plan(program; options...)
@@ -56,12 +55,13 @@ Compile `step(state, batch, hyper) -> (new_state, outputs)` for [`run!`](@ref).
 
 The arguments are examples: only their structure, types and sizes count. Each is an array or number,
 or nested tuples, named tuples and vectors of them. The last axis of each array of `data` counts
-steps, and `batch` is one step's slice. Anything else that `step` uses is fixed at its present value.
+steps, and `batch` is one step's slice. Anything else that `step` uses is fixed at its present
+value.
 
 `threads` is the most to use, and `width` the Float32s in a vector. Both default to the machine's.
 
-With Reactant.jl loaded, `backend = :reactant` has it differentiate and compile the step, for `device`
-(`:cpu` or `:cuda`; by default Reactant's choice). It takes neither `threads` nor `width`.
+With Reactant.jl loaded, `backend = :reactant` has it differentiate and compile the step, for
+`device` (`:cpu` or `:cuda`; by default Reactant's choice). It takes neither `threads` nor `width`.
 
 ```julia
 total = fill(0.0)
@@ -206,8 +206,8 @@ end
 """
     stablehlo(compiled) -> String
 
-One step of a compiled loop, or a compiled function, as a StableHLO module with its gradients derived.
-With `backend = :reactant` they are still `enzyme.autodiff` calls.
+One step of a compiled loop, or a compiled function, as a StableHLO module with its gradients
+derived. With `backend = :reactant` they are still `enzyme.autodiff` calls.
 """
 stablehlo(loop::CompiledLoop)::String = IR.stablehlo(loop.program)
 stablehlo(f::CompiledFunction)::String = stablehlo(f.loop)

@@ -1,9 +1,9 @@
 """
 The C interface that Python calls (`interface.jl`), and the programs that it can ask for.
 
-Python names a *recipe* and its options. The recipe traces one of the `Models`, or reads a graph that
-`hotloop.fuse` recorded, and Python gets a handle to the planned program. Only addresses cross after
-that, so a run copies nothing.
+Python names a *recipe* and its options. The recipe traces one of the `Models`, or reads a graph
+that `hotloop.fuse` recorded, and Python gets a handle to the planned program. Only addresses cross
+after that, so a run copies nothing.
 """
 module Bridge
 

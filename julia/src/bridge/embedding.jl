@@ -1,4 +1,5 @@
-# The recipes for embeddings. A batch has room for `size` pairs, of which the first `count` are used.
+# The recipes for embeddings. A batch has room for `size` pairs, of which the first `count` are
+# used.
 
 function table_specs(options::Options)
     T, dim = float_type(options), options["dim"]::Int

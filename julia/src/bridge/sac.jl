@@ -77,7 +77,9 @@ function scalers(s::NamedTuple)
     return (; scale_obs, scale_reward)
 end
 
-"Updates on sampled batches. The buffer holds `count` transitions, from column `oldest` (from 0) on."
+"""
+Updates on sampled batches. The buffer holds `count` transitions, from column `oldest` (from 0) on.
+"""
 function sac_update_program(options::Options)::Program
     T, config, n = float_type(options), sac_config(options), options["batch_size"]::Int
     obs_dim, action_dim = options["obs_dim"]::Int, options["action_dim"]::Int

@@ -71,7 +71,10 @@ end
 "The most bytes that `print_rows` writes for a number, with what follows it."
 const NUMBER_BYTES = 24
 
-"Write a line for each row, of the shortest numbers that read back exactly. Returns the bytes written."
+"""
+Write a line for each row, of the shortest numbers that read back exactly. Returns the bytes
+written.
+"""
 function print_rows(text::Ptr{UInt8}, values::Ptr{Float32}, rows::Int, dim::Int)::Int
     buffer, position = unsafe_wrap(Vector{UInt8}, text, NUMBER_BYTES * rows * dim), 1
     for row in 0:(rows - 1), i in 1:dim

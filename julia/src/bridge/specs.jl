@@ -13,5 +13,7 @@ function record_function(f, args)::Program
     return program
 end
 
-"A mask of the first `count` of `size` places. Padding to `size` lets one program serve many counts."
+"""
+A mask of the first `count` of `size` places. Padding to `size` lets one program serve many counts.
+"""
 padding_mask(size::Int, count) = Tracer.positions(count, size) .<= count

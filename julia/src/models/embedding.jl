@@ -15,8 +15,9 @@ end
 """
     embedding_loss(center, context, center_ids, context_ids, labels, used = trues(length(labels)))
 
-The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the pairs that are `used`.
-Tables are `(dim, vocab)`, ids count from 1, and a label is 1 for a true pair and 0 for noise.
+The mean skip-gram logistic loss (Mikolov et al. 2013, arXiv:1310.4546) of the pairs that are
+`used`. Tables are `(dim, vocab)`, ids count from 1, and a label is 1 for a true pair and 0 for
+noise.
 
 ```julia
 embedding_loss(zeros(4, 10), zeros(4, 10), [1, 2], [3, 3], [1.0, 0.0]) ≈ log(2)  # true

@@ -224,7 +224,8 @@ table == [0 0 -3]  # true
 function optimise_columns(o::Optimiser, table, ids, grads, state)
     steps = state.steps .+ 1
     if o isa SGD && is_off(o.momentum)
-        # The step is linear in the gradient and ignores the weights, so repeated ids need no merging.
+        # The step is linear in the gradient and ignores the weights, so repeated ids need no
+        # merging.
         change, slots = rule(o, like(grads, 0), grads, state.slots, steps)
         return scatter_add(table, ids, change), (; steps, slots)
     end
@@ -259,7 +260,8 @@ global_norm(tree) = sqrt(sum(x -> sum(abs2, x), leaves(tree)))
 """
     clip_norm(grads, limit)
 
-Scale a tree of gradients down to a joint norm of at most `limit`, as torch's `clip_grad_norm_` does.
+Scale a tree of gradients down to a joint norm of at most `limit`, as torch's `clip_grad_norm_`
+does.
 
 ```julia
 isapprox(clip_norm([3.0, 4.0], 1.0), [0.6, 0.8]; atol = 1e-6)  # true

@@ -8,10 +8,11 @@ function ring_column(column, ahead, capacity::Int)
 end
 
 """
-    replay_batch(buffer, columns, obs_dim, γ; n_steps = 1, scale_obs = identity, scale_reward = identity)
+    replay_batch(buffer, columns, obs_dim, γ; n_steps = 1, scale_obs, scale_reward)
 
-The batch for [`sac_update`](@ref) that starts at the given `columns`. Each return follows its episode
-for up to `n_steps` transitions.
+The batch for [`sac_update`](@ref) that starts at the given `columns`. Each return follows its
+episode for up to `n_steps` transitions. The two functions that scale are `identity` by
+default.
 
 ```julia
 buffer = [1.0 2.0; 0.5 0.5; 2.0 3.0; 10.0 20.0; 1.0 -1.0]  # obs, action, next_obs, reward, link

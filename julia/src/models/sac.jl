@@ -8,7 +8,8 @@
 """
     SACConfig(; options...)
 
-The choices that shape a SAC program. Numbers that may change between calls are in [`sac_settings`](@ref).
+The choices that shape a SAC program. Numbers that may change between calls are in
+[`sac_settings`](@ref).
 
 - `activation = relu`: applied after each hidden layer.
 - `dropout = 0.0`: its rate in the critics (DroQ, arXiv:2110.02034). A critic's layer that has a
@@ -37,7 +38,8 @@ end
 """
     sac_settings(action_dim; settings...)
 
-The numbers of an update, by default Stable-Baselines3's. `max_grad_norm = nothing` turns clipping off.
+The numbers of an update, by default Stable-Baselines3's. `max_grad_norm = nothing` turns clipping
+off.
 
 ```julia
 sac_settings(2; gamma = 0.9).target_entropy == -2  # true
@@ -54,7 +56,8 @@ function sac_settings(
     weight_decay = nothing,
     max_grad_norm = nothing,
 )
-    return (; gamma, tau, actor_lr, critic_lr, alpha_lr, target_entropy, weight_decay, max_grad_norm)
+    rates = (; actor_lr, critic_lr, alpha_lr)
+    return (; gamma, tau, rates..., target_entropy, weight_decay, max_grad_norm)
 end
 
 "`1 - tanh(u)^2`, without the cancellation that loses its digits as the action saturates."
@@ -143,7 +146,8 @@ end
 """
     temperature_loss(log_alpha, logp, batch, target_entropy)
 
-The loss that moves α until the policy has the target entropy. `logp` is from [`sample_action`](@ref).
+The loss that moves α until the policy has the target entropy. `logp` is from
+[`sample_action`](@ref).
 """
 function temperature_loss(log_alpha, logp, batch, target_entropy)
     return -sum(batch.weight .* log_alpha .* (stop_gradient(logp) .+ like(logp, target_entropy)))
@@ -174,8 +178,8 @@ function sac_gradients(config::SACConfig, rng, params, batch, noise, settings)
 end
 
 """
-One Adam step down `loss`, from `(; params, state)` to `(; params, state, loss)`. The run stops before
-anything that is not finite gets stored, with a message that calls the loss `name`.
+One Adam step down `loss`, from `(; params, state)` to `(; params, state, loss)`. The run stops
+before anything that is not finite gets stored, with a message that calls the loss `name`.
 """
 function descend(loss, name::String, before, lr; weight_decay = nothing, max_grad_norm = nothing)
     value, grads = value_and_gradient(loss, before.params)

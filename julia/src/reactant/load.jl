@@ -19,14 +19,16 @@ function reactant_plan(recorded::Program, @nospecialize(device))::ReactantPlan
     return ReactantPlan(compiler, recorded)
 end
 
-"Load Reactant.jl for Python. The caller holds the GIL, which Reactant's PythonCall extension needs."
+"""
+Load Reactant.jl for Python. The caller holds the GIL, which Reactant's PythonCall extension needs.
+"""
 function load_reactant()::Nothing
     reactant_extension() === nothing || return nothing
     if Base.locate_package(REACTANT) === nothing
         throw(HotLoopError(
             "backend=\"reactant\" needs Reactant.jl, which is not in the Julia environment " *
-                "$(Base.active_project()). Add it and PythonCall.jl to an environment of your own, " *
-                "and name that in PYTHON_JULIACALL_PROJECT.",
+                "$(Base.active_project()). Add it and PythonCall.jl to an environment of your " *
+                "own, and name that in PYTHON_JULIACALL_PROJECT.",
         ))
     end
     @lock DEVICE_LOCK begin

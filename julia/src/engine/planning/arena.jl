@@ -1,4 +1,5 @@
-# Memory planning. Temporaries live in one arena, and those whose lifetimes don't overlap share a block.
+# Memory planning. Temporaries live in one arena, and those whose lifetimes don't overlap share a
+# block.
 
 "When a temporary buffer is in use, and by which lanes."
 mutable struct Lifetime

@@ -1,5 +1,5 @@
-# Dependence analysis. An instruction is split into parts that threads can run separately, and a part
-# must wait for each earlier one that touches the same bytes, unless both only read them.
+# Dependence analysis. An instruction is split into parts that threads can run separately, and a
+# part must wait for each earlier one that touches the same bytes, unless both only read them.
 
 "A range of an instruction's units of work, with the lane and times that the schedule gives it."
 mutable struct Part
@@ -95,8 +95,8 @@ function find_inputs!(parts::Vector{Part})::Vector{Part}
 end
 
 """
-For each part, the parts that wrote the state that it reads, on the step before. These only steer the
-schedule towards keeping a state in one core's cache, so a state's last few writers are enough.
+For each part, the parts that wrote the state that it reads, on the step before. These only steer
+the schedule towards keeping a state in one core's cache, so a state's last few writers are enough.
 """
 function carried_inputs(parts::Vector{Part})::Vector{Dict{Part, Int}}
     written, none = Dict{Int, Vector{Touch}}(), Touch[]

@@ -1,6 +1,6 @@
 # Placing results. A state is updated in place if every read of its old value can come first, and is
-# double-buffered otherwise. Outputs are computed straight into the caller's arrays. A port's *home* is
-# the caller's array for it.
+# double-buffered otherwise. Outputs are computed straight into the caller's arrays. A port's *home*
+# is the caller's array for it.
 
 function port_view(port::Port, index::Int)::View
     bytes = length(port.node) * sizeof(port.node.type)
@@ -93,8 +93,8 @@ function follow_writers!(l::Lowering, reader::Instruction, buffer::Buffer)::Noth
 end
 
 """
-Make `new` the next value of the state `old`. Whatever writes the state runs after the `readers` of the
-old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
+Make `new` the next value of the state `old`. Whatever writes the state runs after the `readers` of
+the old value, and only if `passed` holds. Copies that become needless are added to `dropped`.
 """
 function store_state!(
     l::Lowering,
@@ -150,7 +150,9 @@ function in_order(instructions::Vector{Instruction})::Vector{Instruction}
     return ordered
 end
 
-"A step's instructions in an order that is correct on one thread, and the memory that they refer to."
+"""
+A step's instructions in an order that is correct on one thread, and the memory that they refer to.
+"""
 struct Code
     instructions::Vector{Instruction}
     constants::Vector{UInt8}

@@ -55,8 +55,8 @@ function jobs_of(parts::Vector{Part})::Vector{Vector{Job}}
 end
 
 """
-A lane of one run. `progress` is `step << STEP_SHIFT + 2 * jobs done`, plus 1 while a job is running.
-It only grows, so a thread that acts on an old reading of it fails to claim anything.
+A lane of one run. `progress` is `step << STEP_SHIFT + 2 * jobs done`, plus 1 while a job is
+running. It only grows, so a thread that acts on an old reading of it fails to claim anything.
 """
 mutable struct Lane
     const jobs::Vector{Job}
@@ -132,9 +132,8 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     arena_bytes = lay_out_arena!(parts, code.verdict === nothing ? nothing : code.verdict.buffer)
     needed = arena_bytes + shadow_bytes(code.shadows)
     if needed > memory_limit()
-        throw(HotLoopError(
-            "The program needs $(Base.format_bytes(needed)) to work in, which is more than this machine has.",
-        ))
+        message = "The program needs $(Base.format_bytes(needed)) to work in"
+        throw(HotLoopError("$message, which is more than this machine has."))
     end
     foreach(instruction -> settle!(instruction.kernel), code.instructions)
     # Kernels are compiled now, and not in the middle of a step on some other thread.

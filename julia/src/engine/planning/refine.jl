@@ -15,8 +15,9 @@ mutable struct Search
 end
 
 """
-Cluster the parts, and return the leader of each one's cluster. Moving even a few bytes between cores
-costs more than a small part does, so union-find merges small parts along their costliest links.
+Cluster the parts, and return the leader of each one's cluster. Moving even a few bytes between
+cores costs more than a small part does, so union-find merges small parts along their costliest
+links.
 """
 function leaders(t::Timeline)::Vector{Int}
     leader, large = collect(eachindex(t.costs)), sum(t.costs) / 80

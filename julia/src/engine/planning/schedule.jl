@@ -1,5 +1,6 @@
-# Static scheduling. Instructions, or parts of them, are assigned to lanes when a program is planned.
-# A lane is what one thread normally runs, so each array stays in one core's cache from step to step.
+# Static scheduling. Instructions, or parts of them, are assigned to lanes when a program is
+# planned. A lane is what one thread normally runs, so each array stays in one core's cache from
+# step to step.
 
 "Parts, and the lane and times of each."
 struct Schedule
@@ -96,7 +97,8 @@ end
 
 """
 Parts with their lanes and times, in order of time, for up to `threads` lanes. More lanes are used
-only while they gain a tenth or more. For a short step any gain will do, since a run tries both ways.
+only while they gain a tenth or more. For a short step any gain will do, since a run tries both
+ways.
 """
 function best_schedule(instructions::Vector{Instruction}, threads::Int)::Vector{Part}
     best, lanes = nothing, 1

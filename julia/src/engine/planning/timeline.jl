@@ -24,8 +24,8 @@ struct Option
 end
 
 """
-The most ready parts that are compared for the next place. The rest wait in a heap, most urgent first:
-comparing them all each time would be quadratic in the width of the graph.
+The most ready parts that are compared for the next place. The rest wait in a heap, most urgent
+first: comparing them all each time would be quadratic in the width of the graph.
 """
 const MOST_CANDIDATES = 128
 

@@ -70,7 +70,8 @@ const PATIENCE_NANOSECONDS = 3_000
 
 """
 Run the first lane until all have finished the released step. When it has to wait, it takes over
-jobs that other threads have left, so a step never depends on a thread that is asleep or descheduled.
+jobs that other threads have left, so a step never depends on a thread that is asleep or
+descheduled.
 """
 function finish_step!(work::Workspace, alone::Bool)::Nothing
     goal = (@atomic :monotonic work.released) << STEP_SHIFT
@@ -189,7 +190,8 @@ end
     run_steps(plan, addresses, done, total) -> Progress
 
 Carry on with a run of `total` steps of which `done` are done, for about 50 ms or one step at most.
-`addresses` has one entry for each of the program's ports: per-step ones point at the run's first step.
+`addresses` has one entry for each of the program's ports: per-step ones point at the run's first
+step.
 """
 function run_steps(plan::Plan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)::Progress
     spare = @lock plan.lock (isempty(plan.idle) ? nothing : pop!(plan.idle))
