@@ -25,9 +25,9 @@ from hotloop._errors import HotloopError, InputError, SetupError
 
 Option = bool | int | float | str | tuple[int, ...] | None
 
-# The words of a call, before its ports' addresses.
+# Positions in the array that `run` takes. The ports' addresses come last.
 _HANDLE, _TOTAL, _DONE, _FAILED, _FIRST_PORT = range(5)
-_DEVICE_FAULT = 2  # What `run` returns then.
+_DEVICE_FAULT = 2  # The status that `run` returns when Reactant fails.
 
 # Programs that nothing refers to. Julia is told with the next request, since a finalizer may run
 # where calling it is unsafe: at exit, or after a fork.
@@ -108,6 +108,7 @@ class _Library:
 
 
 def _claim(handle: int) -> bool:
+    """Take a handle off the dropped list. Of several threads, only one gets `True`."""
     try:
         _dropped.remove(handle)
     except ValueError:
@@ -181,7 +182,7 @@ def compile_program(
 
 
 def _backend_fields(backend: str, device: str | None) -> dict[str, Option]:
-    """What a request says of the back end that Julia is to run its program on, once loaded."""
+    """Check `backend` and `device`, load Reactant.jl if it is needed, and return their fields."""
     if backend not in ("native", "reactant"):
         raise InputError(f"backend is {backend!r}, but Julia runs only 'native' and 'reactant'.")
     devices = ("cpu",) if backend == "native" else ("cpu", "cuda")
@@ -209,7 +210,7 @@ class RawCall:
 
     @property
     def address(self) -> int:
-        """For Julia code that fills the bound arrays and runs the program itself."""
+        """The address of what `run` takes, for Julia code that runs the program itself."""
         return ctypes.addressof(self._words)
 
     @property

@@ -70,7 +70,7 @@ def export(
             archive.writestr(_INDEX, json.dumps(index, indent=1))
             for form, artifact in artifacts.items():
                 archive.writestr(f"{form}.mlirbc", artifact)
-            # By number, since a port's name is free text.
+            # Entries are numbered, since a port's name need not be a valid file name.
             for number, name in enumerate(source.ports):
                 if name in values:
                     with archive.open(f"arrays/{number}.npy", "w", force_zip64=True) as entry:

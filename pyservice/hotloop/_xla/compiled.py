@@ -14,7 +14,7 @@ from hotloop._bridge import Port
 from hotloop._xla import modules
 from hotloop._xla.device import Device, Executable, Type
 
-# As long as the native engine keeps control: Ctrl-C is seen between two executions.
+# The target length of one execution, as on the native engine. Ctrl-C is seen between two.
 _SLICE_SECONDS = 0.05
 
 STATUS = Type((2,), np.dtype(np.int32))

@@ -80,7 +80,7 @@ class Device:
             )
 
     def failure(self, error: Exception) -> HotloopError:
-        """What to raise for one of XLA's errors."""
+        """Translate one of XLA's errors into the hotloop exception to raise."""
         if "RESOURCE_EXHAUSTED" in str(error):
             return HotloopError(
                 f"There is not enough memory on {self.name}. Free some, or use a smaller model, "
@@ -100,7 +100,7 @@ class Device:
             raise self.failure(error) from error
 
     def view(self, buffer: Buffer) -> Array:
-        """The values, read-only. From jaxlib 0.11 on, a CPU buffer can't be donated after this."""
+        """Read a buffer to the host. From jaxlib 0.11 on, a CPU one can't be donated afterwards."""
         self.guard()
         try:
             array: Array = buffer._single_device_array_to_np_array_did_copy()[0]
@@ -109,7 +109,7 @@ class Device:
         return array
 
     def peek(self, buffer: Buffer, kind: Type) -> Array:
-        """The values, which are valid until the buffer is donated."""
+        """A NumPy array of the buffer's values, which is valid until the buffer is donated."""
         if self.is_cuda:
             return self.view(buffer)
         self.guard()
@@ -147,7 +147,7 @@ class Executable:
         self._wrap = operator.methodcaller("consume_with_handlers", handlers)
 
     def run(self, arguments: Iterable[Cell], results: Iterable[Cell]) -> None:
-        """Start it on the buffers of `arguments`, and put its own in `results`."""
+        """Launch it on the buffers in `arguments`, and store the new buffers in `results`."""
         self._device.guard()
         # No bytecode runs between reading the cells and filling them, so neither does a signal
         # handler. Ctrl-C there would lose the state, whose old buffers have been donated.

@@ -13,7 +13,7 @@ from hotloop._arrays import Array, empty_like, is_tensor
 from hotloop._xla import modules, tensors
 from hotloop._xla.device import Buffer, Cell, Device, Executable, Type, cell_of
 
-# Rows move in pieces of a power of two between these, so that few executables serve.
+# Transfers are padded to a power of two of rows between these, so that few shapes get compiled.
 _FEWEST_ROWS, _MOST_ROWS = 16, 2**16
 
 
