@@ -1,6 +1,7 @@
 """Behaviour that `hotloop serve` and the Ray application must share. Both suites run it."""
 
 import contextlib
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,11 +88,15 @@ class SharedPromises:
         request = head(http, f"GET {path}/state", f"Accept: {BINARY}") + b"\r\n"
         with sent(http, request) as stalled:
             assert status_of(stalled) == 200
+            received = 0
             with sent(http, request) as second:
+                # Read slowly meanwhile, or on a busy machine the first would be dropped too soon.
+                while not select.select([second], [], [], 0.05)[0]:
+                    received += len(stalled.recv(2**15, socket.MSG_WAITALL))
                 assert status_of(second) == 429
             assert http.get(path).is_success
             assert len(eventually(lambda: (x := download()).is_success and x.content)) > size
-            assert bytes_until_closed(stalled) < size
+            assert received + bytes_until_closed(stalled) < size
         http.delete(path).raise_for_status()
 
     def test_text_among_numbers_is_refused_before_numpy_pads_it(self, http):
