@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map
 
 import hotloop
 
+on_both_back_ends = pytest.mark.parametrize("backend", ["native", "xla"])
+
 
 def mlp(*sizes, activation=nn.ReLU):
     layers = []
@@ -34,6 +36,13 @@ def regression(optimizer=torch.optim.Adam, **options):
         return nn.functional.mse_loss(model(x), y)
 
     return SimpleNamespace(model=model, optimizer=optimizer, descend=descend, error=error)
+
+
+def plain(optimizer=torch.optim.Adam, **options):
+    """A `regression` with the usual `step(x, y)`."""
+    s = regression(optimizer, **options)
+    s.step = lambda x, y: s.descend(s.error(x, y))
+    return s
 
 
 def batches(steps, seed=1):

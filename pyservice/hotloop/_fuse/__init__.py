@@ -1,4 +1,17 @@
-"""`hotloop.fuse`: a PyTorch update function as one compiled program."""
+"""`hotloop.fuse`: a PyTorch update function as one compiled program.
+
+A first call takes the function through these stages, each of which hands the next one frozen value:
+
+    capture/    runs it once under torch's modes, and undoes it           -> Capture
+      host/       finds the Python state that it reads and changes
+      lowering/   translates each ATen operation into `graph/`'s nodes
+    binding/    finds its states, outputs and preconditions               -> BoundStep
+    runtime/    compiles it, and on each call checks, binds and runs it
+
+`pipeline` drives the first two. `fused` is the public object, `executor` takes its steps, `cache`
+keeps a compiled variant for each set of preconditions, and `audit` looks for stale ones. `tree` and
+`stacking` take arguments apart. `debug/` has `verify`, `explain` and `profile`.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +53,18 @@ def fuse(
     Args:
         function: A function or method. Left out, `fuse` returns a decorator.
         backend: "native", "xla", or "auto": XLA for CUDA tensors, and otherwise native.
-        verify: Take each step eagerly as well, and raise if the two differ.
+        verify: Take each step eagerly as well, and raise if the two differ by more than rounding.
         threads: The most threads that the native engine may use.
+
+    Example:
+        >>> @hotloop.fuse
+        ... def update(x, y):
+        ...     loss = torch.nn.functional.mse_loss(model(x), y)
+        ...     optimizer.zero_grad()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss
+        >>> loss = update(x, y)
     """
     if function is None:
         return functools.partial(fuse, backend=backend, verify=verify, threads=threads)

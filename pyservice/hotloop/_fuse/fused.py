@@ -1,4 +1,4 @@
-"""What `hotloop.fuse` returns."""
+"""The public object that `hotloop.fuse` returns."""
 
 from __future__ import annotations
 
@@ -9,19 +9,16 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from hotloop import _settings
-from hotloop._errors import HotloopError, InputError, InputTypeError
-from hotloop._fuse import tree
-from hotloop._fuse.explain import explain
-from hotloop._fuse.guards import modes
-from hotloop._fuse.library import Library
-from hotloop._fuse.profiling import profile
-from hotloop._fuse.record import is_recording
-from hotloop._fuse.source import RefusalError
-from hotloop._fuse.steps import count_steps, join, run_eagerly
-from hotloop._fuse.verify import verified_step
+from hotloop._errors import InputTypeError
+from hotloop._fuse import stacking, tree
+from hotloop._fuse.cache import Options
+from hotloop._fuse.debug.explain import explain
+from hotloop._fuse.debug.profiling import profile
+from hotloop._fuse.debug.verify import verified_step
+from hotloop._fuse.executor import Executor
+from hotloop._fuse.pipeline import is_recording
+from hotloop._fuse.refusal import RefusalError
 from hotloop._lock import ModelLock
 from hotloop._profile import Profile, check_steps
 
@@ -36,9 +33,9 @@ class _Methods(dict[Any, Any]):
 
 
 class Fused:
-    """A training step that is recorded and compiled when it is first called."""
+    """A training step that is recorded and compiled when it is first called. See `hotloop.fuse`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_bound", "_library", "_lock", "_options")
+    __slots__ = ("__dict__", "__weakref__", "_bound", "_cache", "_executor", "_lock", "_options")
     __wrapped__: Callable[..., Any]
 
     def __init__(
@@ -47,87 +44,98 @@ class Fused:
         if not callable(function):
             raise InputTypeError(f"fuse takes a function, not {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._options = backend, _settings.flag("verify", verify), _settings.check_threads(threads)
-        self._library = Library(function, *self._options)
+        self._options = Options(
+            _settings.choice("backend", backend, ("auto", "native", "xla")),
+            _settings.flag("verify", verify),
+            _settings.check_threads(threads),
+        )
+        self._executor = Executor(function, self._options)
+        self._cache = self._executor.cache
         self._lock = ModelLock()
-        self._bound: dict[Any, Fused] = {}
+        self._bound: dict[int, Fused] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Take one step."""
+        """Take one step, with the function's own arguments, and return its result."""
         if is_recording() or _is_disabled():
             return self.__wrapped__(*args, **kwargs)
         with self._lock.held():
             try:
-                form, leaves = tree.of_call(args, kwargs)
-                if self._options[1]:
-                    return verified_step(self._library, form, leaves)
-                return self._library.step(form, leaves, modes())
+                spec, leaves = tree.of_call(args, kwargs)
+                if self._options.verify:
+                    return verified_step(self._executor, tree.Flat(spec, leaves))
+                return self._executor.step(spec, leaves)
             except RefusalError as refusal:
-                raise self._error(refusal) from refusal.__cause__
+                raise refusal.public(self._cache.name) from refusal.__cause__
 
     def run(self, *args: Any, steps: int | None = None, **kwargs: Any) -> Any:
-        """Take one step for each index of the tensor arguments' first axis, or `steps` steps.
+        """Take many steps in one call, which is the fastest way.
 
-        Other arguments are the same for every step. Each tensor and number of the result gains a
-        first axis of steps.
+        Args:
+            *args: The function's arguments. Each tensor, also in a container or a TensorDict, has
+                a first axis with one entry per step. Anything else is the same for every step.
+            steps: How many steps to take, for a function that has no tensor argument.
+            **kwargs: Like `args`.
+
+        Returns:
+            The function's result, in which each tensor and number has a first axis of steps.
+
+        Example:
+            >>> losses = update.run(torch.randn(1000, 64, 32), torch.randn(1000, 64, 1))
+            >>> losses.shape
+            torch.Size([1000])
         """
         with self._lock.held():
             try:
-                return self._run((args, kwargs), steps)
+                arguments, count = stacking.divide(args, kwargs, steps)
+                if is_recording() or _is_disabled():
+                    return stacking.step_by_step(self._eager_step, arguments, count)
+                if self._options.verify:
+                    step = functools.partial(verified_step, self._executor)
+                    return stacking.step_by_step(step, arguments, count)
+                return self._executor.run(arguments, count)
             except RefusalError as refusal:
-                raise self._error(refusal) from refusal.__cause__
+                raise refusal.public(self._cache.name) from refusal.__cause__
 
-    def _run(self, arguments: tuple[Any, Any], steps: int | None) -> Any:
-        form, leaves = tree.of_call(*arguments)
-        steps = count_steps(form, leaves, steps)
-        if is_recording() or _is_disabled():
-            return run_eagerly(self.__wrapped__, form, leaves, steps)
-        if self._options[1]:
-
-            def step(*args: Any, **kwargs: Any) -> Any:
-                return self(*args, **kwargs)
-
-            return run_eagerly(step, form, leaves, steps)
-        done, parts = 0, []
-        # A first step may differ from the rest: it makes gradients and optimiser state.
-        while done < steps:
-            rest = [x[done:steps] if isinstance(x, torch.Tensor) else x for x in leaves]
-            try:
-                *part, taken = self._library.take(form, rest, modes(), steps - done, done)
-            except RefusalError as refusal:
-                if done:
-                    refusal.remedy += f" This showed at step {done}; the steps before it stand."
-                raise
-            parts.append(part)
-            done += taken
-        return join(parts)
+    def _eager_step(self, arguments: tree.Flat) -> object:
+        args, kwargs = arguments.build()
+        return self.__wrapped__(*args, **kwargs)
 
     def profile(self, *args: Any, steps: int = 200, **kwargs: Any) -> Profile:
-        """Time each operation on one step's arguments, up to `steps` times. It changes nothing."""
+        """Time each operation of the compiled step. The model is left as it was.
+
+        Args:
+            *args: The arguments of one step.
+            steps: The most steps over which to average.
+            **kwargs: Like `args`.
+
+        Example:
+            >>> print(update.profile(x, y))
+        """
         with self._lock.held():
             try:
-                return profile(self._library, *tree.of_call(args, kwargs), check_steps(steps))
+                arguments = tree.Flat(*tree.of_call(args, kwargs))
+                return profile(self._cache, arguments, check_steps(steps))
             except RefusalError as refusal:
-                raise self._error(refusal) from refusal.__cause__
+                raise refusal.public(self._cache.name) from refusal.__cause__
 
     def explain(self) -> str:
-        """What was recorded, what is guarded, and why the step was recorded or compiled again."""
+        """Describe what was recorded, what is guarded, and why the step was recorded again.
+
+        Example:
+            >>> print(update.explain())
+        """
         with self._lock.held():
-            return explain(self._library)
+            return explain(self._cache)
 
     @property
     def recordings(self) -> int:
-        """How often the step has been recorded."""
-        return self._library.recordings
+        """How often the step has been recorded, not counting audits."""
+        return self._cache.recordings
 
     @property
     def compilations(self) -> int:
         """How many different programs it has needed."""
-        return len(self._library.programs)
-
-    def _error(self, refusal: RefusalError) -> HotloopError:
-        text = f"{self._library.name}() {refusal.what} ({refusal.place}). {refusal.remedy}"
-        return InputError(text) if refusal.bad else HotloopError(text)
+        return len(self._cache.programs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or isinstance(self.__wrapped__, types.MethodType):
@@ -158,7 +166,7 @@ class Fused:
         return Fused, (function, *self._options)
 
     def __repr__(self) -> str:
-        return f"<fused {self._library.name}>"
+        return f"<fused {self._cache.name}>"
 
 
 def _is_disabled() -> bool:

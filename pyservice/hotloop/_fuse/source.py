@@ -1,15 +1,15 @@
-"""Whose code a frame runs, where the user's line is, and what its bytecode says."""
+"""Tells whose code a frame runs, and which line of the user's an error should name."""
 
 from __future__ import annotations
 
-import dis
 import functools
 import linecache
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,21 +24,11 @@ _NUMPY = os.path.dirname(np.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # Frames that only pass a call on to a mode.
 _RELAYS = ("__torch_function__", "__torch_dispatch__", "handle_torch_function")
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "FOR_ITER")
-
-
-class RefusalError(Exception):
-    """What a step does that can't be compiled, and a rewrite. `fuse` adds the function's name."""
-
-    def __init__(
-        self, what: str, remedy: str, place: Place | None = None, bad: bool = False
-    ) -> None:
-        super().__init__(what)
-        self.what, self.remedy, self.place = what, remedy, place or here()
-        self.bad = bad  # eager torch would have raised too
 
 
 class Place(NamedTuple):
+    """A line of source code. It prints with its text."""
+
     file: str
     line: int
 
@@ -49,10 +39,13 @@ class Place(NamedTuple):
 
 @functools.cache
 def origin(file: str) -> Origin:
-    """Installed packages other than torch and NumPy count as the user's: they may hold state."""
+    """Say whose source file this is: `fuse`'s own, torch's, NumPy's or Python's, or the user's.
+
+    Other installed packages count as the user's, since they may hold state that a step reads.
+    """
     if file.startswith(_OWN):
         return "own"
-    if file.startswith(_TORCH):  # the parts that talk to the outside are watched more closely
+    if file.startswith(_TORCH):  # the parts that talk to the outside are traced more closely
         return "library" if file[len(_TORCH) :].startswith(_TORCH_IO) else "torch"
     if file.startswith((_NUMPY, "<frozen ")):
         return "library"
@@ -69,13 +62,22 @@ def is_library(module: object) -> bool:
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame`, and then each of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
+def runs_for_user(frame: FrameType | None) -> bool:
+    """Whether `frame` is the user's code, or library code that the user's code called."""
+    for each in stack(frame):
+        if (source := origin(each.f_code.co_filename)) != "library":
+            return source == "user"
+    return False
+
+
 def here(frame: FrameType | None = None) -> Place:
-    """The innermost line of the user's."""
+    """Return the innermost line of the user's code that is running."""
     for each in stack(frame or sys._getframe(1)):
         file = each.f_code.co_filename
         if origin(file) == "user" and (file != "<string>" or each.f_back is None):
@@ -83,38 +85,25 @@ def here(frame: FrameType | None = None) -> Place:
     return Place("<unknown>", 0)
 
 
+def first_line(function: object) -> Place:
+    """Return where `function` is defined, for an error that no single line is to blame for."""
+    code = getattr(function, "__code__", None)
+    if code is None or origin(code.co_filename) != "user":
+        return here()
+    return Place(code.co_filename, code.co_firstlineno)
+
+
+def warn(text: str) -> None:
+    """Give a `RuntimeWarning` at the line that called the fused function."""
+    frames = enumerate(stack(sys._getframe()), 1)
+    level = next(i for i, frame in frames if origin(frame.f_code.co_filename) != "own")
+    warnings.warn(text, RuntimeWarning, stacklevel=level)
+
+
 def caller() -> FrameType:
-    """The frame whose instruction led to the mode that is now running."""
+    """Return the frame whose instruction led to the torch mode that is now running."""
     return next(
         frame
         for frame in stack(sys._getframe(1))
         if origin(frame.f_code.co_filename) != "own" and frame.f_code.co_name not in _RELAYS
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-
-
-def asserted(frame: FrameType) -> bool | None:
-    """The truth that `frame` demands of the value it is testing, if the other side only raises."""
-    code = instructions(frame.f_code)
-    at = max(index for index, each in enumerate(code) if each.offset <= frame.f_lasti)
-    at += code[at].opname == "TO_BOOL"
-    jump = code[at]
-    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):
-        return None
-    jumps_if = jump.opname.endswith("TRUE")
-    if _raises(code[at + 1 :]):
-        return jumps_if
-    return not jumps_if if _raises([x for x in code if x.offset >= jump.argval]) else None
-
-
-def _raises(code: list[dis.Instruction]) -> bool:
-    for each in code:
-        if each.opname == "RAISE_VARARGS":
-            return True
-        if "JUMP" in each.opname or each.opname in _ENDS:
-            break
-    return False

@@ -1,4 +1,8 @@
-"""Nested arguments, results and attributes, taken apart into a hashable form and its leaves."""
+"""Takes nested arguments, results and attributes apart, and puts them together again.
+
+As with JAX's and torch's pytrees, a value becomes a list of leaves, which are its tensors and
+numbers, and a hashable spec, which holds everything else.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,21 @@ import enum
 import functools
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch.distributions import Distribution, Transform
+from torch.utils._pytree import SUPPORTED_NODES
 
-from hotloop._fuse.numbers import NUMBERS, Number
-from hotloop._fuse.source import RefusalError
+from hotloop._fuse.refusal import RefusalError
 
-Form = Any  # LEAF, a Same, (type, value) for an atom, or (type, keys, children)
-LEAF = "*"
+LEAF: Final = "*"
 MAX_DEPTH = 32
+NUMBERS = frozenset({int, float, np.float64, np.int64})
+# Immutable values, which are compared by equality. Those that are not leaves go into the spec.
 ATOMS = (
     *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum),
     *(np.number, np.bool_, np.dtype, torch.dtype, torch.device, torch.Size),
@@ -27,7 +32,13 @@ ATOMS = (
 )
 
 
-class Same:
+class Proxy:
+    """Base of the objects that take a number's place while a step is recorded."""
+
+    __slots__ = ()
+
+
+class Opaque:
     """An object that is not taken apart, and is compared by identity."""
 
     def __init__(self, value: object) -> None:
@@ -37,7 +48,48 @@ class Same:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
+        return isinstance(other, Opaque) and other.value is self.value
+
+
+class Context:
+    """What a container that is registered with torch's pytrees needs to be built again."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return 0  # a context may be a list or a dict
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return isinstance(other, Context) and bool(other.value == self.value)
+        except (RuntimeError, ValueError):  # it holds arrays, whose comparison is no bool
+            return False
+
+
+Leaf: TypeAlias = torch.Tensor | float | Proxy
+Keys: TypeAlias = tuple[Hashable, ...] | Context | None
+# A leaf, an opaque object, an atom with its type, or a container with its keys and children.
+Spec: TypeAlias = (
+    Literal["*"] | Opaque | tuple[type, object] | tuple[type, Keys, "tuple[Spec, ...]"]
+)
+# Chooses the registered containers, such as TensorDicts, to take apart. The others stay opaque.
+Opens: TypeAlias = Callable[[object], bool]
+
+
+class Flat(NamedTuple):
+    """A value that has been taken apart."""
+
+    spec: Spec
+    leaves: list[Leaf]
+
+    def build(self) -> Any:
+        return build(self.spec, iter(self.leaves))
+
+    def with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Flat:
+        """Return the same value, with `change` applied to each tensor."""
+        leaves = [change(x) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        return Flat(self.spec, leaves)
 
 
 def same(a: object, b: object) -> bool:
@@ -47,21 +99,49 @@ def same(a: object, b: object) -> bool:
     return type(a) is type(b) and issubclass(type(a), ATOMS) and a == b and repr(a) == repr(b)
 
 
-def flatten(value: Any, leaves: list[Any], arguments: bool = False, depth: int = 0) -> Form:
-    """Append the tensors and numbers in `value` to `leaves`.
+def flat(value: object, opens: Opens | None = None) -> Flat:
+    """Take a result or an attribute apart."""
+    leaves: list[Leaf] = []
+    return Flat(flatten(value, leaves, False, opens), leaves)
 
-    Among `arguments`, a tensor that takes gradients is the caller's state and not a batch.
+
+def of_call(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Spec, list[Leaf]]:
+    """Take a call's arguments apart. It runs on every call, so plain tensors get a short way."""
+    leaves: list[Any] = []
+    with torch._C.DisableTorchFunction():
+        if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
+            leaves += args
+            return _of_tensors(len(args)), leaves
+        return flatten((args, kwargs), leaves, True), leaves
+
+
+@functools.cache
+def _of_tensors(count: int) -> Spec:
+    return flatten(((0,) * count, {}), [])
+
+
+def flatten(
+    value: Any,
+    leaves: list[Leaf],
+    arguments: bool = False,
+    opens: Opens | None = None,
+    depth: int = 0,
+) -> Spec:
+    """Append the tensors and numbers in `value` to `leaves`, and return its spec.
+
+    Among `arguments`, a tensor that takes gradients is the caller's state and not a batch, so it
+    stays opaque.
     """
     kind = type(value)
     if isinstance(value, torch.Tensor):
         if arguments and (value.requires_grad or kind is torch.nn.Parameter):
-            return Same(value)
+            return Opaque(value)
         leaves.append(value)
         return LEAF
-    if kind in NUMBERS or issubclass(kind, Number):
+    if kind in NUMBERS or issubclass(kind, Proxy):
         leaves.append(value)
         return LEAF
-    keys = None
+    keys: Keys = None
     if kind is tuple or kind is list or (isinstance(value, tuple) and _is_named(kind)):
         children = value
     elif kind is dict or kind is OrderedDict:
@@ -70,37 +150,27 @@ def flatten(value: Any, leaves: list[Any], arguments: bool = False, depth: int =
         keys, children = (value.default_factory, *value), value.values()
     elif isinstance(value, ATOMS):
         return kind, value
+    elif opens is not None and kind in SUPPORTED_NODES and opens(value):
+        children, context = SUPPORTED_NODES[kind].flatten_fn(value)
+        keys = Context(context)
     elif (fields := _fields(value)) is not None:
         keys, children = tuple(fields), fields.values()
     else:
-        return Same(value)
+        return Opaque(value)
     if depth == MAX_DEPTH:
         raise RefusalError(
             f"has a {kind.__name__} that holds itself or is nested over {MAX_DEPTH} deep",
             "Pass and return plain tuples, lists, dicts or dataclasses of tensors.",
         )
-    return kind, keys, tuple([flatten(child, leaves, arguments, depth + 1) for child in children])
-
-
-def of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Form, list[Any]]:
-    with torch._C.DisableTorchFunction():
-        if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
-            return _of_tensors(len(args)), list(args)
-        leaves: list[Any] = []
-        return flatten((args, kwargs), leaves, True), leaves
-
-
-@functools.cache
-def _of_tensors(count: int) -> Form:
-    return flatten(((0,) * count, {}), [])
+    return kind, keys, tuple([flatten(x, leaves, arguments, opens, depth + 1) for x in children])
 
 
 def _is_named(kind: type) -> bool:
     return hasattr(kind, "_fields") or hasattr(kind, "n_fields")
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
-    """The attributes of an object that only carries data."""
+def _fields(value: Any) -> dict[str, object] | None:
+    """Return the attributes of an object that only carries data, and `None` for any other."""
     own = getattr(value, "__dict__", None)
     if isinstance(value, type | tuple | list | dict):
         return None
@@ -120,33 +190,52 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return own if plain and own and all(map(torch.is_tensor, own.values())) else None
 
 
-def build(form: Form, leaves: Iterator[Any]) -> Any:
-    """The inverse of `flatten`. No constructor of the user's runs."""
-    if form is LEAF:
+def build(spec: Spec, leaves: Iterator[object]) -> Any:
+    """The inverse of `flatten`. It runs none of the user's constructors."""
+    if isinstance(spec, str):
         return next(leaves)
-    if type(form) is Same:
-        return form.value
-    if len(form) == 2:
-        return form[1]
-    kind, keys, forms = form
-    children = [build(child, leaves) for child in forms]
+    if isinstance(spec, Opaque):
+        return spec.value
+    if len(spec) == 2:
+        return spec[1]
+    kind: Any
+    kind, keys, specs = spec
+    children = [build(child, leaves) for child in specs]
     if keys is None:
         return tuple.__new__(kind, children) if hasattr(kind, "_fields") else kind(children)
+    if isinstance(keys, Context):
+        return SUPPORTED_NODES[kind].unflatten_fn(children, keys.value)
     if kind is dict or kind is OrderedDict:
         return kind(zip(keys, children, strict=True))
     if kind is defaultdict:
-        return kind(keys[0], zip(keys[1:], children, strict=True))
+        factory: Any = keys[0]
+        return kind(factory, zip(keys[1:], children, strict=True))
     made = kind.__new__(kind)
     for key, child in zip(keys, children, strict=True):
-        object.__setattr__(made, key, child)
+        object.__setattr__(made, str(key), child)
     return made
 
 
-def objects(form: Form) -> Iterator[Any]:
-    """What `form` holds whole, and the classes of what it takes apart."""
-    if type(form) is Same:
-        yield form.value
-    elif form is not LEAF and len(form) == 3:
-        yield form[0]
-        for child in form[2]:
+def replace(spec: Spec, change: Callable[[Spec], Spec | None]) -> Spec:
+    """Return `spec` with each node that `change` has a substitute for replaced, in leaf order."""
+    if (changed := change(spec)) is not None:
+        return changed
+    if isinstance(spec, tuple) and len(spec) == 3:
+        return spec[0], spec[1], tuple(replace(child, change) for child in spec[2])
+    return spec
+
+
+def count_leaves(spec: Spec) -> int:
+    if isinstance(spec, tuple) and len(spec) == 3:
+        return sum(map(count_leaves, spec[2]))
+    return int(spec == LEAF)
+
+
+def objects(spec: Spec) -> Iterator[object]:
+    """Yield the opaque objects in `spec`, and the classes of its containers."""
+    if isinstance(spec, Opaque):
+        yield spec.value
+    elif isinstance(spec, tuple) and len(spec) == 3:
+        yield spec[0]
+        for child in spec[2]:
             yield from objects(child)

@@ -1,4 +1,4 @@
-"""Each ATen operation's lowering against eager torch: values, gradients, shapes and dtypes."""
+"""Each operation through `hotloop.fuse` against eager torch: values, gradients and dtypes."""
 
 import functools
 import inspect
@@ -6,11 +6,13 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import hotloop
 from hotloop._fuse.graph import Graph
 from support import fuse_ops_cases as cases
-from support.fuse_ops import Shadow, aten, call, evaluate, run
+from support.fuse_ops import aten, call, evaluate
 
 pytestmark = pytest.mark.host_independent
 
@@ -21,46 +23,39 @@ ONE_DTYPE = {"layers": [torch.float64], "losses": [torch.float64]}
 ONE_DTYPE |= {group: [torch.float32] for group in ("order", "layout", "forms")}
 
 
-def record(shadow, name, case, tensors):
-    function, *bound = case if isinstance(case, tuple) else (case,)
-    args = [tensors[key] for key in list(inspect.signature(function).parameters)[len(bound) :]]
-    shadow.graph.place = name
-    with shadow:
-        results = [x for x in tree_leaves(function(*bound, *args)) if x is not None]
-        live = [x for x in results if x.grad_fn is not None]
-        leaves = [x for x in tree_leaves(args) + results if getattr(x, "is_leaf", False)]
-        leaves = [x for x in leaves if x.requires_grad]
-        if live:
-            weights = [
-                torch.arange(x.numel()).view(x.shape).to(x.dtype) * 5 % 7 - 2.5 for x in live
-            ]
-            results += torch.autograd.grad(live, leaves, weights, allow_unused=True)
-    for result in results:
-        if result is not None:
-            shadow.expect(name, result)
+def values_and_gradients(function, args):
+    results = [x for x in tree_leaves(function(*args)) if x is not None]
+    live = [x for x in results if x.grad_fn is not None]
+    leaves = [x for x in tree_leaves(args) + results if getattr(x, "is_leaf", False)]
+    leaves = [x for x in leaves if x.requires_grad]
+    if live:
+        weights = [torch.arange(x.numel()).view(x.shape).to(x.dtype) * 5 % 7 - 2.5 for x in live]
+        results += torch.autograd.grad(live, leaves, weights, allow_unused=True)
+    return [x.detach().clone() for x in results if x is not None]
 
 
-@functools.cache
-def outcomes(group, dtype, backend="native"):
-    """For each case of a group, its error, or its pairs of results. One program holds them all."""
-    shadow, errors = Shadow(), {}
+def step_of(group, dtype):
+    """A function that runs all of a group's cases, on inputs of its own."""
     tensors = {
         key: x.requires_grad_(x.is_floating_point()) for key, x in cases.inputs(dtype).items()
     }
     tensors["layers"] = {key: layer.to(dtype) for key, layer in cases.modules().items()}
+    calls = {}
     for name, case in cases.GROUPS[group].items():
-        try:
-            record(shadow, name, case, tensors)
-        except Exception as error:
-            errors[name] = error
-    failure, arrays = run(shadow.graph, backend=backend)
-    assert failure is None
-    return {
-        name: [
-            (torch.from_numpy(arrays[port])[0] if x.numel() else x, x) for port, x in pairs.items()
-        ]
-        for name, pairs in shadow.expected.items()
-    } | errors
+        function, *bound = case if isinstance(case, tuple) else (case,)
+        names = list(inspect.signature(function).parameters)[len(bound) :]
+        calls[name] = functools.partial(function, *bound), [tensors[key] for key in names]
+    return lambda: {name: values_and_gradients(*each) for name, each in calls.items()}
+
+
+@functools.cache
+def outcomes(group, dtype, backend="native"):
+    """For each case of a group, its pairs of results. One program holds them all, to save time."""
+    expected, actual = (
+        step_of(group, dtype)(),
+        hotloop.fuse(step_of(group, dtype), backend=backend)(),
+    )
+    return {name: list(zip(actual[name], each, strict=True)) for name, each in expected.items()}
 
 
 @pytest.mark.parametrize(
@@ -83,8 +78,6 @@ def test_sorts_and_scans_match_eager_on_xla(name):
 
 
 def compare(outcome, dtype, name):
-    if isinstance(outcome, Exception):
-        raise outcome
     for actual, expected in outcome:
         tolerance = max(TOLERANCES[dtype], TOLERANCES.get(expected.dtype, 0))
         tolerance = max(tolerance, cases.INEXACT.get(name, 0))
@@ -96,6 +89,29 @@ def compare(outcome, dtype, name):
             atol=tolerance,
             equal_nan=True,
         )
+
+
+def test_the_rules_for_views_match_eager():
+    """A recorded view needs no rule, but one inside a decomposition does."""
+    graph, values, expected = Graph(), {}, {}
+
+    class Views(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if op.is_view and op not in (aten.as_strided.default, aten.detach.default):
+                lowered = tree_leaves(call(graph, op, *args, **(kwargs or {})))
+                for value, tensor in zip(lowered, tree_leaves(result), strict=True):
+                    assert value.shape == tensor.shape, op
+                    if tensor.numel():
+                        name = f"{op} {len(values)}"
+                        values[name], expected[name] = value, tensor.detach().clone()[None]
+            return result
+
+    step = step_of("layout", torch.float32)
+    with Views():
+        step()
+    assert len(expected) > 50
+    torch.testing.assert_close(evaluate(graph, values), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_trigamma_has_its_known_values():
@@ -127,3 +143,13 @@ def test_cuda_cells_match_the_cpu_ones(kind):
     expected += torch.autograd.grad(expected, [*leaves, b], [grad] * len(expected))
     values = {str(i): x for i, x in enumerate([*results, d_a, d_bias, d_state, d_b])}
     torch.testing.assert_close([x[0] for x in evaluate(graph, values).values()], expected)
+
+
+@pytest.mark.parametrize("scale", [1e19, 1e37, 1e-25])
+def test_deviations_neither_overflow_nor_vanish(scale):
+    def statistics(x):
+        return x.std(), x.std(0), *torch.std_mean(x, 1), torch.var_mean(x)[1]
+
+    x = torch.arange(16.0).view(4, 4) * scale
+    expected = [each.float() for each in statistics(x.double())]
+    torch.testing.assert_close(list(hotloop.fuse(statistics)(x)), expected, rtol=1e-6, atol=0)

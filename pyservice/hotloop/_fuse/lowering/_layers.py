@@ -12,7 +12,7 @@ from ._activations import MEAN, NONE
 from ._arithmetic import isinf, sqrt
 from ._indexing import checked, take_along
 from ._linalg import product
-from ._reductions import logsumexp, mean, safe_softmax, softmax_backward, sum_, var_mean
+from ._reductions import logsumexp, mean, moments, safe_softmax, softmax_backward, sum_
 from ._table import Dims, like, lowers
 
 Maybe = Value | None
@@ -20,7 +20,7 @@ Maybe = Value | None
 
 def _moments(x: Value, axes: Dims, eps: float) -> tuple[Value, Value]:
     """The mean and the reciprocal of the standard deviation."""
-    variance, centre = var_mean(x, axes, 0, keepdim=True)
+    variance, centre = moments(x, axes, 0, keepdim=True)
     return centre, 1 / sqrt(variance + like(x, eps))
 
 
@@ -91,7 +91,7 @@ def running_statistics(arguments: Mapping[str, Any]) -> dict[str, Value]:
     if not arguments.get("training"):
         return {}
     x = arguments["input"]
-    fresh = zip(("running_var", "running_mean"), var_mean(x, _batch_axes(x)), strict=True)
+    fresh = zip(("running_var", "running_mean"), moments(x, _batch_axes(x)), strict=True)
     share = like(x, arguments["momentum"])
     return {
         name: (share * new + (1 - share) * old.to(x.dtype)).to(old.dtype)

@@ -101,19 +101,26 @@ def min_(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
     return amin(x) if dim is None else (amin(x, dim, keepdim), argmin(x, dim, keepdim))
 
 
-@lowers("var_mean")
-def var_mean(
+def moments(
     x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
+    """The variance and the mean, both in `x`'s own dtype."""
     centred = x - mean(x, dim, keepdim=True)
     freedom = max(_count(x, dim) - (1 if correction is None else correction), 0)
     return sum_(centred * centred, dim, keepdim) / freedom, mean(x, dim, keepdim)
 
 
+# torch works these two out in float64, so the squares neither overflow nor vanish.
+@lowers("var_mean")
+def var_mean(x: Value, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
+    variance, centre = moments(x.to(torch.float64), *args, **kwargs)
+    return variance.to(x.dtype), centre.to(x.dtype)
+
+
 @lowers("std_mean")
 def std_mean(x: Value, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance, centre = var_mean(x, *args, **kwargs)
-    return sqrt(variance), centre
+    variance, centre = moments(x.to(torch.float64), *args, **kwargs)
+    return sqrt(variance).to(x.dtype), centre.to(x.dtype)
 
 
 lowers("var")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])

@@ -1,0 +1,84 @@
+"""The value that the binding stage passes on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.binding.aliases import AliasPairs
+from hotloop._fuse.binding.outputs import Output
+from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.capture.hints import Hints
+from hotloop._fuse.capture.result import NumberInput, Symbolic
+from hotloop._fuse.graph import Graph
+from hotloop._fuse.host.guards import Modes
+from hotloop._fuse.host.numbers import Condition
+from hotloop._fuse.host.snapshots import Change
+from hotloop._fuse.host.walk import StateWalk
+
+
+class Argument(NamedTuple):
+    """A tensor argument, and what the step leaves in it."""
+
+    port: str
+    new_values: Output | None  # if the step writes it in place
+    takes_grad: bool  # if the step calls requires_grad_() on it
+    grad: Output | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """What each port of the program is connected to, and what a call leaves in Python."""
+
+    structure: Hashable  # equal for graphs that share a program
+    port_names: tuple[str, ...]  # in the order in which `structure` numbers them
+    storages: Mapping[str, torch.Tensor]  # the caller's memory that stays put, by port
+    written: frozenset[str]  # the ports among those that the step changes
+    changed: tuple[torch.Tensor, ...]  # the tensors whose version counters a step raises
+    constants: Mapping[str, torch.Tensor]
+    numbers: Mapping[str, NumberInput]
+    arguments: Mapping[int, Argument]  # by leaf
+    result_spec: tree.Spec
+    results: tuple[Output, ...]
+    slots: tuple[Slot, ...]
+    flags: tuple[Change, ...]
+    aliases: AliasPairs
+    generator: torch.Generator | None
+    gpus: tuple[str, ...]
+    float_dtype: torch.dtype  # in which `run` stacks Python's floats
+
+
+@dataclasses.dataclass(frozen=True)
+class Preconditions:
+    """What must hold for the program to do what the function does."""
+
+    modes: Modes
+    walk: StateWalk  # all other state, which must be unchanged
+    constant_arguments: tuple[tuple[int, object], ...]  # numbers among the leaves, with their index
+    symbolic: tuple[Symbolic, ...]
+    conditions: tuple[Condition, ...]
+    equal_counts: tuple[tuple[torch.Tensor, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What is kept only to tell the user."""
+
+    operations: Counter[str]
+    optimiser_steps: tuple[str, ...]
+    paths: Mapping[str, str]  # how the step reaches each port's tensor
+    loses_history: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundStep:
+    graph: Graph
+    interface: Interface
+    preconditions: Preconditions
+    report: Report
+    hints: Hints  # with which it was recorded

@@ -1,0 +1,251 @@
+"""The variants of one function: finds the one that fits a call, or records it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+
+from hotloop import _backend
+from hotloop._errors import InputError
+from hotloop._fuse import audit, pipeline, tree
+from hotloop._fuse.binding import BoundStep
+from hotloop._fuse.capture.hints import SETTINGS, Hints
+from hotloop._fuse.capture.optimisers import PendingState
+from hotloop._fuse.host.guards import Modes
+from hotloop._fuse.host.snapshots import WHOLE, Change, TensorSnapshot
+from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.runtime.matching import CacheMiss, Match
+from hotloop._fuse.runtime.variant import Variant
+from hotloop._fuse.source import first_line, warn
+from hotloop._fuse.stacking import require_no_arrays
+
+MAX_SIGNATURES = 32
+MAX_VARIANTS = 8  # of one signature
+PATIENCE = 20  # calls in a row that may record before a warning
+
+
+class Options(NamedTuple):
+    """The arguments of `hotloop.fuse`."""
+
+    backend: str
+    verify: bool
+    threads: int | None
+
+
+class Lookup(NamedTuple):
+    """A call for which a variant is wanted."""
+
+    arguments: tree.Flat
+    is_stacked: bool  # whether its tensors have a first axis of steps
+    modes: Modes
+    pending: PendingState  # gains the optimiser state that a recording creates
+
+    def first_step(self) -> tree.Flat:
+        with torch._C.DisableTorchFunction():
+            return self.arguments.with_tensors(lambda x: x[0] if self.is_stacked else x)
+
+    def signature(self) -> Hashable:
+        spec, leaves = self.arguments
+        described: list[Hashable] = [
+            (type(x), x.shape[self.is_stacked :], x.dtype, x.device, x.layout)
+            if isinstance(x, torch.Tensor)
+            else type(x)
+            for x in leaves
+        ]
+        return spec, tuple(described)
+
+
+class Entry(NamedTuple):
+    variant: Variant
+    clock: audit.AuditClock
+
+
+class _Bucket:
+    """The variants for one signature, the latest used first, and what their misses have taught."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.hints = Hints()
+        self._misses: Counter[Hashable] = Counter()
+
+    def learn(self, miss: CacheMiss) -> None:
+        """Make what keeps changing an input. That may cost a compile, so once is not enough."""
+        hints = self.hints
+        arguments = {x for x in miss.arguments if self._again(x) and x not in hints.constant}
+        numbers, tensors = dict(hints.numbers), dict(hints.tensors)
+        for change in miss.changes:
+            snapshot, key, old, new = change
+            if key is WHOLE or isinstance(snapshot, TensorSnapshot):
+                continue
+            identity = change.location.identity
+            if _is_numeric(old) and _is_numeric(new) and identity not in hints.constant:
+                if self._again(identity) or key in SETTINGS:
+                    numbers[identity] = change.location
+            elif type(old) is type(new) is torch.Tensor and self._again(identity):
+                tensors[identity] = change.location
+        self.hints = dataclasses.replace(
+            hints, arguments=hints.arguments | arguments, numbers=numbers, tensors=tensors
+        )
+
+    def _again(self, what: Hashable) -> bool:
+        self._misses[what] += 1
+        return self._misses[what] > 1
+
+
+def _is_numeric(value: object) -> bool:
+    return tree.NUMBERS.issuperset(map(type, value if type(value) is tuple else [value]))
+
+
+def _may_return(change: Change) -> bool:
+    """A variant is kept for a flag or a number to come back, but not for a replaced object."""
+    return change.key == "requires_grad" or isinstance(change.old, tree.ATOMS)
+
+
+class VariantCache:
+    """`on_change` is called whenever a variant may be dropped."""
+
+    def __init__(
+        self, function: Callable[..., object], options: Options, on_change: Callable[[], None]
+    ) -> None:
+        self.function, self.options, self._on_change = function, options, on_change
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.recordings = self.audits = 0
+        self.programs: set[int] = set()
+        self.history: deque[str] = deque(maxlen=20)
+        self.latest: Variant | None = None
+        self.misses_in_a_row = 0
+        self._buckets: dict[Hashable, _Bucket] = {}
+
+    def find(self, call: Lookup) -> tuple[Entry, Match]:
+        """Return a variant that fits the call, recorded now if need be, and audited if due."""
+        # Starting a back end changes what a step can reach, such as the environment, so a new
+        # variant may miss once.
+        for _ in range(2):
+            with torch._C.DisableTorchFunction():
+                signature = call.signature()
+                found = self._search(signature, call)
+            if not isinstance(found, list) and found[0].clock.left > 0:
+                return found
+            with pipeline.lock:  # the guards would see what another thread's recording patches
+                if isinstance(found, list):
+                    entry = self._record(signature, call, found)
+                elif (audited := self._audit(self._buckets[signature], call, *found)) is None:
+                    return found
+                else:
+                    entry = audited
+                with torch._C.DisableTorchFunction():
+                    match = entry.variant.matcher.match(call.arguments.leaves, call.modes)
+            if isinstance(match, Match):
+                return entry, match
+            reason = match.reason
+        raise RefusalError(
+            f"depends on state that changed while it was recorded: {reason}",
+            "Pass such values as arguments.",
+            first_line(self.function),
+        )
+
+    def _search(self, signature: Hashable, call: Lookup) -> tuple[Entry, Match] | list[CacheMiss]:
+        misses = []
+        entries = bucket.entries if (bucket := self._buckets.get(signature)) else []
+        for index, entry in enumerate(entries):
+            match = entry.variant.matcher.match(call.arguments.leaves, call.modes)
+            if isinstance(match, Match):
+                if index:
+                    entries.insert(0, entries.pop(index))
+                self.latest, self.misses_in_a_row = entry.variant, 0
+                return entry, match
+            misses.append(match)
+        return misses
+
+    def _record(self, signature: Hashable, call: Lookup, misses: list[CacheMiss]) -> Entry:
+        require_no_arrays(call.arguments.spec)
+        self._on_change()
+        bucket = self._buckets.get(signature) or _Bucket()
+        if misses:
+            reason = misses[0].reason
+            bucket.learn(misses[0])
+            pairs = zip(bucket.entries, misses, strict=True)
+            bucket.entries = [x for x, miss in pairs if all(map(_may_return, miss.changes))]
+        elif signature in self._buckets:
+            reason = "the optimiser now has its state, or an audit dropped the program"
+        elif self._buckets:
+            reason = "the arguments have a new form, shape or dtype"
+        else:
+            reason = "first call"
+        step, seconds = pipeline.record(
+            self.function, call.first_step(), bucket.hints, call.pending, self.options.verify
+        )
+        bucket.hints = step.hints
+        if step.report.loses_history:
+            warn(
+                f"{self.name}() runs no backward(), and its results lose their gradient history "
+                f"({first_line(self.function)}). To train, fuse the whole step, with backward() "
+                "and the optimiser. Otherwise call it under torch.no_grad()."
+            )
+        entry = Entry(self._compile(step), audit.AuditClock(seconds))
+        if call.pending.items:  # it holds for the optimiser's first step alone
+            entry.variant.is_steady = False
+        else:
+            bucket.entries = [entry, *bucket.entries[: MAX_VARIANTS - 1]]
+        self._buckets.pop(signature, None)
+        self._buckets[signature] = bucket
+        if len(self._buckets) > MAX_SIGNATURES:
+            del self._buckets[next(iter(self._buckets))]
+        self._count(reason, hash(step.interface.structure))
+        return entry
+
+    def _audit(self, bucket: _Bucket, call: Lookup, entry: Entry, match: Match) -> Entry | None:
+        """Record the step again, and if nothing differs, let that replace the bucket's first entry.
+
+        Returns `None` if the step fails on this batch, which the program will report better.
+        """
+        start, place = time.perf_counter(), first_line(self.function)
+        hints, verify = entry.variant.hints, self.options.verify
+        self._on_change()
+        try:
+            step = pipeline.record(
+                self.function, call.first_step(), hints, call.pending, verify
+            ).step
+        except RefusalError as refusal:
+            if refusal.fails_eagerly:
+                entry.clock.left = audit.AuditClock(time.perf_counter() - start).left
+                return None
+            del bucket.entries[0]
+            raise audit.stale(f"it {refusal.what}", refusal.place) from None
+        self.audits += 1
+        if (difference := audit.difference(entry.variant, step, match.numbers)) is not None:
+            del bucket.entries[0]
+            raise audit.stale(difference, place)
+        # Recording changes dictionaries' version numbers, on which the old guards' speed rests.
+        variant = self._compile(step)
+        clock = audit.AuditClock(time.perf_counter() - start, entry.clock)
+        bucket.entries[0] = Entry(variant, clock)
+        return bucket.entries[0]
+
+    def _compile(self, step: BoundStep) -> Variant:
+        gpus, backend = step.interface.gpus, self.options.backend
+        if len(gpus) > 1 or (gpus and backend == "native"):
+            raise InputError(
+                f"{self.name}() uses tensors on {' and '.join(gpus)}. Keep them on the "
+                "CPU for backend='native', or on one GPU for 'xla' or 'auto'."
+            )
+        with torch._C.DisableTorchFunction():
+            self.latest = Variant(step, _backend.select(backend, *gpus), self.options.threads)
+        return self.latest
+
+    def _count(self, reason: str, structure: int) -> None:
+        self.recordings += 1
+        self.misses_in_a_row += 1
+        outcome = "same program" if structure in self.programs else "compiled"
+        self.programs.add(structure)
+        self.history.append(f"{self.recordings}. {reason}: {outcome}")
+        if self.misses_in_a_row == PATIENCE:
+            warn(
+                f"{self.name}() was recorded anew on each of its last {PATIENCE} calls, which is "
+                f"slow. The latest reason: {reason}. Its explain() tells more."
+            )

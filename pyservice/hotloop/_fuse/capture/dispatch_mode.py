@@ -1,0 +1,336 @@
+"""Turns the ATen operations that a step dispatches, backward passes included, into a graph.
+
+Each operation really runs, so that torch works out its shapes, raises its own errors and builds
+its own backward pass. It is also lowered onto the symbolic values that `memory` holds for its
+tensors. A view is only run: it reads the same storage, whose value is known already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from hotloop._fuse.capture.aten import Operation, tensors_in
+from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
+from hotloop._fuse.capture.memory import Block, Memory, require_supported
+from hotloop._fuse.capture.result import NumberInput
+from hotloop._fuse.graph import Graph, Sparse, Unsupported, Value, ops
+from hotloop._fuse.host.bytecode import asserted
+from hotloop._fuse.host.numbers import Condition, Formula, Symbol
+from hotloop._fuse.host.tracer import PythonTracer
+from hotloop._fuse.lowering import lower, weak
+from hotloop._fuse.refusal import RefusalError, failed
+from hotloop._fuse.source import caller, here, origin, stack
+
+aten = torch.ops.aten
+_SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "detach")
+_RESHAPING = ("set_", "resize_", "resize_as_")
+_QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned")
+_READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+_CONSTRAINTS = "torch.distributions.constraints"
+# Where torch itself reads a value, the user can't just keep it a tensor.
+_REWRITES = {
+    "torch.optim.swa_utils": "Average in place: for each pair of parameters, under "
+    "torch.no_grad(), average.lerp_(parameter, 1 - decay).",
+    "torch.nn.modules.batchnorm": "Give the layer a momentum other than None.",
+    "torch.nn.init": "Draw with torch.randn or torch.rand, and clamp() if need be.",
+}
+
+
+class Recorder(TorchDispatchMode):
+    """The dispatch mode. `poll` is called before each operation, and may abandon the recording."""
+
+    def __init__(
+        self, tracer: PythonTracer, poll: Callable[[], None], draws_are_inputs: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tracer, self.walk, self._poll = tracer, tracer.walk, poll
+        self.graph = Graph()
+        self.memory = Memory(self.graph)
+        self.operations: Counter[str] = Counter()
+        self.conditions: list[Condition] = []
+        self.item_kinds: set[type] = set()
+        self.number_inputs: dict[str, NumberInput] = {}
+        self.ran_backward = False
+        self.generators: set[torch.Generator | None] = set()
+        self.conversions: list[tuple[dict[str, Any], str]] = []  # that the step turned out to need
+        self.bounds: dict[str, Symbol] = {}  # of the randint call under way
+        self.draw_inputs: dict[str, torch.Tensor] = {}
+        self._draws, self._draws_are_inputs = PrivateDraws(), draws_are_inputs
+        self._uses_given_draws: Value | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Do the recorder's own work unrecorded, and remember a refusal that the step may catch."""
+        was_tracing = self.tracer.pause()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except RefusalError as error:
+            self.tracer.refuse(error)
+        except Unsupported as error:
+            self.tracer.refuse(RefusalError("can't be compiled", str(error)))
+        except Exception as error:
+            self.tracer.refuse(failed(error))
+        finally:
+            if was_tracing:
+                self.tracer.resume()
+
+    def number(self, formula: Formula, dtype: torch.dtype) -> Value:
+        """Add an input that Python works out anew for each call."""
+        port = f"number.{len(self.number_inputs)}"
+        self.number_inputs[port] = NumberInput(formula, dtype)
+        return self.graph.input(port, "hyper", (), dtype)
+
+    def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor:
+        """Return a tensor of no dimensions that holds the symbol's value on every call."""
+        with self.unrecorded(), _disable_current_modes():
+            tensor = torch.tensor(symbol._value, dtype=dtype, device="cpu")
+            self.memory.define(tensor, self.number(symbol._formula, dtype))
+            return tensor
+
+    def assume(self, formula: Formula, value: object) -> None:
+        """Let the recording hold only while `formula` gives this value."""
+        self.conditions.append(Condition(formula, value, here()))
+
+    def peek(self, tensor: torch.Tensor) -> Any:
+        """Return the tensor's value in this recording.
+
+        It may differ on later steps, so the caller must add a run-time check.
+        """
+        with self.unrecorded(), _disable_current_modes():
+            return tensor.item()
+
+    def may_read(self, *tensors: torch.Tensor) -> bool:
+        """Whether Python may see these values, since they are the same on every step.
+
+        An optimiser's count starts as a constant, but doesn't stay one.
+        """
+        with torch._C.DisableTorchFunction():
+            if not all(map(self.memory.is_constant, tensors)):
+                return False
+        return not caller().f_globals.get("__name__", "").startswith("torch.optim")
+
+    def refuse_read(self, conversion: str | None = None) -> NoReturn:
+        """Refuse a read of a tensor's value.
+
+        If it came from the builtin named `conversion`, the next attempt replaces that builtin with
+        one that returns a proxy, and may succeed.
+        """
+        frame = caller()
+        if conversion in frame.f_code.co_names and origin(frame.f_code.co_filename) == "user":
+            self.conversions.append((frame.f_globals, conversion))
+        self.tracer.refuse(
+            RefusalError(
+                "reads a tensor's value into Python, so its later steps could differ from this one",
+                _REWRITES.get(frame.f_globals.get("__name__", ""))
+                or "Keep it a tensor (torch.where in place of `if`, sum(xs) / len(xs) for "
+                "np.mean), or return it and use it outside the fused function.",
+            )
+        )
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self._poll()
+        with self.unrecorded():
+            return self._record(Operation(op, args, kwargs or {}))
+
+    def _record(self, operation: Operation) -> Any:
+        (op, args, kwargs), name, memory = operation, operation.name, self.memory
+        if op.namespace == "profiler" or name in _QUERIES:
+            return operation.run()
+        place = here()
+        self.graph.place = f"{place.file}:{place.line}"
+        if name in ("lift_fresh", "lift_fresh_copy") and not memory.knows(args[0]):
+            memory.constant(args[0])
+        for tensor in operation.tensors():
+            self._note_use(tensor, name)
+        if name in _READS:
+            if self.may_read(*tensors_in(args)):
+                return operation.run()
+            return self.refuse_read() if args[1:] else self._assertion(args[0])
+        if name == "nonzero" and not kwargs and self.may_read(args[0]):
+            memory.constant(found := operation.run())
+            return found
+        if name in _RESHAPING:
+            raise RefusalError(f"calls {name}()", "Make a new tensor, or copy_() into this one.")
+        if operation.is_view or name in _SPARSE_VIEWS:
+            return operation.run()
+        self.operations[name] += 1
+        return self._compute(operation)
+
+    def _note_use(self, tensor: torch.Tensor, name: str) -> None:
+        require_supported(tensor)
+        self.memory.used.add(id(tensor))
+        if tensor.is_sparse:
+            self.memory.read(tensor)
+        elif not tensor._is_zerotensor():
+            is_outside = self.memory.block(tensor).kind == "outside"
+            if is_outside and isinstance(tensor, torch.nn.Parameter):
+                self.walk.remember(tensor)
+        snapshot = self.walk.tensors.get(id(tensor))
+        if snapshot and not snapshot.leaf and name != "detach" and torch.is_grad_enabled():
+            raise RefusalError(
+                f"uses `{snapshot.path}`, which carries a gradient history from before the step",
+                "Compute it inside the fused function, or detach() it.",
+            )
+
+    def _compute(self, operation: Operation) -> Any:
+        """Run an operation for real, lower it, and give its results their symbolic values."""
+        memory, name, named = self.memory, operation.name, operation.named()
+        for tensor in operation.written():
+            memory.back_up(tensor)
+        if operation.is_random:
+            self._use_generator(named.get("generator"))
+        values = self._symbolic_arguments(operation)
+        options = {key: self._symbolic(x) for key, x in operation.kwargs.items()}
+        is_constant = (
+            (name in _SHAPED_LIKE or all(map(memory.is_constant, operation.tensors())))
+            and not operation.is_random
+            and "empty" not in name
+        )
+        real = self._draws.run(operation)
+        result, writes = lower(self.graph, operation.op, values, options)
+        if operation.is_random and self._draws_are_inputs:
+            result = self._replaceable(result)
+            writes = [x._replace(value=result) for x in writes]
+        for key, position, value in writes:
+            target = named[key] if position is None else named[key][position]
+            if target.is_sparse:
+                target.copy_(_sized_like(target, value))
+            memory.write(target, value)
+            if not target.is_sparse and target.numel():
+                self._pass_on(memory.block(target), operation)
+        if isinstance(result, Sparse) and not writes:
+            real = _sized_like(real, result)
+        self._define(real, result)
+        for tensor in tensors_in(real) if is_constant else ():
+            memory.mark_constant(tensor)
+        return real
+
+    def _symbolic_arguments(self, operation: Operation) -> tuple[object, ...]:
+        (op, args, _), name = operation, operation.name
+        values = [self._symbolic(x) for x in args]
+        if name == "randint" and self.bounds:
+            for index, argument in enumerate(op._schema.arguments):
+                if argument.name in self.bounds:
+                    formula = self.bounds[argument.name]._formula
+                    values[index] = weak(self.number(formula, torch.int64))
+        if name in _INDEXING and (name == "index" or args[2].dim()):
+            values[1] = [x for index in args[1] for x in self._positions(index)]
+        return tuple(values)
+
+    def _replaceable(self, result: Value | tuple[Value, ...]) -> Any:
+        """Let `verify` replace each result of a random operation with an input of its own."""
+        if not isinstance(result, Value):
+            return tuple(map(self._replaceable, result))
+        if self._uses_given_draws is None:
+            self._uses_given_draws = self._draw_input(USE_GIVEN_DRAWS, (), torch.bool)
+        port = given_draw(len(self.draw_inputs) - 1)
+        given = self._draw_input(port, tuple(result.shape), result.dtype)
+        return ops.where(self._uses_given_draws, given, result)
+
+    def _draw_input(self, port: str, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
+        self.draw_inputs[port] = torch.zeros(shape, dtype=dtype, device="cpu")
+        return self.graph.input(port, "hyper", shape, dtype)
+
+    def _pass_on(self, block: Block, write: Operation) -> None:
+        """If `block` is a copy of `x[i]` for a dynamic index `i`, repeat a write to it in `x`."""
+        if (copy := block.copy_of) is None:
+            return
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in write.tensors())
+        if learns or copy.frozen:
+            raise RefusalError(
+                "changes x[i] in place, for an i that changes",
+                "Assign to it instead, as in x[i] = x[i] + y.",
+            )
+        copy.is_passing_on = True
+        self._record(Operation(aten.index_put_.default, (copy.tensor, copy.index, copy.rows), {}))
+        torch.autograd.graph.increment_version(copy.tensor)  # as the write to a view would
+        copy.is_passing_on = False
+
+    def _positions(self, index: torch.Tensor | None) -> list[object]:
+        """Turn a mask made from constants, such as ~torch.eye(n), into the positions it picks."""
+        if index is None or index.dtype != torch.bool or not index.dim():
+            return [self._symbolic(index)]
+        if not self.memory.is_constant(index) or not index.any():
+            return [self._symbolic(index)]
+        return [self.graph.constant(x.cpu().clone()) for x in index.nonzero().unbind(1)]
+
+    def _symbolic(self, value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return self.memory.read(value)
+        return [self._symbolic(x) for x in value] if isinstance(value, list | tuple) else value
+
+    def _define(self, real: object, value: Any) -> None:
+        if isinstance(real, torch.Tensor):
+            require_supported(real)
+            if value is not None:
+                self.memory.define(real, value)
+            else:
+                self.memory.block(real, "made")
+        elif isinstance(real, list | tuple):
+            for pair in zip(real, value, strict=True):
+                self._define(*pair)
+        elif real is not None:
+            self.refuse_read()
+
+    def _use_generator(self, generator: torch.Generator | None) -> None:
+        if generator is not None:  # each dispatch wraps it anew
+            known = (x for x, _ in self.walk.seen.values() if isinstance(x, torch.Generator))
+            generator = next((x for x in known if x._cdata == generator._cdata), None)  # type: ignore[attr-defined]
+            if generator is None:
+                raise RefusalError("draws from a new generator", "Make it outside the function.")
+        self.generators.add(generator)
+        if len(self.generators) > 1:
+            raise RefusalError(
+                "draws from more than one generator",
+                "Give every draw the same generator=, or none.",
+            )
+
+    def _assertion(self, tensor: torch.Tensor) -> Any:
+        """Allow a branch on a tensor if its other side only raises, by adding a run-time check."""
+        frame = caller()
+        wanted = asserted(frame)
+        if wanted is None and frame.f_globals.get("__name__") == _CONSTRAINTS:
+            # A matrix's check returns early once it has failed, and validation then raises.
+            frame = next(x for x in stack(frame) if x.f_globals.get("__name__") != _CONSTRAINTS)
+            if frame.f_globals.get("__name__") == "torch.distributions.distribution":
+                wanted = True
+        if wanted is None:
+            self.refuse_read()
+        flag = self.graph.cast(self.memory.read(tensor), torch.bool)
+        what = "An assertion fails"
+        if "distributions" in frame.f_code.co_filename and "self" in frame.f_locals:
+            kind, parameter = type(frame.f_locals["self"]).__name__, frame.f_locals.get("param")
+            what = f"A value is outside the support of {kind}"
+            if parameter is not None:
+                what = f"The {parameter} of {kind} is invalid"
+        self.graph.check(flag if wanted else ~flag, f"{what} ({self.graph.place})")
+        if bool(tensor.item()) != wanted:
+            refusal = RefusalError("fails", f"{what}.", fails_eagerly=True)
+            self.tracer.refusal = self.tracer.refusal or refusal
+        return tensor.item()
+
+
+def _sized_like(real: torch.Tensor, value: Sparse) -> torch.Tensor:
+    """Return a sparse tensor with as many rows as `value` has.
+
+    torch merges rows with equal ids, so its count depends on the data. The program's doesn't.
+    """
+    ids = real._indices().new_zeros((1, *value.ids.shape))
+    rows = real._values().new_zeros(value.rows.shape)
+    return torch.sparse_coo_tensor(ids, rows, real.shape, check_invariants=False)

@@ -1,0 +1,73 @@
+"""What earlier recordings of a step have shown, and the next one must know from its start."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from hotloop._fuse.host.snapshots import Identity, Location
+
+Locations: TypeAlias = Mapping[Identity, Location]
+# The keys of an optimiser's parameter group that are always inputs of the program.
+SETTINGS = ("lr", "betas", "eps", "alpha", "weight_decay", "momentum", "dampening", "lr_decay")
+
+
+def by_identity(locations: Iterable[Location]) -> dict[Identity, Location]:
+    return {location.identity: location for location in locations}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """A first recording has none: it takes every number as a constant, and guards it by value."""
+
+    # Numbers that change between calls, and get a `Symbol`: leaves of the arguments, and others.
+    arguments: frozenset[int] = frozenset()
+    numbers: Locations = dataclasses.field(default_factory=dict)
+    # Tensors that the caller replaces between calls, which are bound anew at each.
+    tensors: Locations = dataclasses.field(default_factory=dict)
+    # Numbers that the step itself sets from a tensor, and that get an `Item`.
+    items: Locations = dataclasses.field(default_factory=dict)
+    # Globals in which `float`, `int` or `type` must be replaced, by their id and that name.
+    conversions: Mapping[tuple[int, str], dict[str, Any]] = dataclasses.field(default_factory=dict)
+    # Numbers whose symbol has failed, so that they stay constants, and those whose has worked.
+    constant: frozenset[Hashable] = frozenset()
+    proven: frozenset[Hashable] = frozenset()
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.arguments or self.numbers)
+
+    @property
+    def user_symbols(self) -> frozenset[Hashable]:
+        """The numbers with a symbol that the user's code may see: all but an optimiser's."""
+        others = (x for x, location in self.numbers.items() if location.key not in SETTINGS)
+        return frozenset([*self.arguments, *others])
+
+    def same_proxies(self, other: Hints) -> bool:
+        mine, theirs = (
+            (x.arguments, list(x.numbers), list(x.items), x.conversions.keys())
+            for x in (self, other)
+        )
+        return mine == theirs
+
+    def with_fewer_symbols(self) -> Hints:
+        """Turn the symbols most likely to have broken the step back into constants.
+
+        Those not yet proven go first, and an optimiser's settings last.
+        """
+        suspects = (self.user_symbols - self.proven) or self.user_symbols or set(self.numbers)
+        return dataclasses.replace(
+            self,
+            constant=self.constant | suspects,
+            arguments=self.arguments - suspects,
+            numbers={x: location for x, location in self.numbers.items() if x not in suspects},
+        )
+
+
+class RetryError(Exception):
+    """An attempt has shown something new, so the step must be recorded again with `hints`."""
+
+    def __init__(self, hints: Hints) -> None:
+        super().__init__()
+        self.hints = hints

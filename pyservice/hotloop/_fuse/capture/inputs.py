@@ -1,0 +1,87 @@
+"""Gives a step, for the length of one recording, inputs that the recorder can follow."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import operator
+from typing import NamedTuple
+
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.capture.dispatch_mode import Recorder
+from hotloop._fuse.capture.function_mode import symbolic_bounds
+from hotloop._fuse.capture.hints import Hints
+from hotloop._fuse.capture.memory import require_supported
+from hotloop._fuse.capture.result import Symbolic
+from hotloop._fuse.host.numbers import Item, Symbol, conversion, dtype_for
+from hotloop._fuse.host.snapshots import Change
+from hotloop._fuse.refusal import RefusalError
+
+
+class Inputs(NamedTuple):
+    leaves: list[tree.Leaf]  # in place of the arguments'
+    symbolic: list[Symbolic]
+    items: list[Change]
+
+
+def substitute(
+    recorder: Recorder, leaves: list[tree.Leaf], hints: Hints, undo: contextlib.ExitStack
+) -> Inputs:
+    """Copy the tensor arguments, and put proxies where `hints` says, until `undo` is closed.
+
+    A symbol's formula reads from one list: the call's leaves, followed by the numbers at each
+    symbolic location in turn. `runtime.matching` builds the same list for every later call.
+    """
+    inputs = Inputs([], [], [])
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            leaf = _argument(recorder, leaf)
+        elif index in hints.arguments:
+            leaf = Symbol(recorder, operator.itemgetter(index), leaf)
+        inputs.leaves.append(leaf)
+    count = len(leaves)
+    for identity, location in {**hints.numbers, **hints.items}.items():
+        value = location.get()
+        spec, held = tree.flat(value)
+        if identity in hints.items:
+            made = tree.build(spec, (_item(recorder, x) for x in held))
+            inputs.items.append(Change(*location, made, made))
+        elif held and tree.NUMBERS.issuperset(map(type, held)):
+            inputs.symbolic.append(Symbolic(location, spec, list(map(type, held))))
+            symbols = [
+                Symbol(recorder, operator.itemgetter(i), x) for i, x in enumerate(held, count)
+            ]
+            made, count = tree.build(spec, iter(symbols)), count + len(held)
+        else:
+            continue
+        undo.callback(location.put, value)
+        location.put(made)
+    for (_, name), scope in hints.conversions.items():
+        if name not in scope:
+            undo.callback(scope.pop, name, None)
+            scope[name] = conversion(getattr(builtins, name), scope)
+    if inputs.symbolic or hints.arguments:
+        undo.enter_context(symbolic_bounds(recorder))
+    return inputs
+
+
+def _item(recorder: Recorder, leaf: tree.Leaf) -> tree.Leaf:
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    made = Item(recorder, torch.tensor(leaf, dtype=dtype_for(type(leaf)), device="cpu"))
+    made._kind = type(leaf)
+    return made
+
+
+def _argument(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    require_supported(tensor)
+    if tensor.is_sparse:
+        raise RefusalError("is given a sparse tensor", "Pass it .to_dense().")
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    if type(tensor) is not torch.Tensor:
+        copy = copy.as_subclass(type(tensor))
+        vars(copy).update(vars(tensor))
+    recorder.memory.declare(recorder.memory.block(copy, "argument"), "data")
+    return copy

@@ -1,0 +1,1 @@
+"""What a user turns to when a fused step is in doubt or slow: `verify`, `explain` and `profile`."""

@@ -1,0 +1,135 @@
+"""What can be told about a piece of Python from its bytecode, before it runs."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "FOR_ITER")
+_GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_OPS = ("_ATTR", "_METHOD")
+_NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "_DEREF", "LOAD_ATTR", "IMPORT_FROM")
+# Functions that read an attribute whose name is data.
+_BY_VALUE = frozenset({"attrgetter", "methodcaller", "__getattribute__", "getattr_static"})
+# Functions and methods that compare their arguments, or turn them into text.
+COMPARING = frozenset(
+    {"eq", "ne", "contains", "countOf", "indexOf", "index", "count", "remove", "groupby"}
+    | {"repr", "str", "ascii", "format", "format_map"}
+    | {"__eq__", "__ne__", "__contains__", "__repr__", "__str__", "__format__"}
+)
+
+
+class Reads(NamedTuple):
+    """What a piece of code may read, on any of its branches."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+    # Names whose value is passed on, stored or compared, and not just asked for an attribute.
+    escaping: frozenset[str]
+    strings: tuple[str, ...]
+    # Arguments whose `__dict__` it reads.
+    opened: tuple[str, ...]
+    reads_unnamed_attributes: bool
+    compares_or_prints: bool
+    # The line of an `is True` or `is False`.
+    identity_test: int | None
+
+
+@functools.lru_cache(maxsize=4096)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=4096)
+def reads(code: CodeType) -> Reads:
+    steps = instructions(code)
+    stored = {x.argval for x in steps if x.opname == "STORE_FAST"}
+    opened, unnamed = [], not _BY_VALUE.isdisjoint(code.co_names)
+    line = None
+    for before, each in itertools.pairwise(steps):
+        if each.opname == "IS_OP" and before.opname == "LOAD_CONST" and type(before.argval) is bool:
+            line = (each.positions and each.positions.lineno) or code.co_firstlineno
+        unnamed |= each.opname == "MATCH_CLASS"
+        if each.opname == "LOAD_ATTR" and each.argval == "__dict__":
+            if before.opname == "LOAD_FAST" and before.argval not in stored:
+                opened.append(before.argval)
+            else:
+                unnamed = True
+
+    def named(*operations: str) -> frozenset[str]:
+        return frozenset(x.argval for x in steps if x.opname.endswith(operations))
+
+    return Reads(
+        globals=named(*_GLOBAL_OPS),
+        attributes=named(*_ATTRIBUTE_OPS, "IMPORT_FROM"),
+        imports=named("IMPORT_NAME"),
+        escaping=frozenset(_escaping(steps)),
+        strings=tuple(_strings(code.co_consts)),
+        opened=tuple(opened),
+        reads_unnamed_attributes=unnamed,
+        compares_or_prints=_compares_or_prints(steps),
+        identity_test=line,
+    )
+
+
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for each in constants:
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, tuple | frozenset):
+            yield from _strings(each)
+
+
+def _escaping(steps: list[dis.Instruction]) -> Iterator[str]:
+    for each, after in itertools.pairwise(steps):
+        is_lookup = after.opname.endswith(_ATTRIBUTE_OPS) and after.argval not in COMPARING
+        if each.opname.endswith(_NAMED_LOADS) and not is_lookup:
+            yield each.argval
+
+
+def _compares_or_prints(steps: list[dis.Instruction]) -> bool:
+    """Comparing with a constant doesn't count, and nor does the text of an exception."""
+    has_template = any(isinstance(x.argval, str) and "%" in x.argval for x in steps)
+    for at, (before, each) in enumerate(itertools.pairwise(steps), 1):
+        if each.opname == "CONTAINS_OP" or (each.opname == "COMPARE_OP" and "=" in each.argval):
+            if before.opname != "LOAD_CONST":
+                return True
+        elif (
+            each.opname.startswith(("FORMAT_", "CONVERT_VALUE"))
+            or (each.opcode in dis.hasname and each.argval in COMPARING)
+            or (each.opname == "BINARY_OP" and "%" in each.argrepr and has_template)
+        ) and not _raises(steps[at:]):
+            return True
+    return False
+
+
+def asserted(frame: FrameType) -> bool | None:
+    """If `frame` is at a branch with one side that only raises, return the other side's condition.
+
+    So `assert x` gives `True`, `if x: raise` gives `False`, and any other test gives `None`.
+    """
+    code = instructions(frame.f_code)
+    at = max(index for index, each in enumerate(code) if each.offset <= frame.f_lasti)
+    at += code[at].opname == "TO_BOOL"
+    jump = code[at]
+    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):
+        return None
+    jumps_if = jump.opname.endswith("TRUE")
+    if _raises(code[at + 1 :]):
+        return jumps_if
+    return not jumps_if if _raises([x for x in code if x.offset >= jump.argval]) else None
+
+
+def _raises(code: list[dis.Instruction]) -> bool:
+    """Whether `code` reaches a `raise` before any jump or return."""
+    for each in code:
+        if each.opname == "RAISE_VARARGS":
+            return True
+        if "JUMP" in each.opname or each.opname in _ENDS:
+            break
+    return False

@@ -1,0 +1,127 @@
+"""Sorts what a step changed in Python into what a call can repeat, and what must be refused.
+
+A call can repeat two kinds of change. A flag is a location that the step sets to the same bool or
+`None` each time. A slot is a location where it stores new tensors.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.host.bytecode import instructions
+from hotloop._fuse.host.native_calls import ITERATOR, RANDOM
+from hotloop._fuse.host.native_state import CACHE
+from hotloop._fuse.host.numbers import Item, Symbol
+from hotloop._fuse.host.snapshots import (
+    HOOKS,
+    MISSING,
+    WHOLE,
+    Change,
+    ContentSnapshot,
+    TensorSnapshot,
+)
+from hotloop._fuse.host.tracer import HostTrace
+from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.source import Place
+
+_COUNT = (
+    "Change it outside the fused function, or keep it in a tensor that the step updates in place."
+)
+_LOG = "Return the value, and store it outside the fused function."
+
+
+class ChangeError(RefusalError):
+    """Refuses a change. Snapshots don't tell which line made it, so the caller must find that."""
+
+    def __init__(self, change: Change, what: str, remedy: str) -> None:
+        super().__init__(what, remedy)
+        self.change = change
+
+
+class Effects(NamedTuple):
+    flags: list[Change]
+    slots: list[Change]
+
+
+def line_that_names(trace: HostTrace, path: str) -> Place | None:
+    """Return a line of the step that names the end of `path`, as a guess at who changed it."""
+    for name in reversed(re.findall(r"\w+", path)):
+        for code in trace.user_codes:
+            for each in instructions(code):
+                if each.argval == name and each.positions and each.positions.lineno:
+                    return Place(code.co_filename, each.positions.lineno)
+    return None
+
+
+def new_objects(trace: HostTrace, spec: tree.Spec) -> Iterator[object]:
+    """Yield the opaque objects in `spec` that the step made. A call couldn't make them again."""
+    for value in tree.objects(spec):
+        is_known = id(value) in trace.walk.seen or isinstance(value, type) or value is MISSING
+        if not is_known:
+            yield value
+
+
+def classify(trace: HostTrace) -> Effects:
+    """Sort the step's changes, and raise a `ChangeError` for one that is no flag and no slot."""
+    effects = Effects([], [])
+    for change in trace.changes:
+        # An import, and the note that `copy` leaves on a class, happen once in eager code too.
+        if type(change.new) is ModuleType or change.path.endswith(".__slotnames__"):
+            continue
+        if isinstance(change.snapshot, ContentSnapshot) and type(change.snapshot.owner) is CACHE:
+            continue  # a full cache drops an item for each that it gains
+        (effects.slots if _is_slot(trace, change) else effects.flags).append(change)
+    return effects
+
+
+def _is_slot(trace: HostTrace, change: Change) -> bool:
+    snapshot, key, old, new = change
+
+    def refuse(what: str, remedy: str) -> ChangeError:
+        return ChangeError(change, what.format(f"`{change.path}`"), remedy)
+
+    if isinstance(snapshot, ContentSnapshot):
+        if snapshot.generator:
+            raise refuse("draws from Python's or NumPy's random generator {}", RANDOM)
+        if snapshot.write is None:
+            raise refuse("takes an item from the iterator {}", ITERATOR)
+        raise refuse("changes {}", "Make it a tensor, and update that in place.")
+    if key is WHOLE:
+        raise refuse("changes {}, which later steps would not repeat", _LOG)
+    if isinstance(snapshot, TensorSnapshot):
+        if key in HOOKS:
+            raise refuse("adds a hook with {} on every step", "Register it once, outside.")
+        if key == "grad_fn":
+            raise refuse("leaves a gradient history in {}", "Write to it under torch.no_grad().")
+        if key == "data" and (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise refuse("changes the shape or dtype of {}", "Do that outside the fused function.")
+        if key != "requires_grad":
+            return True
+    before = tree.flat(old).leaves
+    if new is None or new is MISSING or type(new) is bool:
+        return any(isinstance(x, torch.Tensor) or type(x) is Item for x in before)
+    spec, after = tree.flat(new)
+    computed = any(isinstance(x, torch.Tensor) or type(x) is Item for x in after)
+    if not computed or any(type(x) is Symbol for x in after):
+        if _is_scheduling(trace):
+            remedy = "Call scheduler.step() between calls: a new learning rate compiles nothing."
+            raise refuse("changes {}, which later steps would not repeat", remedy)
+        raise refuse("changes {}, which later steps would not repeat", _COUNT)
+    if id(new) in trace.walk.seen:
+        raise refuse("points {} at an object that existed before", "Use copy_(), or clone() it.")
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) != len(new):
+        raise refuse("changes the length of {}", _LOG)
+    for value in new_objects(trace, spec):
+        raise refuse(f"stores a new {type(value).__name__} in {{}}", "Keep it in a local variable.")
+    return True
+
+
+def _is_scheduling(trace: HostTrace) -> bool:
+    holders = (getattr(change.snapshot, "holder", None) for change in trace.changes)
+    return any(isinstance(x, torch.optim.lr_scheduler.LRScheduler) for x in holders)

@@ -1,0 +1,230 @@
+"""Checks, on every call, that the Python state a recording read is unchanged."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Hashable
+from itertools import chain, repeat, starmap
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+
+from hotloop._fuse.host.dict_versions import is_versioned, version_reader
+from hotloop._fuse.host.snapshots import (
+    HOOKS,
+    MISSING,
+    AttributeSnapshot,
+    Change,
+    ContentSnapshot,
+    DictSnapshot,
+    SequenceSnapshot,
+)
+from hotloop._fuse.host.walk import StateWalk
+
+Modes: TypeAlias = tuple[bool, bool, bool, bool, torch.dtype, list[object], int]
+_MODE_NAMES = (
+    *("the grad mode", "the inference mode", "CPU autocast", "CUDA autocast"),
+    *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
+)
+_CHECKS_BEFORE_UNROLLING, _MOST_UNROLLED = 20, 3000
+_OWN_ATTRIBUTES = (
+    *("__dict__", "__class__", "__code__", "__defaults__", "__kwdefaults__", "cell_contents"),
+)
+_describe = operator.attrgetter("shape", "dtype", "requires_grad")
+_address = torch.Tensor.data_ptr
+
+
+def modes() -> Modes:
+    """Return the settings of torch that change what a step does, in `_MODE_NAMES`' order."""
+    depth = torch._C._len_torch_function_stack()
+    stack = map(torch._C._get_function_stack_at, range(depth)) if depth else ()
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch.get_default_dtype(),
+        [getattr(mode, "device", mode) for mode in stack],
+        torch._C._len_torch_dispatch_stack(),
+    )
+
+
+def changed_mode(before: Modes, after: Modes) -> str:
+    """Name the first setting in which two unequal results of `modes` differ."""
+    return next(name for name, a, b in zip(_MODE_NAMES, before, after, strict=True) if a != b)
+
+
+def layout_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Return torch.compile's C++ test that its arguments match `tensors` in all but values."""
+    checker: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = checker(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    ).check
+    return check
+
+
+class Guards:
+    """Checks a walk's snapshots in two tiers.
+
+    The quick check compares identities, in a few passes that run in C. Only when it fails is each
+    snapshot asked for its changes, which forgives an equal number, or a new attribute that the
+    step doesn't read. A dict is checked by its version, until that changes for such a harmless
+    reason, and from then on by its contents.
+    """
+
+    _unrolled: Callable[[], object] | None
+
+    def __init__(self, walk: StateWalk) -> None:
+        self.snapshots = [
+            x for x in walk.snapshots if not (isinstance(x, ContentSnapshot) and x.generator)
+        ]
+        self._contents = [
+            snapshot for snapshot in self.snapshots if isinstance(snapshot, ContentSnapshot)
+        ]
+        tensors = walk.tensors.values()
+        placed = [x for x in tensors if x.owner.layout == torch.strided and "data" not in x.skipped]
+        self._placed = [snapshot.owner for snapshot in placed]
+        self._addresses = list(map(_address, self._placed))
+        self._others = [snapshot.owner for snapshot in set(tensors) - set(placed)]
+        self._described = list(map(_describe, self._others))
+        # A tensor must take gradients at some time for a hook on it to matter.
+        learners = [x for x in tensors if x.requires_grad or type(x.owner) is not torch.Tensor]
+        self._unhooked = [
+            (operator.attrgetter(name), [x.owner for x in learners if name in x.unhooked])
+            for name in HOOKS
+        ]
+        tables = (x.owner for x in self.snapshots if isinstance(x, DictSnapshot))
+        self._versioned = [x for x in tables if is_versioned(x) and x]
+        self._version = version_reader()
+        self._versions = list(map(self._version, self._versioned))
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """Build the quick check from the state as it is now, which is known to be equivalent."""
+        # The quick check fails until the last line, so Ctrl-C can't leave it half built.
+        self._expected: list[object] | None = None
+        self._checks, self._unrolled = 0, None
+        pairs = zip(self._versioned, self._versions, strict=True)
+        quiet = {id(x): (x, was) for x, was in pairs if self._version(x) == was}
+        versioned, versions = [x for x, _ in quiet.values()], [was for _, was in quiet.values()]
+        self._versioned, self._versions = versioned, versions
+        items: list[tuple[Any, Hashable]] = []
+        attributes, empty, sized, named, views = [], [], [], [], []
+        for snapshot in self.snapshots:
+            owner = snapshot.owner
+            if isinstance(snapshot, AttributeSnapshot):
+                attributes.append((owner, snapshot.name))
+            elif id(owner) in quiet:
+                continue
+            elif isinstance(
+                snapshot, DictSnapshot | SequenceSnapshot
+            ) and not snapshot.base.__len__(owner):
+                empty.append(owner)
+            elif isinstance(snapshot, SequenceSnapshot):
+                sized.append(owner)
+                views.append(owner)
+            elif isinstance(snapshot, DictSnapshot):
+                keys = [key for key in snapshot.base.keys(owner) if snapshot.watches(key)]
+                if isinstance(snapshot.holder, ModuleType | type) or _is_globals(snapshot):
+                    # There may be thousands of names, so absent ones are listed instead.
+                    items += [(owner, key) for key in (*keys, *(snapshot.always - owner.keys()))]
+                    sized.append(owner)
+                    continue
+                if type(owner) is dict and all(type(key) is str for key in owner):
+                    named.append(owner)  # equality is enough for these keys, and quicker
+                else:
+                    sized.append(owner)
+                    views.append(snapshot.base.keys(owner))
+                if len(keys) == dict.__len__(owner):
+                    views.append(dict.values(owner))
+                else:
+                    items += [(owner, key) for key in keys]
+        self._dicts, self._keys = [x for x, _ in items], [x for _, x in items]
+        self._owners, self._names = [x for x, _ in attributes], [x for _, x in attributes]
+        self._empty, self._sized, self._named, self._views = empty, sized, named, views
+        self._sizes, self._spelling = list(map(len, sized)), list(map(list, named))
+        self._layouts_hold = layout_check(self._placed)
+        with contextlib.suppress(ValueError):  # an empty cell
+            self._expected = list(self._read())
+
+    def _is_identical(self, expected: list[object]) -> bool:
+        if self._unrolled is not None:
+            return bool(self._unrolled())
+        self._checks += 1
+        if self._checks == _CHECKS_BEFORE_UNROLLING and len(expected) <= _MOST_UNROLLED:
+            self._unrolled = self._unroll(expected)
+        return all(map(operator.is_, self._read(), expected))
+
+    def _unroll(self, expected: list[object]) -> Callable[[], object]:
+        """Generate one expression that makes all the comparisons, to save the iterators' cost.
+
+        Its source holds only numbered names, and none of the user's text.
+        """
+        names: dict[str, object] = {"get": dict.get, "missing": MISSING, "is_": operator.is_}
+        places = [*zip(self._dicts, self._keys, strict=True)]
+        places += zip(self._owners, self._names, strict=True)
+        terms = []
+        for i, ((owner, key), value) in enumerate(zip(places, expected, strict=False)):
+            names |= {f"o{i}": owner, f"k{i}": key, f"v{i}": value}
+            read = _item if i < len(self._dicts) else _attribute
+            terms.append(read(owner, key, value).format(o=f"o{i}", k=f"k{i}", v=f"v{i}"))
+        names |= {"join": chain.from_iterable, "views": self._views, "rest": expected[len(terms) :]}
+        terms.append("all(map(is_, join(views), rest))")
+        check: Callable[[], object] = eval(f"lambda: {' and '.join(terms)}", names)
+        return check
+
+    def _read(self) -> chain[object]:
+        return chain(
+            map(dict.get, self._dicts, self._keys, repeat(MISSING)),
+            map(getattr, self._owners, self._names, repeat(MISSING)),
+            chain.from_iterable(self._views),
+        )
+
+    def _unchanged(self) -> bool:
+        try:
+            return (
+                self._expected is not None
+                and list(map(self._version, self._versioned)) == self._versions
+                and list(map(len, self._sized)) == self._sizes
+                and list(map(list, self._named)) == self._spelling
+                and self._is_identical(self._expected)
+                and not any(self._empty)
+                and self._layouts_hold(*self._placed)
+                and list(map(_address, self._placed)) == self._addresses
+                and list(map(_describe, self._others)) == self._described
+                and not any(chain.from_iterable(starmap(map, self._unhooked)))
+                and not any(chain.from_iterable(map(ContentSnapshot.changes, self._contents)))
+            )
+        except (KeyError, AttributeError, ValueError, RuntimeError):
+            return False  # something was deleted, or another thread resized a dict
+
+    def broken(self) -> list[Change]:
+        """Return what has changed since the recording."""
+        if self._unchanged():
+            return []
+        changes = [change for snapshot in self.snapshots for change in snapshot.changes()]
+        if not changes:
+            self._refresh()
+        return changes
+
+
+def _item(owner: object, key: Hashable, value: object) -> str:
+    """Return a template for the quickest test that a dict `{o}` has the value `{v}` under `{k}`."""
+    if type(owner) is not dict:
+        return "get({o}, {k}, missing) is {v}"
+    return "{k} not in {o}" if value is MISSING else "{o}[{k}] is {v}"
+
+
+def _attribute(owner: object, name: Hashable, value: object) -> str:
+    """Return a template for the quickest test that `{o}`'s attribute `{k}` is `{v}`."""
+    if name in _OWN_ATTRIBUTES and value is not MISSING:
+        return f"{{o}}.{name} is {{v}}"
+    return "getattr({o}, {k}, missing) is {v}"
+
+
+def _is_globals(table: DictSnapshot) -> bool:
+    return table.holder is table.owner and table.names is not None

@@ -1,0 +1,434 @@
+"""Takes snapshots of all the Python state that a step can read or change, before it does.
+
+Bytecode reaches an attribute only by its name. So as each piece of code is about to run, the walk
+learns its names, and goes on from the step's globals, closures and arguments through those names
+alone. Containers are taken whole. With the names that `unnamed_reads` adds, that finds a superset
+of what the step reads, without visiting everything that it could reach.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import gc
+import operator
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from hotloop._fuse.host import native_state
+from hotloop._fuse.host.bytecode import COMPARING
+from hotloop._fuse.host.numbers import is_proxy
+from hotloop._fuse.host.snapshots import (
+    HOOKS,
+    AttributeSnapshot,
+    Change,
+    ContentSnapshot,
+    DictSnapshot,
+    Identity,
+    SequenceSnapshot,
+    Snapshot,
+    TensorSnapshot,
+)
+from hotloop._fuse.host.unnamed_reads import UnnamedReads
+from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.source import is_library, origin
+from hotloop._fuse.tree import ATOMS
+
+MAX_ITEMS = 200_000
+_HEAP, _IMMUTABLE = 1 << 9, 1 << 8
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+# C functions that read attributes by a name that is data, or all of them.
+_LOOKUPS = ("getattr", "hasattr", "vars", "dir", "__getattribute__")
+
+
+def _is_python_class(kind: type) -> bool:
+    native = type(kind).__name__.startswith(("pybind11", "nb_type"))
+    return kind.__flags__ & (_HEAP | _IMMUTABLE) == _HEAP and not native
+
+
+class StateWalk:
+    """A breadth-first walk that waits at each attribute until some code names it.
+
+    It leaves out the places in `skipped`, which the caller guards in another way.
+    """
+
+    def __init__(self, skipped: Collection[Identity] = ()) -> None:
+        self.snapshots: list[Snapshot] = []
+        self.tensors: dict[int, TensorSnapshot] = {}
+        self.seen: dict[int, tuple[object, str]] = {}  # each object by its id, with its path
+        self.codes: set[types.CodeType] = set()  # of the functions whose closures it has found
+        self.generators: dict[types.FrameType, str] = {}
+        self.names: set[str] = set()  # those in code that is not torch's
+        self.all_names: set[str] = set()  # with torch's, whose code reads only torch's objects
+        self._unnamed = UnnamedReads(self._learn, self._open)
+        self.escaping = self._unnamed.escaping
+        self._history: list[Callable[[StateWalk], None]] = []
+        self._skipped: dict[int, set[Hashable]] = defaultdict(set)
+        for owner, key in skipped:
+            self._skipped[owner].add(key)
+        self._tables: dict[int, DictSnapshot] = {}
+        self._waiting: dict[tuple[int, str], list[Callable[[], object]]] = defaultdict(list)
+        self._queue: deque[tuple[object, str]] = deque()
+        self._everything = False
+        self._size = 0
+
+    def again(self, skipped: Collection[Identity] = ()) -> StateWalk:
+        """Repeat the walk, with the same roots and names, over the state as it is now."""
+        walk = StateWalk(skipped)
+        for action in self._history:
+            walk._do(action)
+        return walk
+
+    def finish(self) -> None:
+        """Let go of what no code has named, which may be all of a notebook's variables."""
+        for table in self._tables.values():
+            table.trim()
+        self._waiting.clear()
+        self._unnamed = UnnamedReads(self._learn, self._open)
+
+    @functools.cached_property
+    def owners(self) -> set[int]:
+        return {id(snapshot.owner) for snapshot in self.snapshots}
+
+    def changes(self) -> Iterator[Change]:
+        for snapshot in self.snapshots:
+            yield from snapshot.changes()
+
+    def undo(self, changes: Iterable[Change]) -> None:
+        """Put back what has changed, and each tensor's version counter, but not its values."""
+        for change in changes:
+            with contextlib.suppress(RuntimeError):  # a gradient whose tensor was reshaped
+                change.snapshot.put(change.key, change.old)
+        counted = [x for x in self.tensors.values() if x.version is not None]
+        tensors, versions = [x.owner for x in counted], [x.version for x in counted]
+        with contextlib.suppress(TypeError):  # older releases can't; a later version is safe
+            torch._C._autograd._unsafe_set_version_counter(tensors, versions)  # type: ignore[arg-type]
+
+    def add(self, value: object, path: str) -> None:
+        """Walk from another root."""
+        self._do(lambda walk: walk._queue.append((value, path)))
+
+    def remember(self, tensor: torch.Tensor) -> None:
+        """Snapshot a parameter that the walk has missed, so that its gradient can be put back.
+
+        It is no root, so `again` won't find it, and a step that depends on it is refused.
+        """
+        self._queue.append((tensor, "<a parameter>"))
+        self._drain()
+
+    def learn(self, names: Iterable[str], by_torch: bool = False) -> None:
+        """Go on through the attributes with these names."""
+        if new := set(names) - (self.all_names if by_torch else self.names):
+            self._do(lambda walk: walk._learn(new, by_torch))
+
+    def learn_escaping(self, names: Collection[str]) -> None:
+        """Like `learn`, for attributes whose values may be used in any way."""
+        self.learn(names)
+        self.learn_uses(names, (), False)
+
+    def learn_uses(
+        self, escaping: Collection[str], strings: Collection[str], compares: bool
+    ) -> None:
+        """Take in what may let C code read attributes; see `bytecode.Reads`."""
+
+        def note(walk: StateWalk) -> None:
+            walk._unnamed.add_escaping(escaping)
+            for text in strings:
+                walk._unnamed.add_string(text)
+            if compares:
+                walk._unnamed.expect_comparisons()
+
+        self._do(note)
+
+    def learn_globals(self, mapping: dict[str, Any], names: Collection[str]) -> None:
+        self._do(lambda walk: walk._learn_globals(mapping, names))
+
+    def open(self, value: object) -> None:
+        """Take all of an object's attributes, for code that reads its `__dict__`."""
+        if id(value) in self.seen:
+            self._do(lambda walk: walk._open(value))
+
+    def open_all(self) -> None:
+        """Take all attributes of every object, for code that reads ones that it doesn't name."""
+        self._do(StateWalk._open_all)
+
+    def accept(self, mapping: dict[Any, Any], key: Hashable) -> None:
+        """Treat an item that `fuse` itself has set as having been there all along."""
+        if (table := self._tables.get(id(mapping))) is not None:
+            table.saved[key] = mapping[key]
+
+    def _do(self, action: Callable[[StateWalk], None]) -> None:
+        """Run `action`, remember it for `again`, and visit what it has made reachable."""
+        self._history.append(action)
+        action(self)
+        self._drain()
+
+    def _learn(self, names: Iterable[str], by_torch: bool = False) -> None:
+        for known in (self.all_names,) if by_torch else (self.all_names, self.names):
+            known.update(names)
+            for name in names:
+                for resume in self._waiting.pop((id(known), name), ()):
+                    resume()
+
+    def _learn_globals(self, mapping: dict[str, Any], names: Iterable[str]) -> None:
+        table = self._tables.get(id(mapping)) or self._table(mapping, "", set(), mapping)
+        for name in set(names) - table.always:
+            table.always.add(name)
+            self._follow(table, name)
+
+    def _open(self, value: object) -> None:
+        table = self._tables.get(id(_attributes(value)))
+        if table is not None and table.names is not None:
+            self._widen(table)
+
+    def _open_all(self) -> None:
+        self._everything = True
+        self._unnamed.take_strings_as_names()  # modules are too large to take whole
+        for table in self._tables.values():
+            if table.names is not None and _can_open(table):
+                self._widen(table)
+
+    def _widen(self, table: DictSnapshot) -> None:
+        table.names = None
+        for key in table.saved:
+            self._follow(table, key)
+        if table.holder is not None:
+            self._unnamed.add_escaping(table.saved)
+
+    def _drain(self) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            while self._queue:
+                value, path = self._queue.popleft()
+                if id(value) not in self.seen and not is_proxy(value):
+                    self._visit_new(value, path)
+                if issubclass(type(value), types.SimpleNamespace):
+                    self._unnamed.add_namespace(value, path)
+
+    def _visit_new(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if not issubclass(kind, ATOMS):
+            self.seen[id(value)] = value, path
+            self._visit(value, kind, path)
+        elif kind is str:
+            self._unnamed.add_string(value)
+        elif _is_python_class(kind) and type(mapping := _attributes(value)) is dict:
+            # A subclass of float or str, or an enum's member, may have attributes.
+            self.seen[id(value)] = value, path
+            self._table(mapping, path, self.names, value)
+
+    def _count(self, items: int, path: str) -> None:
+        self._size += items
+        if self._size > MAX_ITEMS:
+            raise RefusalError(
+                f"reaches over {MAX_ITEMS:,} Python objects, the last of them in `{path}`",
+                "Keep data in tensors, or pass the part that the step needs as an argument.",
+            )
+
+    def _when(self, names: set[str], name: str, resume: Callable[[], object]) -> None:
+        """Call `resume` as soon as `name` is among `names`."""
+        if name in names or self._everything:
+            resume()
+        else:
+            self._waiting[id(names), name].append(resume)
+
+    def _table(
+        self, mapping: dict[Any, Any], path: str, names: set[str] | None, holder: object
+    ) -> DictSnapshot:
+        """Snapshot a dict, and follow the keys in `names` now or when learnt. `None` means all."""
+        table = self._tables.get(id(mapping))
+        if table is None:
+            self._count(dict.__len__(mapping), path)
+            table = self._tables[id(mapping)] = DictSnapshot(mapping, path, names, holder)
+            table.skipped = self._skipped.get(id(mapping), table.skipped)
+            self.snapshots.append(table)
+        if names is None or (self._everything and _can_open(table)):
+            self._widen(table)
+        elif table.names is not None:
+            table.names = names
+            for key in table.saved:
+                if key in names:
+                    self._follow(table, key)
+                elif names is self.names or names is self.all_names:
+                    self._waiting[id(names), key].append(
+                        functools.partial(self._follow, table, key)
+                    )
+        return table
+
+    def _follow(self, table: DictSnapshot, key: Hashable) -> None:
+        if key in table.saved and key not in table.skipped:
+            self._queue.append((table.saved[key], table.path_of(key)))
+            if type(key) is not str:
+                self._queue.append((key, table.path_of(key)))
+
+    def _attribute(self, owner: object, name: str, path: str, follow: bool = True) -> None:
+        if name not in self._skipped.get(id(owner), ()):
+            self.snapshots.append(snapshot := AttributeSnapshot(owner, name, path))
+            if follow:
+                self._queue.append((snapshot.saved, path))
+
+    def _visit(self, value: Any, kind: type, path: str) -> None:
+        if str(kind.__module__).startswith("hotloop._fuse") and kind.__name__ != "Fused":
+            return
+        if issubclass(kind, types.ModuleType):
+            self._table(vars(value), path, self.names, value)
+            return
+        if issubclass(kind, type):
+            self._visit_class(value)
+            return
+        if kind in weakref.ProxyTypes:
+            self._queue.extend((inner, path) for inner in native_state.contents(value))
+            return
+        if issubclass(kind, torch.Tensor):
+            self._visit_tensor(value, path)
+        elif issubclass(kind, dict):
+            self._table(value, path, None, None)
+        elif base := next((x for x in (list, deque, set) if issubclass(kind, x)), None):
+            self._count(len(value), path)
+            self.snapshots.append(items := SequenceSnapshot(value, path, base))
+            self._queue.extend((x, f"{path}[{i}]") for i, x in enumerate(items.saved))
+        elif issubclass(kind, tuple | frozenset):
+            self._count(len(value), path)
+            self._queue.extend((x, f"{path}[{i}]") for i, x in enumerate(value))
+        elif kind is types.FunctionType:
+            self._visit_function(value, path)
+        elif kind in _BOUND or kind.__name__ == "builtin_method":
+            self._visit_method(value, path)
+        elif kind in _DESCRIPTORS:
+            self._note_native(value.__name__)
+        elif kind is types.CellType:
+            self._attribute(value, "cell_contents", path)
+        else:
+            self._visit_other(value, kind, path)
+        self._visit_attributes(value, kind, path)
+
+    def _visit_method(self, method: Any, path: str) -> None:
+        owner, function = method.__self__, getattr(method, "__func__", None)
+        if not isinstance(owner, types.ModuleType):
+            path_of_owner = path.rpartition(".")[0] or "self"
+            self._queue.append((owner, path_of_owner))
+            if issubclass(type(owner), types.SimpleNamespace):
+                self._unnamed.add_escaping([path_of_owner.rpartition(".")[2]])
+        self._queue.append((function, path))
+        if function is None:
+            self._note_native(method.__name__)
+
+    def _note_native(self, name: str) -> None:
+        """A C function that is kept under another name escapes the tracer's patches."""
+        if name in _LOOKUPS:
+            self._open_all()
+        elif name in COMPARING:
+            self._unnamed.expect_comparisons()
+
+    def _visit_attributes(self, value: object, kind: type, path: str) -> None:
+        of_torch = any(str(base.__module__).startswith("torch") for base in kind.__mro__)
+        is_tensor = issubclass(kind, torch.Tensor)
+        names = self.all_names if of_torch and not is_tensor else self.names
+        mapping: Any = _attributes(value)
+        if type(mapping) is dict or id(mapping) == id(value):
+            self._table(mapping, path, names, value)
+            if not is_tensor and kind not in (types.FunctionType, OrderedDict):
+                self._attribute(value, "__dict__", f"{path}.__dict__", follow=False)
+        if not _is_python_class(kind) or kind in (torch.Tensor, torch.nn.Parameter):
+            return
+        self._attribute(value, "__class__", f"type({path})")
+        for base in filter(_is_python_class, kind.__mro__):
+            for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+                if type(member) is types.MemberDescriptorType:
+                    resume = functools.partial(self._attribute, value, name, f"{path}.{name}")
+                    self._when(names, name, resume)
+
+    def _visit_class(self, kind: type) -> None:
+        self._queue.extend((base, "") for base in (*kind.__mro__[1:], type(kind)))
+        if kind in (operator.attrgetter, operator.methodcaller):
+            self._open_all()
+        if not _is_python_class(kind):
+            return
+        mapping = gc.get_referents(vars(kind))[0]  # the dict behind the read-only proxy
+        if is_library(kind.__module__):
+            table = self._table(mapping, kind.__name__, set(), kind)
+            table.names = self.all_names
+            if kind.__module__.startswith("hotloop"):
+                table.names = set()
+            return
+        table = self._table(mapping, kind.__name__, self.all_names, kind)
+        for key, member in table.saved.items():  # operators call these without naming them
+            if key.startswith("__") and isinstance(member, _METHODS):
+                table.always.add(key)
+                if key != "__init__":
+                    self._follow(table, key)
+
+    def _visit_function(self, function: types.FunctionType, path: str) -> None:
+        self.codes.add(function.__code__)
+        if origin(function.__code__.co_filename) == "user":
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
+        cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        self._queue.extend(cells)
+
+    def _visit_tensor(self, tensor: torch.Tensor, path: str) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise RefusalError(
+                f"reaches `{path}`, a lazy parameter that has no shape yet",
+                "Call the module once before the first fused step.",
+            )
+        snapshot = self.tensors[id(tensor)] = TensorSnapshot(tensor, path)
+        snapshot.skipped = self._skipped.get(id(tensor), snapshot.skipped)
+        self.snapshots.append(snapshot)
+        for name in HOOKS:
+            if name not in snapshot.unhooked:
+                self._attribute(tensor, name, f"{path}.{name}")
+
+    def _visit_other(self, value: Any, kind: type, path: str) -> None:
+        if (content := native_state.snapshot(value, path)) is not None:
+            self.snapshots.append(content)
+        self._queue.extend((inner, path) for inner in native_state.contents(value))
+        if kind is types.GeneratorType:
+            self.generators[value.gi_frame] = path
+        elif issubclass(kind, weakref.ref):
+            self._queue.append((weakref.ref.__call__(value), path))
+        elif kind is contextvars.ContextVar:
+            read = functools.partial(value.get, None)
+            self.snapshots.append(ContentSnapshot(value, path, read, value.set, operator.is_))
+            self._queue.append((read(), path))
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._queue.append((value.__reduce__()[1], path))  # the names that it holds
+            self._open_all()
+        elif kind.__name__ == "Fused" and is_library(kind.__module__):
+            self._queue.append((value.__wrapped__, path))
+        for base in kind.__mro__:
+            if not _is_python_class(base) and not is_library(base.__module__) and content is None:
+                for name in vars(base):
+                    if not name.startswith("__"):
+                        self._when(
+                            self.names, name, functools.partial(_refuse_hidden, path, name, base)
+                        )
+
+
+def _refuse_hidden(path: str, name: str, kind: type) -> None:
+    raise RefusalError(
+        f"uses `{path}.{name}`, whose state is hidden in the extension type {kind.__name__}",
+        "Read it outside the fused function, and pass the value as an argument.",
+    )
+
+
+def _attributes(value: object) -> Any:
+    """Return an object's `__dict__`, or `None`, without running any `__getattr__` of its own."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return getattr(value, "__dict__", None) if type(value).__name__ == "_local" else None
+
+
+def _can_open(table: DictSnapshot) -> bool:
+    """Whether `open_all` takes a table whole: an instance's attributes, or a user's class's."""
+    if isinstance(table.holder, type):
+        return not is_library(table.holder.__module__)
+    return table.holder is not table.owner and not isinstance(table.holder, types.ModuleType)

@@ -1,0 +1,54 @@
+"""The error that every stage raises for a step that can't be compiled faithfully."""
+
+from __future__ import annotations
+
+from hotloop._errors import HotloopError, InputError
+from hotloop._fuse.source import Place, here, origin
+
+
+class RefusalError(Exception):
+    """Says `what` the step does, at which `place`, and a `remedy`.
+
+    `fails_eagerly` marks an error that the step would raise without `fuse` too.
+    """
+
+    def __init__(
+        self, what: str, remedy: str, place: Place | None = None, fails_eagerly: bool = False
+    ) -> None:
+        super().__init__(what)
+        self.what, self.remedy, self.place = what, remedy, place or here()
+        self.fails_eagerly = fails_eagerly
+
+    def public(self, name: str) -> HotloopError:
+        """Return the error that the caller of the function `name` gets."""
+        text = f"{name}() {self.what} ({self.place}). {self.remedy}"
+        return InputError(text) if self.fails_eagerly else HotloopError(text)
+
+
+def step_failed(name: str, message: str, step: int | None = None) -> InputError:
+    """Return the error for a failed run-time check, in a single call or at a `step` of a run."""
+    if step is None:
+        return InputError(f"{name}() stopped, and changed nothing: {message}")
+    return InputError(
+        f"{name}() stopped at step {step}, which changed nothing; the steps before it stand: "
+        f"{message}"
+    )
+
+
+def failed(error: Exception) -> RefusalError:
+    """Wrap an exception that the step itself raised."""
+    refusal = RefusalError("fails", f"{type(error).__name__}: {error}", fails_eagerly=True)
+    refusal.__cause__ = error
+    return refusal
+
+
+def located(error: Exception) -> RefusalError:
+    """Like `failed`, once the stack has unwound: the user's line is read from the traceback."""
+    if isinstance(error, RefusalError):
+        return error
+    refusal, traceback = failed(error), error.__traceback__
+    while traceback is not None:
+        if origin(file := traceback.tb_frame.f_code.co_filename) == "user":
+            refusal.place = Place(file, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return refusal

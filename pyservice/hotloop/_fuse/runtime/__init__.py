@@ -1,0 +1,7 @@
+"""Runs a recorded step on later calls, with none of the step's own Python.
+
+A `variant.Variant` is a compiled `BoundStep`. For each call, `matching` checks that its
+preconditions hold, an `invocation` binds the call's tensors to the program's ports, one of the
+`runners` takes the steps, and the invocation leaves in Python what eager torch would have left.
+`fast_path` does the same for the commonest kind of single step, in fewer microseconds.
+"""

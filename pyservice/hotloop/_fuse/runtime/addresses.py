@@ -1,0 +1,27 @@
+"""Tells whether a tensor shares memory with any of a fixed set, in logarithmic time."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+
+import torch
+
+
+class AddressRanges:
+    """The memory of some tensors' storages."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        storages = (x.untyped_storage() for x in tensors)
+        self._edges: list[int] = []  # starts and ends in turn, with overlapping ranges merged
+        for start, size in sorted((x.data_ptr(), x.nbytes()) for x in storages if x.nbytes()):
+            if self._edges and start <= self._edges[-1]:
+                self._edges[-1] = max(self._edges[-1], start + size)
+            else:
+                self._edges += [start, start + size]
+
+    def overlap(self, tensor: torch.Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        at = bisect.bisect(self._edges, start)
+        return at % 2 == 1 or (at < len(self._edges) and self._edges[at] < start + storage.nbytes())

@@ -1,0 +1,79 @@
+"""Refuses a step that could tell a stored copy from the alias that eager torch would have stored.
+
+After `self.previous = x`, refilling `x` changes eager's `self.previous` too. A program can't follow
+that, so such copies are remembered, and each later call, of any fused function, checks them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.binding.aliases import AliasPairs
+from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.runtime.matching import Match
+from hotloop._fuse.runtime.variant import Variant
+
+# Only a log of stored tensors keeps more alive, and no step reads those.
+_MOST_COPIES = 256
+
+
+class _Copy(NamedTuple):
+    """It is remembered as long as the `copy` lives. `before` is what the `original` then held."""
+
+    copy: Callable[[], torch.Tensor | None]
+    original: Callable[[], torch.Tensor | None]
+    before: torch.Tensor
+    what: str
+
+
+_copies: dict[int, _Copy] = {}
+_numbers = itertools.count()
+
+
+def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:
+    """Note the copies that a call has left. `arguments` are its last step's."""
+    for holder, other in pairs:
+        what = f"{holder.name}, which a fused step made share memory with {other.name}"
+        _add(holder.tensor(arguments), other.tensor(arguments), other.slot is not None, what)
+    for number in list(_copies)[:-_MOST_COPIES]:
+        _copies.pop(number, None)
+
+
+def _add(copy: torch.Tensor, original: torch.Tensor, both_are_copies: bool, what: str) -> None:
+    number, known = next(_numbers), _copies
+    # Two copies must not keep each other alive.
+    kept = weakref.ref(original) if both_are_copies else lambda: original
+    watched = weakref.ref(copy, lambda _: known.pop(number, None))
+    _copies[number] = _Copy(watched, kept, original.clone(), what)
+
+
+def require_harmless(variant: Variant, match: Match) -> None:
+    """Refuse a step that writes a copy, or reads one whose original has changed or will."""
+    if not _copies:
+        return
+    read = {id(leaves[index]) for slot, leaves in match.held for index in slot.ports}
+    written = {id(leaves[index]) for slot, leaves in match.held for index in slot.written}
+
+    def writes(tensor: torch.Tensor) -> bool:
+        return id(tensor) in written or variant.written.overlap(tensor)
+
+    for each in list(_copies.values()):
+        copy, original = each.copy(), each.original()
+        if copy is None or original is None:
+            continue
+        is_read = id(copy) in read or variant.static.overlap(copy)
+        if writes(copy) or (is_read and (writes(original) or not _equal(original, each.before))):
+            raise RefusalError(
+                f"uses {each.what}, and one of the two is changed in place",
+                "Store a clone(), and assign it anew before the next call.",
+            )
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and (torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num()))

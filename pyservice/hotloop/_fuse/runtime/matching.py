@@ -1,0 +1,102 @@
+"""Decides whether a recording's preconditions hold for a call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.binding.result import Preconditions
+from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.capture.memory import memory_shape
+from hotloop._fuse.host.guards import Guards, Modes, changed_mode
+from hotloop._fuse.host.snapshots import Change
+from hotloop._fuse.runtime.addresses import AddressRanges
+
+_grad, _item = operator.attrgetter("grad"), np.ndarray.item
+
+
+class Match(NamedTuple):
+    """What was read while a call was found to fit."""
+
+    numbers: list[tree.Leaf]  # the call's leaves, then the numbers at each symbolic location
+    held: list[tuple[Slot, list[Any]]]  # the slots that were checked, with their leaves
+
+
+class CacheMiss(NamedTuple):
+    """Why a recording doesn't fit a call."""
+
+    reason: str
+    changes: Sequence[Change] = ()
+    arguments: Sequence[int] = ()  # the leaves that are numbers, and have changed
+
+
+class Matcher:
+    """`static` is the memory whose addresses the program keeps between calls."""
+
+    def __init__(self, needs: Preconditions, slots: Sequence[Slot], static: AddressRanges) -> None:
+        self._needs, self._static = needs, static
+        self.guards = Guards(needs.walk)
+        self._counts = [[x.numpy() for x in group] for group in needs.equal_counts]
+        # A gradient that the step doesn't read matters only by being there.
+        self.slots = [x for x in slots if x.key != "grad" or x.ports or x.pinned]
+        self._leaves = [x for x in needs.walk.tensors.values() if x.leaf]
+        self._parameters = [snapshot.owner for snapshot in self._leaves]
+        self._without_grad = [snapshot.grad is None for snapshot in self._leaves]
+
+    def match(self, leaves: list[tree.Leaf], modes: Modes) -> Match | CacheMiss:
+        needs = self._needs
+        if modes != needs.modes:
+            return CacheMiss(f"{changed_mode(needs.modes, modes)} changed")
+        if changes := self.guards.broken():
+            return CacheMiss(_summary(changes), changes)
+        if [*map(operator.is_, map(_grad, self._parameters), repeat(None))] != self._without_grad:
+            pairs = zip(self._leaves, self._without_grad, strict=True)
+            leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
+            return CacheMiss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
+        if needs.constant_arguments and (
+            wrong := [i for i, x in needs.constant_arguments if not tree.same(leaves[i], x)]
+        ):
+            return CacheMiss(f"a number among the arguments is now {leaves[wrong[0]]}", (), wrong)
+        numbers = leaves[:]
+        for location, spec, kinds in needs.symbolic:
+            start = len(numbers)
+            found = tree.flatten(location.get(), numbers)
+            if found != spec or [*map(type, numbers[start:])] != kinds:
+                return CacheMiss(f"{location.path} changed its type")
+        for condition in needs.conditions:
+            if not condition.holds(numbers):
+                place = condition.place
+                return CacheMiss(f"a number changed that Python branches on or uses ({place})")
+        for counts in self._counts:
+            if len(set(map(_item, counts))) > 1:
+                return CacheMiss("the step counts of an optimiser's parameters now differ")
+        return self._match_slots(numbers) if self.slots else Match(numbers, [])
+
+    def _match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
+        held, addresses = [], set()
+        for slot in self.slots:
+            if (leaves := slot.read()) is None:
+                return CacheMiss(f"{slot.path} changed its form")
+            for index in slot.ports:
+                if isinstance(tensor := leaves[index], torch.Tensor):
+                    address = tensor.data_ptr()
+                    is_shared = self._static.overlap(tensor) or address in addresses
+                    if is_shared or memory_shape(tensor) is None:
+                        return CacheMiss(f"{slot.path} now shares its memory")
+                    addresses.add(address)
+            held.append((slot, leaves))
+        return Match(numbers, held)
+
+
+def _summary(changes: list[Change]) -> str:
+    first = changes[0]
+    text = f"{first.path} changed"
+    if isinstance(first.old, tree.ATOMS) and isinstance(first.new, tree.ATOMS):
+        text += f" from {first.old!r:.40} to {first.new!r:.40}"
+    return text + (f", and {len(changes) - 1} more" if changes[1:] else "")

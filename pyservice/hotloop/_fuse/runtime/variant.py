@@ -1,0 +1,82 @@
+"""One compiled recording of a function. There is a variant for each set of preconditions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from hotloop import _backend
+from hotloop._fuse import tree
+from hotloop._fuse.binding import BoundStep
+from hotloop._fuse.binding.outputs import describe
+from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.runtime.addresses import AddressRanges
+from hotloop._fuse.runtime.matching import Matcher
+from hotloop._fuse.runtime.runners import CopyingRunner, NativeRunner, Runner
+
+
+class FreshGradient(NamedTuple):
+    """A dense `.grad` that each step makes afresh. Most slots are, so they get a short way."""
+
+    parameter: torch.Tensor
+    port: str
+    like: torch.Tensor
+
+
+class Variant:
+    """It keeps the step's program, but not its graph."""
+
+    def __init__(self, step: BoundStep, backend: _backend.Backend, threads: int | None) -> None:
+        self.interface = interface = step.interface
+        self.preconditions, self.report, self.hints = step.preconditions, step.report, step.hints
+        self.program, self.backend = step.graph.compile(threads), backend
+        self.states = {name for name, port in self.program.ports.items() if port.role == "state"}
+        self.static = AddressRanges(interface.storages.values())
+        self.written = AddressRanges(interface.storages[port] for port in interface.written)
+        self.matcher = Matcher(step.preconditions, interface.slots, self.static)
+
+        # The ports that are bound to the same memory on every call.
+        self.fixed = {**interface.storages, **interface.constants}
+        formulas = []
+        for port, (formula, dtype) in interface.numbers.items():
+            self.fixed[port] = torch.zeros((), dtype=dtype, device="cpu")
+            formulas.append((self.fixed[port].numpy(), formula))
+        self._formulas = formulas
+        if not step.preconditions.symbolic and not step.hints.arguments:  # no number can change
+            self.set_numbers([])
+            self._formulas = []
+        self.runner = self.new_runner(self.fixed)
+
+        self.gradients: list[FreshGradient] = []
+        self.other_stores: list[Slot] = []
+        for slot in (x for x in interface.slots if x.is_stored):
+            if (gradient := _fresh_gradient(slot)) is not None:
+                self.gradients.append(gradient)
+            else:
+                self.other_stores.append(slot)
+        self.writes_arguments = any(x.new_values for x in interface.arguments.values())
+        # Whether a step leaves its preconditions true, so that `run` can take many at once.
+        self.is_steady = not interface.flags and all(x.is_steady for x in interface.slots)
+
+    def new_runner(self, fixed: Mapping[str, torch.Tensor]) -> Runner:
+        if self.backend.on_host:
+            return NativeRunner(self.program, fixed)
+        return CopyingRunner(self.backend.load(self.program), fixed)
+
+    def set_numbers(self, numbers: Sequence[tree.Leaf]) -> None:
+        """Fill the ports that depend on a call's numbers."""
+        for buffer, formula in self._formulas:
+            buffer[()] = formula(numbers)
+
+
+def _fresh_gradient(slot: Slot) -> FreshGradient | None:
+    if slot.key != "grad" or slot.carried:
+        return None
+    parameter = slot.location.snapshot.owner
+    like = parameter.detach()
+    fits = [x.describe() for x in slot.outputs] == [describe(like)]
+    if fits and like.is_contiguous() and type(like) is torch.Tensor:
+        return FreshGradient(parameter, slot.outputs[0].ports[0], like)
+    return None

@@ -1,0 +1,321 @@
+"""What a program can't repeat is refused, with the line at fault, and changes nothing."""
+
+import collections
+import io
+import itertools
+import logging
+import random
+import sys
+import time
+import types
+import warnings
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import hotloop
+from support.fusing import assert_same, batches, refused, regression
+
+pytestmark = pytest.mark.host_independent
+
+
+def test_a_refusal_after_a_first_step_says_that_it_stands():
+    s = SimpleNamespace(total=torch.zeros(()), started=False)
+
+    def step():
+        s.total.add_(bool(s.total) if s.started else 1)
+        s.started = True
+
+    with pytest.raises(hotloop.HotloopError, match="at step 1; the steps before it stand"):
+        hotloop.fuse(step).run(steps=3)
+    assert s.total == 1
+
+
+X, Y = batches(8)
+
+
+COUNT = 0
+
+
+def with_batch_norm():
+    s = regression()
+    s.model.insert(2, nn.BatchNorm1d(8, affine=False))
+    s.step = lambda x, y: s.descend(s.error(x, y))
+    return s
+
+
+# Each of these runs after a step has been taken, which must then be undone.
+def branch(s, loss):
+    if loss > 1:  # here
+        s.optimizer.step()
+
+
+def branch_on_item(s, loss):
+    value = loss.item()
+    return min(value, 1.0)  # here
+
+
+def branch_on_float(s, loss):
+    value = float(loss)
+    return 1 if value > 1 else 0  # here
+
+
+def caught_branch(s, loss):
+    try:
+        return loss if loss > 1 else -loss  # here
+    except Exception:
+        return loss
+
+
+def item_to_numpy(s, loss):
+    return np.mean([loss.item()])  # here
+
+
+def detour(s, loss):
+    return torch.from_numpy(loss.numpy() + np.ones(1))  # here
+
+
+def detour_in_a_hook(s, loss):
+    out = s.model(X[0])
+    out.register_hook(lambda grad: torch.tensor(grad.tolist()))  # here
+    out.sum().backward()
+
+
+def indexed_by_a_list_of_tensors(s, loss):
+    return X[:, [loss.long() * 0]]  # here
+
+
+def split_at_a_tensor(s, loss):
+    return X.tensor_split(loss.long().view(1))  # here
+
+
+def old_constructor(s, loss):
+    return torch.FloatTensor([loss])  # here
+
+
+def saved(s, loss):
+    torch.save(loss, io.BytesIO())  # here
+
+
+def counter(s, loss):
+    weight = s.count + 1
+    s.count += 1  # here
+    return loss * weight
+
+
+def global_counter(s, loss):
+    global COUNT
+    COUNT += 1  # here
+
+
+def appended(s, loss):
+    s.log.append(loss)  # here
+
+
+def summed_in_a_dict(s, loss):
+    s.totals["steps"] += 1  # here
+
+
+def array_changed(s, loss):
+    s.array[0] += 1  # here
+
+
+def printed(s, loss):
+    print("done")  # here
+
+
+def formatted(s, loss):
+    return f"{loss:.3f}"  # here
+
+
+def logged(s, loss):
+    logging.getLogger("fused").error("done")  # here
+
+
+def clock(s, loss):
+    return loss * time.time()  # here
+
+
+def python_random(s, loss):
+    return loss * random.uniform(0, 1)  # here
+
+
+def numpy_random(s, loss):
+    return loss * np.random.rand()  # here
+
+
+def numpy_generator(s, loss):
+    return loss * s.rng.normal()  # here
+
+
+def new_numpy_generator(s, loss):
+    return loss * np.random.default_rng().normal()  # here
+
+
+def seeded(s, loss):
+    torch.manual_seed(0)  # here
+
+
+def next_batch(s, loss):
+    return next(s.loader)  # here
+
+
+def looped_iterator(s, loss):
+    for index in s.indices:  # here
+        return loss * index
+    return None
+
+
+def scheduled(s, loss):
+    s.scheduler.step()  # here
+
+
+def masked(s, loss):
+    return X[loss * X > 0]  # here
+
+
+def unknown_operation(s, loss):
+    return torch.linalg.eigvals(X[0, :4] * loss)  # here
+
+
+def half(s, loss):
+    return loss.half()  # here
+
+
+def autocast(s, loss):
+    with torch.autocast("cpu"):
+        return s.model(X[0])  # here
+
+
+def growing(s, loss):
+    s.seen = torch.cat([s.seen, loss.view(1)])  # here
+
+
+def new_parameter(s, loss):
+    s.model.extra = nn.Parameter(loss * 2)  # here
+
+
+def two_names_for_one_tensor(s, loss):
+    s.seen.add_(1)
+    s.seen = s.other_name = loss.view(1) * 2  # here
+
+
+def old_history(s, loss):
+    (s.derived * 2).sum().backward()  # here
+
+
+def hook_added(s, loss):
+    s.model[0].weight.register_hook(torch.neg)  # here
+
+
+def unknown_optimiser(s, loss):
+    s.other.step(lambda: loss)  # here
+
+
+def out_of_range(s, loss):
+    return X[torch.tensor([8])]  # here
+
+
+def own_mistake(s, loss):
+    return s.misspelt  # here
+
+
+@pytest.mark.parametrize(
+    ("hazard", "rewrite"),
+    [
+        *((x, "torch.where") for x in (branch, branch_on_item, branch_on_float, caught_branch)),
+        *((x, "return it") for x in (item_to_numpy, indexed_by_a_list_of_tensors)),
+        *((x, "return it") for x in (split_at_a_tensor, old_constructor)),
+        (saved, "outside the fused"),
+        *((x, "Keep to torch") for x in (detour, detour_in_a_hook)),
+        *((x, "keep it in a tensor") for x in (counter, global_counter, summed_in_a_dict)),
+        (appended, r"`s.log`.*Return the value"),
+        (array_changed, "Make it a tensor"),
+        *((x, "outside the fused") for x in (printed, formatted, logged, clock, seeded)),
+        *((x, "Draw with torch") for x in (python_random, numpy_random, numpy_generator)),
+        (new_numpy_generator, "Draw with torch"),
+        *((x, "pass it as an argument") for x in (next_batch, looped_iterator)),
+        (scheduled, r"scheduler.step\(\) between calls"),
+        (masked, "shape"),
+        (unknown_operation, "eig|complex"),
+        *((x, "float32") for x in (half, autocast)),
+        (growing, "fixed size"),
+        (new_parameter, "Update it in place"),
+        (two_names_for_one_tensor, "clone"),
+        (old_history, "detach"),
+        (hook_added, "Register it once"),
+        (unknown_optimiser, "LBFGS, use one of SGD"),
+        (out_of_range, "out of bounds"),
+        (own_mistake, "AttributeError"),
+    ],
+)
+def test_what_cannot_be_repeated_is_refused_and_nothing_changes(hazard, rewrite, capsys):
+    s = with_batch_norm()
+    s.count, s.log, s.totals, s.array = 0, [], collections.Counter(), np.zeros(2)
+    s.rng, s.loader, s.indices = np.random.default_rng(0), (x for x in X), itertools.count()
+    s.seen, s.derived = torch.zeros(1), s.model[0].bias.exp()
+    s.scheduler = optim.lr_scheduler.ExponentialLR(s.optimizer, 0.5)
+    s.other = optim.LBFGS(s.model.parameters())
+    draws = random.getstate(), np.random.get_state()[1:3], s.rng.bit_generator.state
+
+    def step(x, y):
+        return hazard(s, s.step(F.dropout(x), y))
+
+    refused(step, s, X[0], Y[0], match=rewrite)
+    after = random.getstate(), np.random.get_state()[1:3], s.rng.bit_generator.state
+    np.testing.assert_equal(after, draws)
+    assert (COUNT, s.array[0], capsys.readouterr().out) == (0, 0, "")
+    assert_same(next(s.loader), X[0])
+    assert sys.getprofile() is None
+    assert type(getattr) is types.BuiltinFunctionType
+
+
+def test_recording_on_every_call_warns():
+    values = [0.0]
+    fused = hotloop.fuse(lambda x: x * sum(values))
+    with pytest.warns(RuntimeWarning, match="recorded anew"):
+        for _ in range(20):
+            values.append(1.0)
+            fused(X)
+
+
+class Config:
+    value = 2.0
+
+
+@pytest.mark.parametrize(
+    ("step", "rewrite"),
+    [
+        (lambda s: X * ((s.model(X).sum() > 0).item() is True), "without `is`"),  # here
+        (lambda s: X * s.model[0].bias._version, "outside"),  # here
+        (lambda s: s.average.update_parameters(s.model), "lerp_"),  # here
+        (lambda s: X * __import__("math").pi, "import_module"),  # here
+        (lambda s: s.norm(X[0]), "momentum"),  # here
+        (lambda s: checkpoint(s.model, X, use_reentrant=False), "directly"),  # here
+        (lambda s: setattr(s.proxy, "value", s.proxy.value + 1), "outside"),  # here
+        (lambda s: X[torch.rand(8) > 0.5], "shape"),  # here
+        (lambda s: X[torch.ones(8).mul_(X[:, 0, 0]) > 0], "shape"),  # here
+        (lambda s: X[torch.zeros(8).index_fill_(0, Y.argmax() % 8, 1) > 0], "shape"),  # here
+        (lambda s: 1 if torch.zeros(2).copy_(X[0, 0, :2])[0] else 2, "torch.where"),  # here
+    ],
+)
+def test_a_refusal_has_the_line_and_a_rewrite(step, rewrite):
+    s, config = regression(), Config()
+    s.average, s.norm = optim.swa_utils.AveragedModel(s.model), nn.BatchNorm1d(4, momentum=None)
+    s.proxy = weakref.proxy(config)
+    refused(lambda: step(s), s, match=rewrite)
+    assert config.value == 2
+
+
+def test_a_loss_without_its_backward_pass_warns():
+    model = torch.nn.Linear(4, 1)
+    with pytest.warns(RuntimeWarning, match="fuse the whole step"):
+        hotloop.fuse(lambda x: model(x).sum())(X[0])
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        hotloop.fuse(lambda x: model(x).sum())(X[0])
