@@ -80,6 +80,7 @@ function main(name::String, sizes::Vector{Int})
     for nodes in sizes
         count = round(Int, 20 + 20 * (nodes - small) / (large - small))
         println(join(measure(shape, count), " "))
+        flush(stdout)
     end
 end
 

@@ -3,14 +3,17 @@
 
 const CACHE_HEADER = "// hotloop derivative 1 "
 
+# Given a `String`, Julia 1.12's `sha256` takes quadratic time: its check for aliasing hashes the
+# whole string for each block of 64 bytes.
+hex_digest(text::String)::String = bytes2hex(sha256(Vector{UInt8}(text)))
+
 function cache_path(request::String)::String
-    key = bytes2hex(sha256(join([ENZYME_VERSION, ENZYME_PIPELINE, request], '\n')))
+    key = hex_digest(join([ENZYME_VERSION, ENZYME_PIPELINE, request], '\n'))
     return joinpath(cache_folder(), "derivatives", key * ".mlir")
 end
 
 "The checksum covers the file's name too, so an entry under another's name counts as damaged."
-entry_header(path::String, text::String)::String = CACHE_HEADER *
-    bytes2hex(sha256(basename(path) * text))
+entry_header(path::String, text::String)::String = CACHE_HEADER * hex_digest(basename(path) * text)
 
 is_file_error(error)::Bool = error isa SystemError || error isa Base.IOError
 
