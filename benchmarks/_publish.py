@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import _report
 
 ROOT = Path(__file__).parents[1]
-PERFORMANCE = ROOT / "docs" / "performance.md"
+PERFORMANCE = ROOT / "docs" / "reference" / "performance.md"
 
 _CHARTED = ("hotloop", "JAX", "SBX", "torch.compile", "torch eager", "Stable-Baselines3")
 _COLOURS = ("#d9480f", "#1c7ed6", "#74c0fc", "#495057", "#868e96", "#ced4da")

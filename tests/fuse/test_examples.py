@@ -22,7 +22,8 @@ def test_the_sac_variant_learns_where_each_tasks_goal_is(monkeypatch, capsys):
 
 
 def test_the_manuals_first_example_trains(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "fuse.md").read_text(), re.S)[1]
+    page = ROOT / "docs" / "reference" / "fuse.md"
+    code = re.search(r"```python\n(.*?)```", page.read_text(), re.S)[1]
     (tmp_path / "example.py").write_text(code)
     names = runpy.run_path(str(tmp_path / "example.py"))
     assert names["losses"].shape == (1000,)
