@@ -78,7 +78,11 @@ end
 "`table ± s * scatter_add(zeros, …)` touches only the columns named."
 function sparse_update(node::Node, uses::Uses)::Node
     node.op in (:add, :subtract) && IR.is_float(node) || return node
-    for (table, change) in (node.op === :add ? [node.args, reverse(node.args)] : [node.args])
+    orders = node.op === :add ? [node.args, reverse(node.args)] : [node.args]
+    # Extend a chain of scatters by one. Rebuilding it onto each new term would be quadratic.
+    is_chain(x::Node)::Bool = x.op === :scatter_add && x.args[1].op === :scatter_add
+    is_chain(node.args[2]) && reverse!(orders)
+    for (table, change) in orders
         parts = scaled_parts(change, uses)
         scale, sparse = parts === nothing ?
             Node[IR.constant(node.graph, node.type, 1), change] :
