@@ -100,7 +100,8 @@ class _Binding:
     def read_settings(self, model: SAC, buffer: RingBuffer) -> None:
         """Copy the discount, the rates and the other numbers that callbacks may change."""
         gamma = buffer.gamma if isinstance(buffer, NStepReplayBuffer) else model.gamma
-        given = {"gamma": gamma, "tau": model.tau, "target_entropy": model.target_entropy}
+        given: dict[str, Any] = {"gamma": gamma, "tau": model.tau}
+        given["target_entropy"] = model.target_entropy  # SB3's set-up has replaced "auto"
         for name, optimiser in self.mirror.optimisers.items():
             given[_RATES[name]] = float(optimiser.param_groups[0]["lr"])
         for name, value in given.items():
