@@ -9,6 +9,7 @@ from support.pythoncall import juliacall_variables
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    os.environ.setdefault("HOTLOOP_VERIFY", "1")
     host = os.environ.setdefault("HOTLOOP_HOST", "libjulia")
     if host == "juliacall" and "PYTHON_JULIACALL_PROJECT" not in os.environ:
         os.environ.update(juliacall_variables())

@@ -23,14 +23,17 @@ using .Tracer:
     CounterRNG,
     batched_product,
     check,
+    counted_loop,
     first_position,
     gradient,
     last_step,
     leaves,
+    logsoftmax,
     map_tree,
     rand_index,
     scatter,
     scatter_add,
+    softmax,
     stop_gradient,
     value_and_gradient,
     when
@@ -70,6 +73,7 @@ using .Models:
     temperature_loss
 
 include("engine/Engine.jl")
+include("operations/Operations.jl")
 include("xla/XLA.jl")
 include("reactant/run.jl")
 include("reactant/load.jl")

@@ -49,18 +49,20 @@ function rehearsed_nodes(type::String)::Vector{String}
     push!(lines, "uniform $type;18;2 2;;", "normal $type;18;2 2;;", "matmul $type;1 11;2 2;;")
     for (kind, names, flags) in REHEARSED_STEPS
         args = Int[
-            Symbol(name) in Bridge.SLOT_NAMES ? 1 : name == "ids" ? 3 : 2
+            Symbol(name) in Operations.SLOT_NAMES ? 1 : name == "ids" ? 3 : 2
             for name in split(names)
         ]
-        push!(lines, "$kind $type;1 7 2 $(join(args, " "));2 2;$flags;x g steps $names")
+        push!(lines, "$kind tuple;1 7 2 $(join(args, " "));;$flags;x g steps $names")
+        push!(lines, "result $type;$(length(lines));2 2;1;")
     end
-    return push!(lines, "slot $type;$(length(lines));2 2;1;")
+    return push!(lines, "softmax $type;1;2 2;1;", "log_softmax $type;1;2 2;1;")
 end
 
 function rehearse_graphs()::Nothing
     for type in keys(Bridge.ELEMENTS)
         nodes, ports = rehearsed_nodes(type), ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
-        append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in 4:length(nodes)])
+        arrays = filter(i -> !contains(nodes[i], "tuple"), 4:length(nodes))
+        append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in arrays])
         push!(nodes, "equal bool;2 2;;;")
         request = """
             action = "compile"

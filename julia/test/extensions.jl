@@ -1,8 +1,8 @@
 # Reactant.jl and Enzyme.jl, wherever they are installed. This topic comes last, since loading either
 # changes who derives a gradient outside a compiled function.
 
-include("device_loop.jl")
-include("small_models.jl")
+include("ext/device_loop.jl")
+include("ext/small_models.jl")
 
 "Import a package if it is installed. `HOTLOOP_TEST_EXTENSIONS=required` makes its absence a failure."
 function imported(name::String)::Bool
@@ -38,9 +38,9 @@ end
 end
 
 @testset "Enzyme.jl" begin
-    imported("Enzyme") && include("with_enzyme.jl")
+    imported("Enzyme") && include("ext/with_enzyme.jl")
 end
 
 @testset "Reactant.jl" begin
-    imported("Reactant") && include("with_reactant.jl")
+    imported("Reactant") && include("ext/with_reactant.jl")
 end

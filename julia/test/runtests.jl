@@ -1,4 +1,6 @@
 # julia --project=julia julia/test/runtests.jl [topic...]
+#
+# The folders mirror `src`. A topic is a folder, such as `engine`, or a file, as `engine/products`.
 module HotLoopTests
 
     # The tests' own code runs once, so compiling it well would only cost time.
@@ -10,27 +12,25 @@ module HotLoopTests
     using Random
     using Test
 
-    include("support.jl")
-    include("random_graph.jl")
-    include("random_loop.jl")
+    include("support/support.jl")
 
     const TOPICS = [
+        "ir",
         "operations",
-        "products",
-        "arrays",
-        "graphs",
-        "loops",
-        "gradients",
+        "trace",
         "enzyme",
-        "planning",
-        "resources",
-        "random",
+        "engine",
+        "bridge",
         "models",
         "corpus",
-        "errors",
         "docs",
         "extensions",
     ]
+
+    function files_of(topic)
+        path = joinpath(@__DIR__, topic)
+        return isdir(path) ? readdir(path; join = true) : ["$path.jl"]
+    end
 
     function passes(set::Test.DefaultTestSet)
         return set.n_passed + sum(passes, set.results; init = 0)
@@ -45,7 +45,7 @@ module HotLoopTests
             set = with_empty_cache() do
                 @testset verbose = true "HotLoop" begin
                     @testset "$topic" for topic in topics
-                        include(joinpath(@__DIR__, "$topic.jl"))
+                        foreach(include, files_of(topic))
                     end
                 end
             end

@@ -11,9 +11,7 @@ module XLACases
     using Random
     using Test
 
-    include("support.jl")
-    include("random_graph.jl")
-    include("random_loop.jl")
+    include("support/support.jl")
 
     hex(x) = bytes2hex(reinterpret(UInt8, flat(x)))
 
@@ -57,9 +55,9 @@ module XLACases
         awkward = T === Bool ? [false, true] : T[0, 1, -1, 2, -7, 31, typemin(T), typemax(T)]
         T <: AbstractFloat && append!(awkward, T[NaN, 0.5, -2.5, 1.0e-3])
         xs = Any[repeat(awkward; inner = length(awkward)), repeat(awkward; outer = length(awkward))]
-        names = sort!([op for (op, operation) in IR.OPERATIONS if T in operation.types])
+        names = sort!([op for (op, operation) in IR.ELEMENTWISE if T in operation.types])
         function step(state, _, xs)
-            results = Tuple(applied(op, xs[1:IR.OPERATIONS[op].arity]) for op in names)
+            results = Tuple(applied(op, xs[1:IR.ELEMENTWISE[op].arity]) for op in names)
             extremes = (; highest = maximum(xs[1]), lowest = minimum(xs[1]))
             return state, last_step(merge(NamedTuple{Tuple(names)}(results), extremes))
         end
@@ -67,13 +65,40 @@ module XLACases
     end
 
     function repeated_ids_case()
-        ids = Any[rand(Xoshiro(n), -40:40, n) for n in (7, IR.MOST_IDS_COMPARED + 1)]
+        counts = (7, HotLoop.Operations.MOST_IDS_COMPARED + 1)
+        ids = Any[rand(Xoshiro(n), -40:40, n) for n in counts]
         step(state, _, ids) = state, last_step(map(first_position, ids))
         return case("repeated ids", step, (;), (;), ids, 1)
     end
 
+    "The examples of every record of `IR.OPERATIONS`, on one type."
+    function table_case(T)
+        examples = [e for op in OPERATION_NAMES for e in examples_of(op) if e.type === T]
+        function step(state, _, inputs)
+            names = Tuple(Symbol(e.op, "_", e.number) for e in examples)
+            return state, NamedTuple{names}(Tuple(map(traced_results, examples, inputs)))
+        end
+        return case("table $T", step, (;), (;), Any[example_inputs(e) for e in examples], 1)
+    end
+
+    "Three training steps of a recurrent network, whose gradient passes through a counted loop."
+    function recurrent_case()
+        rng = Xoshiro(1)
+        function step(w, xs, _)
+            loss, slope = value_and_gradient(v -> recurrent_loss(v, xs), w)
+            return w .- 0.1 .* slope, loss
+        end
+        return case("recurrent", step, randn(rng, 4, 4), randn(rng, 4, 2, 20, 3), (;), 3)
+    end
+
     function main(file, count)
-        cases = Any[operations_case.(IR.ALL_TYPES); repeated_ids_case(); random_case.(1:count)]
+        cases = Any[
+            operations_case.(IR.ALL_TYPES)
+            table_case.(IR.ALL_TYPES)
+            repeated_ids_case()
+            recurrent_case()
+            random_case.(1:count)
+        ]
         open(io -> Bridge.TOML.print(io, Dict("cases" => cases)), file, "w")
     end
 

@@ -54,7 +54,7 @@ function load(compile, capacity, text)
     return sprint(Bridge.TOML.print, Bridge.hold(recorded, plan(compile, capacity, recorded)))
 end
 
-include(joinpath(pkgdir(HotLoop), "test", "device_loop.jl"))
+include(joinpath(pkgdir(HotLoop), "test", "ext", "device_loop.jl"))
 
 function passes_of_device_loop(compile, capacity)
     function build(step, state; data, hyper)

@@ -88,5 +88,14 @@ def test_every_operation_agrees_on_awkward_values(cases, name):
     assert_agrees(cases[f"operations {name}"], rtol=1e-6 if name == "Float32" else 1e-14)
 
 
+@pytest.mark.parametrize("name", ["Bool", "Int32", "Int64", "Float32", "Float64"])
+def test_every_example_in_the_table_of_operations_agrees(cases, name):
+    assert_agrees(cases[f"table {name}"], rtol=1e-5 if name == "Float32" else 1e-13)
+
+
+def test_a_counted_loop_and_its_gradient_agree(cases):
+    assert_agrees(cases["recurrent"], rtol=1e-10)
+
+
 def test_repeated_ids_are_found_by_comparing_and_by_sorting(cases):
     assert_agrees(cases["repeated ids"])

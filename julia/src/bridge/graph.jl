@@ -1,109 +1,84 @@
-# Programs that Python builds from primitive operations, in `hotloop/_fuse/graph`.
+# Programs that Python builds, in `hotloop/_fuse/graph`. Nothing in the text is trusted: each line
+# is checked by its operation's record before it is built, and the whole program is verified.
 #
 # `nodes` has a line `op type;args;dims;attrs;names` for each node, and `ports` a line
 # `role node update;dims` for each port. `checks` lists nodes. Nodes count from 1, and axes are
-# column-major. Ports and checks are named by their numbers, so no text of a user's comes here.
+# column-major. A node with several results has the type `tuple`. Ports and checks are named by
+# their numbers, so no text of a user's comes here.
 
 const ELEMENTS = Dict{String, DataType}(
     lowercase(string(type)) => type
     for type in IR.ELEMENT_TYPES
 )
 
-"One line of `nodes`."
-struct Primitive
-    op::Symbol
-    type::DataType
-    args::Vector{IR.Node}
-    dims::IR.Shape
-    attrs::Vector{Int}
-    "An optimiser's name for each argument."
-    names::Vector{Symbol}
+function integers(text::AbstractString)::Vector{Int}
+    numbers = Union{Int, Nothing}[tryparse(Int, word) for word in split(text)]
+    nothing in numbers && throw(HotLoopError("`$text` should be integers."))
+    return numbers
 end
 
-integers(text::AbstractString)::Vector{Int} = Int[parse(Int, word) for word in split(text)]
-
-function layout_node(p::Primitive)::IR.Node
-    (; op, args, dims, attrs) = p
-    op === :broadcast && return IR.broadcast_to(args[1], dims)
-    op === :reshape && return IR.reshape_to(args[1], dims)
-    op === :permute && return IR.permute(args[1], attrs)
-    op === :slice && return IR.slice(args[1], attrs[1:2:end], attrs[2:2:end], dims)
-    op === :pad && return IR.pad(args[1], attrs[1:2:end], attrs[2:2:end], dims)
-    op === :concatenate && return IR.concatenate(args, attrs[1])
-    throw(HotLoopError("There is no primitive `$op`."))
-end
-
-function primitive_node(graph::IR.Graph, p::Primitive)::IR.Node
-    (; op, type, args, dims, attrs) = p
-    haskey(IR.OPERATIONS, op) && return IR.apply(op, args)
-    haskey(IR.REDUCTIONS, op) && return IR.reduce_along(op, args[1], attrs)
-    haskey(IR.SCANS, op) && return IR.scan(op, args[1])
-    op === :input && return IR.input(graph, type, dims)
-    op === :iota && return IR.iota(graph, dims)
-    op === :select && return IR.select(args[1], args[2], args[3])
-    op === :convert && return IR.convert_to(args[1], type)
-    op === :matmul && return IR.matmul(args[1], args[2])
-    op === :gather && return IR.gather(args[1], args[2])
-    op in (:scatter, :scatter_add) && return IR.scatter(op, args[1], args[2], args[3])
-    op === :first_position && return IR.first_position(args[1])
-    op === :argsort && return IR.argsort(args[1], attrs[1] == 1)
-    op === :uniform && return Tracer.node_of(Tracer.uniform(type, Tracer.number(args[1])))
-    op === :normal && return Tracer.node_of(Tracer.normal(type, Tracer.number(args[1])))
-    if op === :constant
-        value = type in IR.FLOATS ? reinterpret(Float64, attrs[1]) : attrs[1]
-        return IR.constant(graph, type, value)
-    elseif op === :bits
-        rng = CounterRNG(Tracer.traced(args[1], [2]), attrs[1])
-        return IR.reshape_to(Tracer.node_of(Tracer.random_bits(rng, (prod(dims),))), dims)
+"The fields of a line: `count` between semicolons, of which the first is split into `words` words."
+function fields_of(line::AbstractString, count::Int, words::Int)::Vector{SubString{String}}
+    fields = split(line, ';')
+    head = split(fields[1])
+    if length(fields) != count || length(head) != words
+        throw(HotLoopError("A line needs $count fields, with $words words in the first."))
     end
-    return layout_node(p)
+    return SubString{String}[head; fields[2:end]]
 end
 
-function read_nodes(graph::IR.Graph, text::String)::Vector{IR.Node}
-    nodes, stepped = IR.Node[], Dict{Int, Vector{IR.Node}}()
-    for line in split(text, '\n'; keepempty = false)
-        head, args, dims, attrs, names = split(line, ';')
-        op, type = split(head)
-        p = Primitive(
-            Symbol(op),
-            ELEMENTS[type],
-            nodes[integers(args)],
-            integers(dims),
-            integers(attrs),
-            Symbol[Symbol(name) for name in split(names)]
-        )
-        node = if haskey(GRAPH_OPTIMISERS, p.op)
-            stepped[length(nodes) + 1] = optimiser_step(p)
-            stepped[length(nodes) + 1][1]
-        elseif p.op === :slot
-            stepped[integers(args)[1]][1 + p.attrs[1]]
-        else
-            primitive_node(graph, p)
-        end
-        if node.type !== p.type || node.dims != IR.trimmed(p.dims)
-            throw(HotLoopError("`$line` gives $node. This is a fault in hotloop."))
-        end
-        push!(nodes, node)
+"The nodes with the given numbers."
+function numbered(nodes::Vector{IR.Node}, numbers::Vector{Int})::Vector{IR.Node}
+    all(in(eachindex(nodes)), numbers) && return nodes[numbers]
+    throw(HotLoopError("It refers to $numbers, but only $(length(nodes)) nodes come before it."))
+end
+
+"The attributes that stand for the names of an operation's arguments."
+function name_attributes(op::Symbol, names::AbstractString)::Vector{Int}
+    known = IR.operation(op).names
+    return map(split(names)) do name
+        position = findfirst(==(Symbol(name)), known)
+        position === nothing ? throw(HotLoopError("`$op` has no argument `$name`.")) : position
     end
-    return nodes
+end
+
+function read_node(graph::IR.Graph, nodes::Vector{IR.Node}, line::AbstractString)::IR.Node
+    name, element, args, sizes, numbers, names = fields_of(line, 5, 2)
+    type = element == "tuple" ? Tuple : get(ELEMENTS, element, nothing)
+    type === nothing && throw(HotLoopError("There is no type `$element`."))
+    op, dims = Symbol(name), integers(sizes)
+    attrs = Int[integers(numbers); name_attributes(op, names)]
+    node = IR.make(IR.draft(op, numbered(nodes, integers(args)); graph, type, dims, attrs))
+    IR.array_type(node) == (type, IR.trimmed(dims)) || throw(HotLoopError("It gives $node."))
+    return IR.operation(node).inline ? IR.operation(node).decomposition(node) : node
+end
+
+function read_port(name::String, nodes::Vector{IR.Node}, line::AbstractString)::IR.Port
+    role, node, update, dims = fields_of(line, 2, 3)
+    values = numbered(nodes, integers("$node $update"))
+    return IR.Port(name, Symbol(role), integers(dims), values[1], values[2])
+end
+
+"Call `read(line)` on each line of `text`, and name the line in an error."
+function each_line(@nospecialize(read), kind::String, text::String)::Nothing
+    for (number, line) in enumerate(split(text, '\n'; keepempty = false))
+        IR.explaining(() -> read(line), () -> "Invalid $kind $number, `$(first(line, 200))`")
+    end
+    return nothing
 end
 
 function graph_program(options::Options)::Program
-    # The tracer's own checks are dropped: Python makes those that it needs, and an id of -1 in a
-    # sparse gradient stands for no row.
-    trace = Tracer.Trace(IR.Graph(), IR.Check[], IR.Node[], Ref(0))
-    nodes = task_local_storage(Tracer.Trace, trace) do
-        read_nodes(trace.graph, options["nodes"]::String)
+    graph, nodes, ports = IR.Graph(), IR.Node[], IR.Port[]
+    each_line("node", options["nodes"]::String) do line
+        push!(nodes, read_node(graph, nodes, line))
     end
-    ports, checks = IR.Port[], IR.Check[]
-    for line in split(options["ports"]::String, '\n'; keepempty = false)
-        head, dims = split(line, ';')
-        role, node, update = split(head)
-        values = nodes[parse(Int, node)], nodes[parse(Int, update)]
-        push!(ports, IR.Port(string(length(ports)), Symbol(role), integers(dims), values...))
+    each_line("port", options["ports"]::String) do line
+        push!(ports, read_port(string(length(ports)), nodes, line))
     end
-    for flag in options["checks"]
-        push!(checks, IR.Check(nodes[flag::Int], string(length(checks))))
-    end
-    return Program(ports, checks)
+    numbers = Vector{Int}(options["checks"])
+    flags = IR.explaining(() -> numbered(nodes, numbers), () -> "Invalid check")
+    checks = IR.Check[IR.Check(flag, string(i - 1)) for (i, flag) in enumerate(flags)]
+    program = Program(ports, checks)
+    IR.verify(program)
+    return program
 end

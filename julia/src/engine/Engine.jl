@@ -1,13 +1,20 @@
 """
 The native CPU back end. It plans a program once, and then runs it for any number of steps without
-allocating.
+allocating or compiling.
+
+| Folder | Job |
+| --- | --- |
+| top | SIMD vectors, vector maths, buffers and views, and the `Instruction` that wraps a kernel |
+| `kernels` | The inner loops. They work on raw pointers, and trust the graph's verifier. |
+| `planning` | Turns a program into a `Plan`: instructions, their threads and their memory |
+| `running` | Runs a plan on the calling thread and on a pool of workers |
 
 Planning goes: `patterns` → `fusion` → `lower` → `place` → `parts` → `schedule` → `arena` → `plan`.
 """
 module Engine
 
 using ..HotLoop: HotLoopError
-using ..IR: IR, Node, Port, Program, Shape
+using ..IR: IR, Node, Port, Program, Shape, unreshaped
 
 include("machine.jl")
 include("simd.jl")
@@ -45,6 +52,7 @@ include("planning/plan.jl")
 include("running/sharing.jl")
 include("running/pool.jl")
 include("running/run.jl")
+include("running/loop.jl")
 include("running/profile.jl")
 
 end

@@ -1,3 +1,7 @@
+# The interface between planning and the kernels. A `Kernel` is what runs. An `Instruction` wraps
+# one with what the planner needs: the memory that it touches, its estimated cost, and its
+# dependencies.
+
 """
 Compiled code with its operands. Its work comes in units, any range of which can run alone:
 `execute(kernel, frame, from, to)` does those from `from` up to `to`, counting from 0. No result may
@@ -10,7 +14,7 @@ scratch_bytes(::Kernel)::Int = 0
 "Called once every buffer has its place."
 settle!(::Kernel)::Nothing = nothing
 
-"The most pieces that threads may share some of a kernel's units in, while it runs."
+"The most pieces that the units from `from` up to `to` may be split into, for work stealing."
 most_pieces(::Kernel, from::Int, to::Int)::Int = to - from
 
 piece_range(from::Int, to::Int, piece::Int, pieces::Int) = from .+
@@ -96,7 +100,9 @@ function memory_cost(accesses::Vector{Access})::Float64
     return sum(access -> bytes(access) / (bytes(access) > 100_000 ? 32 : 60), accesses; init = 0.0)
 end
 
-"Kernels that work on flat ranges take this many elements as a unit, so threads share no cache line."
+"""
+Kernels that work on flat ranges take this many elements as a unit, so threads share no cache line.
+"""
 const FLAT_UNIT = 64
 
 "The access of a flat kernel. Only a dense view is divided as the work is."
@@ -109,5 +115,5 @@ end
 "The lanes of `type` in a register that holds `width` Float32s."
 lanes_of(type::DataType, width::Int)::Int = sizeof(type) == 8 ? width ÷ 2 : width
 
-"The type that stands for `type` where values are only moved."
+"A type of the same size as `type`. Kernels that only move values are compiled for these three."
 carrier(type::DataType)::DataType = sizeof(type) == 1 ? Bool : sizeof(type) == 4 ? Int32 : Int64

@@ -1,3 +1,5 @@
+# What the engine needs to know about this machine: its vector width, processor, cores and memory.
+
 "The vector widths that kernels exist for, in Float32s: NEON or SSE, AVX2, and AVX-512."
 const WIDTHS = (4, 8, 16)
 
@@ -30,7 +32,7 @@ end
 
 const MAX_THREADS = 64
 
-"The cores that a container's CPU quota pays for."
+"The number of cores that a container's CPU quota allows."
 function quota_cores(root::String = "/sys/fs/cgroup")::Int
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
         paths = String[joinpath(root, name) for name in names]

@@ -18,7 +18,7 @@ const Singles{W} = Vec{W, Float32}
 const LN2_HIGH = 45426 / 2^16
 const LN2_LOW = log(2) - LN2_HIGH
 
-"A sum with this number is rounded to a whole one, whose bits then count up from this one's."
+"Adding this rounds a float to an integer, which can then be read from the sum's low bits."
 const ROUNDER = 1.5f0 * 2^23
 
 "`k` and `p` with `exp(x) = 2^k (1 + p)`."
@@ -81,7 +81,8 @@ end
     return select(x < 0, small, V(1)) / (small + 1)
 end
 
-# Weighted least-squares fits of erf(√t) / √t for t in [0, 1], and of log(erfc(1 + t)) for t in [0, 3].
+# Weighted least-squares fits of erf(√t) / √t for t in [0, 1], and of log(erfc(1 + t)) for t in [0,
+# 3].
 const ERF_NEAR = (
     1.1283791,
     -0.37612626,

@@ -1,4 +1,5 @@
-# Where values live. A slot is a base address that is given at run time.
+# Where values live. A `View` is a strided array in a `Buffer`, and a buffer is an offset from a
+# *slot*: a base address that is given at run time, such as the arena's or a port's.
 
 const SCRATCH_SLOT = 0
 const ARENA_SLOT = 1
@@ -34,7 +35,8 @@ mutable struct Frame
     const scratch::Ptr{UInt8}
     # The step within the run, from 0.
     step::Int
-    # The shared call that it last ran a piece of, and whether the present piece is of that call too.
+    # The shared call that it last ran a piece of, and whether the present piece is of that call
+    # too.
     shared::Int
     continues::Bool
     const after::NTuple{8, Int}

@@ -1,4 +1,5 @@
-# Explicit vectors. LLVM maps each to the machine's registers, or to several where they are narrower.
+# Explicit vectors. LLVM maps each to the machine's registers, or to several where they are
+# narrower.
 
 const Lanes{W, T} = NTuple{W, VecElement{T}}
 
@@ -45,7 +46,7 @@ as_pointer(type::String) = OPAQUE ?
     Val(W),
 ))
 
-"Stands for a count of lanes when it is all of them."
+"A lane count that is known to be the whole vector, so that a load or a store needs no mask."
 struct AllLanes end
 
 @generated function load(::Type{Vec{W, T}}, p::Ptr{T}, ::AllLanes = AllLanes()) where {W, T}
@@ -120,7 +121,7 @@ macro rolled(loop::Expr)
     return esc(loop)
 end
 
-"`x`, with its origin hidden, so that LLVM keeps addresses in the form in which they are written."
+"`x`, hidden from LLVM's optimiser, so that address arithmetic stays as it is written."
 @generated function opaque(x::Int)
     return llvm("%r = call i64 asm \"\", \"=r,0\"(i64 %a1)", Int, Tuple{Int}, :x)
 end

@@ -13,8 +13,8 @@ function enzyme_command()::Cmd
 end
 
 """
-Run `child` on `request`, and return the process, its output and its errors. `run` with buffers would
-throw if the child ended before reading, and on Julia 1.10 may return before they are filled.
+Run `child` on `request`, and return the process, its output and its errors. `run` with buffers
+would throw if the child ended before reading, and on Julia 1.10 may return before they are filled.
 """
 function converse(child::Cmd, request::String)::Tuple{Base.Process, String, String}
     input, output, errors = Pipe(), Pipe(), Pipe()

@@ -1,3 +1,7 @@
+# Gradients by Enzyme. Each recorded gradient is printed as StableHLO (here), differentiated in a
+# child process (`child.jl`) unless its result is on disk (`cache.jl`), and parsed back into the
+# graph. `toolchain.jl` finds or installs Enzyme.
+
 "The module that asks Enzyme for one objective's gradient. Gradients inside it are derived first."
 function enzyme_request(objective::IR.Objective)::String
     body, graph = objective.body, IR.Graph()
@@ -14,14 +18,19 @@ function differentiate(roots::Vector{Node})::Vector{Node}
     objectives = IR.Objective[node.value for node in IR.reachable(roots) if node.op === :gradient]
     texts = derived_modules(String[enzyme_request(objective) for objective in objectives])
     derivatives = IdDict{IR.Objective, IR.Body}(zip(objectives, map(IR.parse_stablehlo, texts)))
-    inlined = Dict{Node, Vector{Node}}()
     return IR.rewrite(roots) do node, _
-        if node.op === :gradient
-            inlined[node] = IR.inline(derivatives[node.value], node.args)
-        end
-        node.op === :result && return inlined[node.args[1]][node.attrs[1]]
+        node.op === :gradient && return IR.tuple_of(IR.inline(derivatives[node.value], node.args))
+        node.op === :loop && return differentiate_inside(node)
         return node.op in (:variable, :stop) ? node.args[1] : node
     end
+end
+
+"A loop with the gradients in its body derived."
+function differentiate_inside(node::Node)::Node
+    loop = node.value::IR.Loop
+    results = differentiate(loop.body.results)
+    results == loop.body.results && return node
+    return IR.loop_node(IR.with_results(loop, results), node.args)
 end
 
 differentiate(program::Program)::Program = IR.with_roots(program, differentiate(IR.roots(program)))

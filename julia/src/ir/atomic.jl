@@ -34,7 +34,8 @@ end
 """
 One step as a StableHLO module. Its first function takes the input ports, in order, and then whether
 this step is a run's last. It returns the new states and the outputs, in the order of their ports,
-and then the number of the first check that failed, or 0. If one failed, the states are as they were.
+and then the number of the first check that failed, or 0. If one failed, the states are as they
+were.
 """
 function atomic_stablehlo(program::Program, options::PrintOptions)::String
     graph = isempty(roots(program)) ? Graph() : roots(program)[1].graph

@@ -1,7 +1,8 @@
-# Printing `when` as `stablehlo.if`, so that a back end skips the work that only its true side needs.
+# Printing `when` as `stablehlo.if`, so that a back end skips the work that only its true side
+# needs.
 
-"Whether skipping `node` is worth a branch: a matrix product, or a gradient that is not yet derived."
-is_costly(node::Node)::Bool = node.op === :matmul || node.op === :gradient
+"Whether skipping `node` is worth a branch, as it is for a matrix product or a loop."
+is_costly(node::Node)::Bool = operation(node).costly
 
 "For each node that only the true sides of one flag's `when`s need, that flag."
 function governing_flags(nodes::Vector{Node}, results::Vector{Node})::Dict{Node, Node}
@@ -28,13 +29,6 @@ function true_side(whens::Vector{Node}, flags::Dict{Node, Node})::Vector{Node}
     return sort!(collect(seen); by = node -> node.id)
 end
 
-function print_nodes(p::Printer, nodes::Vector{Node})::Nothing
-    for node in nodes
-        node.op === :input || (p.values[node] = print_node(p, node))
-    end
-    return nothing
-end
-
 function print_side(p::Printer, whens::Vector{Node}, position::Int)::Vector{Tensor}
     values = Tensor[expanded(p, node.args[position], node.dims) for node in whens]
     println(p.io, "  stablehlo.return ", names_of(values), " : ", types_of(values))
@@ -58,7 +52,9 @@ function print_branch(p::Printer, whens::Vector{Node}, work::Vector{Node})::Noth
     return nothing
 end
 
-"Print all that `results` need, in stages. A stage ends with its `when`s, which only later ones read."
+"""
+Print all that `results` need, in stages. A stage ends with its `when`s, which only later ones read.
+"""
 function print_with_branches(p::Printer, results::Vector{Node})::Nothing
     nodes = reachable(results)
     union!(p.scattered, Node[x.args[1] for x in nodes if x.op in (:scatter, :scatter_add)])

@@ -1,3 +1,5 @@
+# Constructors of elementwise operations. They fold constants and drop identities.
+
 "The shape that `args` broadcast to."
 function joint_shape(args::Vector{Node})::Shape
     dims = ones(Int, maximum(arg -> length(arg.dims), args))
@@ -11,31 +13,28 @@ function joint_shape(args::Vector{Node})::Shape
     return dims
 end
 
-"Apply an operation of `OPERATIONS`. The work is done at the smallest shape, then broadcast."
+"Apply an operation of `ELEMENTWISE`. The work is done at the smallest shape, then broadcast."
 function apply(op::Symbol, args::Vector{Node})::Node
-    operation, type = OPERATIONS[op], args[1].type
-    if !(type in operation.types) || any(arg -> arg.type !== type, args)
-        throw(HotLoopError("`$op` is not defined for $(join((a.type for a in args), " and "))."))
-    end
+    type, dims = infer(draft(op, args))::ArrayType
     small = Node[unbroadcast(arg) for arg in args]
     op in COMMUTATIVE && sort!(small; by = arg -> arg.id)
-    graph, result_type = args[1].graph, op in COMPARISONS ? Bool : type
+    graph = args[1].graph
     result = if all(arg -> arg.op === :constant, small)
-        constant(graph, result_type, operation.reference(Any[arg.value for arg in small]...))
+        constant(graph, type, ELEMENTWISE[op].reference(Any[arg.value for arg in small]...))
     else
         shorter = length(small) == 1 ? simplified(op, small[1]) : simplified(op, small[1], small[2])
-        shorter === nothing ? intern(graph, op, small, result_type, joint_shape(small)) : shorter
+        shorter === nothing ? intern(graph, op, small, type, joint_shape(small)) : shorter
     end
-    return broadcast_to(result, joint_shape(args))
+    return broadcast_to(result, dims)
 end
 
 apply(op::Symbol, x::Node)::Node = apply(op, Node[x])
 apply(op::Symbol, x::Node, y::Node)::Node = apply(op, Node[x, y])
 apply(op::Symbol, x::Node, y::Real)::Node = apply(op, x, constant(x.graph, x.type, y))
 
-simplified(op::Symbol, x::Node)::Union{Node, Nothing} = op === :negate && x.op === :negate ?
-    x.args[1] :
-    nothing
+function simplified(op::Symbol, x::Node)::Union{Node, Nothing}
+    return op === :negate && x.op === :negate ? x.args[1] : nothing
+end
 
 # Every rule keeps NaN and infinity, so `x * 0` and `x - x` stay. Only a zero's sign may change.
 function simplified(op::Symbol, x::Node, y::Node)::Union{Node, Nothing}
@@ -57,16 +56,17 @@ end
 "`ifelse.(condition, yes, no)`. Both sides are computed."
 function select(condition::Node, yes::Node, no::Node)::Node
     dims = joint_shape(Node[condition, yes, no])
-    (is_constant(condition, 1) || yes === no) && return broadcast_to(yes, dims)
+    takes_yes = is_constant(condition, 1) || unbroadcast(yes) === unbroadcast(no)
+    takes_yes && return broadcast_to(yes, dims)
     is_constant(condition, 0) && return broadcast_to(no, dims)
     small = Node[unbroadcast(condition), unbroadcast(yes), unbroadcast(no)]
-    return broadcast_to(intern(yes.graph, :select, small, yes.type, joint_shape(small)), dims)
+    return broadcast_to(add(draft(:select, small)), dims)
 end
 
 "`select` on one flag, which tells a back end to skip whatever only `yes` needs."
 function when(flag::Node, yes::Node, no::Node)::Node
     (flag.op === :constant || yes === no) && return select(flag, yes, no)
-    return intern(yes.graph, :when, Node[flag, yes, no], yes.type, yes.dims)
+    return add(draft(:when, Node[flag, yes, no]))
 end
 
 "Change the element type. Floats round towards zero, and past an integer's range give any value."
@@ -75,5 +75,5 @@ function convert_to(x::Node, type::DataType)::Node
     type === Bool && return apply(:unequal, x, 0)
     small = unbroadcast(x)
     small.op === :constant && type in FLOATS && return constant(x.graph, type, small.value, x.dims)
-    return broadcast_to(intern(x.graph, :convert, Node[small], type, small.dims), x.dims)
+    return broadcast_to(add(draft(:convert, Node[small]; type)), x.dims)
 end

@@ -1,24 +1,37 @@
-# Operations that move elements without computing.
+# Constructors of the operations that move elements without computing. Each drops a move that
+# changes nothing, and merges with a move of its own kind below it.
+
+"Whether an array of size `from` can be broadcast to size `to`."
+function broadcasts_to(from::Shape, to::Shape)::Bool
+    return all(axis -> from[axis] == 1 || from[axis] == extent(to, axis), eachindex(from))
+end
+
+function check_broadcast(x::Node, dims::Shape)::Nothing
+    broadcasts_to(x.dims, dims) && return nothing
+    throw(DimensionMismatch("cannot broadcast size $(Tuple(x.dims)) to $(Tuple(dims))"))
+end
+
+function check_reshape(x::Node, dims::Shape)::Nothing
+    length(x) == prod(dims) && return nothing
+    throw(DimensionMismatch("cannot reshape size $(Tuple(x.dims)) to $(Tuple(dims))"))
+end
 
 function broadcast_to(x::Node, dims::Shape)::Node
     x.dims == trimmed(dims) && return x
-    if length(x.dims) > length(dims) || any(((n, m),) -> n != 1 && n != m, zip(x.dims, dims))
-        throw(DimensionMismatch("cannot broadcast size $(Tuple(x.dims)) to $(Tuple(dims))"))
-    end
-    return intern(x.graph, :broadcast, Node[unbroadcast(x)], x.type, dims)
+    check_broadcast(x, dims)
+    return add(draft(:broadcast, Node[unbroadcast(x)]; dims))
 end
 
+"Whether all elements are known to be one value."
 is_uniform(x::Node)::Bool = length(unbroadcast(x)) == 1
 
 function reshape_to(x::Node, dims::Shape)::Node
-    if length(x) != prod(dims)
-        throw(DimensionMismatch("cannot reshape size $(Tuple(x.dims)) to $(Tuple(dims))"))
-    end
+    check_reshape(x, dims)
     x.dims == trimmed(dims) && return x
     is_uniform(x) && return broadcast_to(unbroadcast(x), dims)
     x.op === :reshape && return reshape_to(x.args[1], dims)
     x.op === :iota && return iota(x.graph, dims)
-    return intern(x.graph, :reshape, Node[x], x.type, dims)
+    return add(draft(:reshape, Node[x]; dims))
 end
 
 "Axis `i` of the result is axis `order[i]` of `x`."
@@ -32,14 +45,7 @@ function permute(x::Node, order::Vector{Int})::Node
         inner = Int[x.attrs; (length(x.attrs) + 1):length(order)]
         return permute(x.args[1], inner[Int[order; (length(order) + 1):length(inner)]])
     end
-    return intern(
-        x.graph,
-        :permute,
-        Node[x],
-        x.type,
-        dims,
-        order[1:findlast(order .!= eachindex(order))],
-    )
+    return add(draft(:permute, Node[x]; attrs = order[1:findlast(order .!= eachindex(order))]))
 end
 
 transposed(x::Node)::Node = permute(x, [2, 1])
@@ -51,7 +57,7 @@ window_step(x::Node, axis::Int)::Int = get(x.attrs, 2axis, 1)
 function window_attrs(starts::Vector{Int}, steps::Vector{Int}, dims::Shape, rank::Int)::Vector{Int}
     attrs = Int[]
     for axis in 1:rank
-        push!(attrs, get(starts, axis, 0), extent(dims, axis) == 1 ? 1 : steps[axis])
+        push!(attrs, get(starts, axis, 0), extent(dims, axis) == 1 ? 1 : get(steps, axis, 1))
     end
     return attrs
 end
@@ -61,7 +67,7 @@ function slice(x::Node, starts::Vector{Int}, steps::Vector{Int}, dims::Shape)::N
     attrs = window_attrs(starts, steps, dims, length(x.dims))
     trimmed(dims) == x.dims && all(==(1), attrs[2:2:end]) && return x
     is_uniform(x) && return broadcast_to(unbroadcast(x), dims)
-    return intern(x.graph, :slice, Node[x], x.type, dims, attrs)
+    return add(draft(:slice, Node[x]; dims, attrs))
 end
 
 "The `count` elements from `start` (from 0) along one axis."
@@ -76,16 +82,10 @@ end
 function pad(x::Node, starts::Vector{Int}, steps::Vector{Int}, dims::Shape)::Node
     trimmed(dims) == x.dims && return x
     attrs = window_attrs(starts, steps, x.dims, length(trimmed(dims)))
-    return intern(x.graph, :pad, Node[x], x.type, dims, attrs)
+    return add(draft(:pad, Node[x]; dims, attrs))
 end
 
+"`parts`, end to end along `axis`."
 function concatenate(parts::Vector{Node}, axis::Int)::Node
-    length(parts) == 1 && return parts[1]
-    dims = at_rank(parts[1].dims, max(axis, maximum(part -> length(part.dims), parts)))
-    if any(size(part, i) != dims[i] for part in parts for i in eachindex(dims) if i != axis)
-        shapes = join((Tuple(part.dims) for part in parts), " and ")
-        throw(DimensionMismatch("cannot join sizes $shapes along dimension $axis"))
-    end
-    dims[axis] = sum(part -> size(part, axis), parts)
-    return intern(parts[1].graph, :concatenate, parts, parts[1].type, dims, [axis])
+    return length(parts) == 1 ? parts[1] : add(draft(:concatenate, parts; attrs = [axis]))
 end

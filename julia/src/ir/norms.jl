@@ -48,5 +48,5 @@ function with_joined_norms(roots::Vector{Node})::Vector{Node}
         total = matmul(reshape_to(joined, [1, length(joined)]), joined)
         new[node] = foldl((a, b) -> apply(:add, a, b), others; init = total)
     end
-    return Node[new[root] for root in roots]
+    return after_pass(with_joined_norms, roots, Node[new[root] for root in roots])
 end

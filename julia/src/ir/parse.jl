@@ -90,7 +90,7 @@ function parse_compare(s::Statement)::Node
     direction = captured(r"compare\s+(\w+),", s.text)[1]
     direction == "GT" && return apply(:less, reverse(s.args))
     direction == "GE" && return apply(:less_equal, reverse(s.args))
-    return apply(only(op for op in COMPARISONS if OPERATIONS[op].spelling == direction), s.args)
+    return apply(only(op for op in COMPARISONS if ELEMENTWISE[op].spelling == direction), s.args)
 end
 
 function parse_indexed(s::Statement)::Node
@@ -159,35 +159,62 @@ function parse_statement(graph::Graph, s::Statement)::Node
     name == "stablehlo.dot_general" && return parse_dot(s)
     name == "stablehlo.reduce" && return parse_reduce(s)
     name in ("stablehlo.gather", "stablehlo.scatter") && return parse_indexed(s)
-    for (op, operation) in OPERATIONS
-        operation.spelling == name && s.type in operation.types && return apply(op, s.args)
+    startswith(name, "stablehlo.dynamic_") && endswith(name, "_slice") && return parse_dynamic(s)
+    for (op, scalar) in ELEMENTWISE
+        scalar.spelling == name && s.type in scalar.types && return apply(op, s.args)
     end
     return parse_layout(s)
+end
+
+"A value of the text, and its shape at the rank that the text gives it."
+const Written = Tuple{Node, Shape}
+
+"The state of reading one function."
+struct Reader
+    graph::Graph
+    "The statements that are still to be read."
+    statements::Vector{String}
+    values::Dict{String, Written}
+end
+
+function next_statement!(r::Reader)::String
+    return isempty(r.statements) ? throw(unreadable("a block has no end")) : popfirst!(r.statements)
+end
+
+function lookup(r::Reader, name::String, text::String)::Written
+    return get(() -> throw(unreadable(text)), r.values, name)
+end
+
+"A statement's result, if it has one, the name of its operation, and the rest of its first line."
+const STATEMENT_HEAD = r"^\s*(?:(%\w+)(?::\d+)? = )?\"?([\w.]+)\"?([^\n]*)"
+
+"Read statements up to a `return`, and give what it returns."
+function read_block!(r::Reader)::Vector{Node}
+    while true
+        text = next_statement!(r)
+        result, name, operands = captured(STATEMENT_HEAD, text)
+        name == "stablehlo.while" && (read_while!(r, result, operands); continue)
+        used = Written[lookup(r, String(m.match), text) for m in eachmatch(r"%[\w#]+", operands)]
+        args, shapes = Node[x for (x, _) in used], Shape[dims for (_, dims) in used]
+        name in ("return", "stablehlo.return") && return args
+        type, dims = parse_type(text)
+        node = parse_statement(r.graph, Statement(name, text, args, shapes, type, dims))
+        array_type(node) == (type, trimmed(dims)) || throw(unreadable(text))
+        r.values[result] = (node, dims)
+    end
 end
 
 "Read `@main` of a module."
 function parse_stablehlo(text::String)::Body
     text = replace(text, r" loc\([^()]*\)" => "")
     signature, code = captured(r"func\.func (?:private )?@main\((.*?)\)[^\n]*\{\n(.*)"s, text)
-    graph, values, parameters = Graph(), Dict{String, Tuple{Node, Shape}}(), Node[]
+    # A statement is one line, or the lines up to the end of a region that is in parentheses.
+    statements = String[m.match for m in eachmatch(r"^[^\n]*\(\{\n.*?\}\)[^\n]*|^[^\n]+"sm, code)]
+    r, parameters = Reader(Graph(), statements, Dict{String, Written}()), Node[]
     for found in eachmatch(r"(%\w+): (tensor<\w+>)", signature)
         type, dims = parse_type(String(found[2]))
-        push!(parameters, input(graph, type, dims))
-        values[found[1]] = (parameters[end], dims)
+        push!(parameters, input(r.graph, type, dims))
+        r.values[found[1]] = (parameters[end], dims)
     end
-    # A statement is one line, or the lines up to the end of its region.
-    for found in eachmatch(r"^[^\n]*\(\{\n.*?\}\)[^\n]*|^[^\n]+"sm, code)
-        statement = String(found.match)
-        result, name, operands = captured(r"^\s*(?:(%\w+) = )?\"?([\w.]+)\"?([^\n]*)", statement)
-        used = String[m.match for m in eachmatch(r"%\w+", operands)]
-        all(in(keys(values)), used) || throw(unreadable(statement))
-        args = Node[values[key][1] for key in used]
-        name == "return" && return Body(parameters, args)
-        type, dims = parse_type(statement)
-        shapes = Shape[values[key][2] for key in used]
-        node = parse_statement(graph, Statement(name, statement, args, shapes, type, dims))
-        node.type === type && node.dims == trimmed(dims) || throw(unreadable(statement))
-        values[result] = (node, dims)
-    end
-    throw(unreadable(text))
+    return Body(parameters, read_block!(r))
 end

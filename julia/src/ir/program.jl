@@ -1,3 +1,5 @@
+const ROLES = (:state, :data, :hyper, :output, :final)
+
 """
 One array that a caller binds to a program. Its `role` is one of:
 
@@ -47,8 +49,8 @@ function with_roots(program::Program, values::Vector{Node})::Program
         for (port, value) in zip(program.ports, values)
     ]
     flags = values[(length(ports) + 1):end]
-    return Program(
-        ports,
-        Check[Check(flag, old.message) for (old, flag) in zip(program.checks, flags)]
-    )
+    checks = Check[Check(flag, old.message) for (old, flag) in zip(program.checks, flags)]
+    changed = Program(ports, checks)
+    verifies_passes() && verify(changed)
+    return changed
 end

@@ -3,6 +3,12 @@ Runs plain Julia array code on symbolic arrays, and records a `Program`.
 
 The few functions that it adds to Julia (`check`, `when`, `scatter_add`, …) work on ordinary arrays
 too, so code that uses them runs with or without it.
+
+| Files | Job |
+| --- | --- |
+| `values`, `tree`, `record` | Traced numbers and arrays, trees of them, and recording one step |
+| `numbers`, `broadcast`, `arrays`, `indexing`, `reductions` | Base's functions on traced values |
+| `random`, `control`, `loop`, `gradient` | Random draws, checks and branches, loops, gradients |
 """
 module Tracer
 
@@ -23,6 +29,7 @@ include("reductions.jl")
 include("random.jl")
 include("tree.jl")
 include("control.jl")
+include("loop.jl")
 include("gradient.jl")
 include("record.jl")
 

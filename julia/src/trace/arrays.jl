@@ -103,6 +103,8 @@ Base.:*(x::TracedRow, a::TracedMatrix, y::TracedVector) = LinearAlgebra.dot(pare
     batched_product(a, b)
 
 The matrix product of each pair of slices: `(m, k, batch) × (k, n, batch) → (m, n, batch)`.
+
+    size(batched_product(ones(2, 3, 5), ones(3, 4, 5)))  # (2, 4, 5)
 """
 function batched_product(a::AbstractArray{<:Real, 3}, b::AbstractArray{<:Real, 3})
     (a isa Traced || b isa Traced) && return product(a, b)

@@ -1,3 +1,5 @@
+# Broadcasting. The function is called once, on traced numbers that stand for all the elements.
+
 struct TracedStyle <: Broadcast.BroadcastStyle end
 
 Broadcast.BroadcastStyle(::Type{<:TracedArray}) = TracedStyle()
@@ -20,13 +22,8 @@ function Broadcast.broadcasted(::TracedStyle, @nospecialize(f), @nospecialize(ar
     end
     rank == 0 && return f(elements...)
     foreach(require_single, numbers)
-    dims, open = IR.at_rank(IR.joint_shape(arrays), rank), current_trace().broadcasts
-    open[] += 1
-    result = try
-        f(elements...)
-    finally
-        open[] -= 1
-    end
+    dims = IR.at_rank(IR.joint_shape(arrays), rank)
+    result = within(() -> f(elements...), :broadcast)
     if !(result isa Real)
         throw(HotLoopError(
             "A function that is broadcast must return a number, not $(summary(result)).",

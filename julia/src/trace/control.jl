@@ -1,8 +1,12 @@
+# Checks, branches and final outputs: the control flow that a step may have.
+
 """
     check(condition, message)
 
-Assert a `Bool`, or every element of an array of them. If it fails, the step stores nothing and the
-run ends with a [`CheckError`](@ref).
+Assert `condition`, a `Bool` or an array of them. If any is false, the step stores nothing and the
+run ends with a [`CheckError`](@ref) that has `message`.
+
+    check(isfinite(loss), "the loss is not finite")
 """
 function check(@nospecialize(condition), message::AbstractString)::Nothing
     if !is_tracing()
@@ -24,6 +28,8 @@ end
 
 `flag ? f() : otherwise`, where `flag` may be traced. The two sides must have the same structure,
 types and sizes. Work that only `f` needs is skipped on steps where `flag` is false.
+
+    target = when(() -> polyak(target, critic, 0.005f0), iseven(count), target)
 """
 when(@nospecialize(f), flag::Bool, @nospecialize(otherwise)) = flag ? f() : otherwise
 
@@ -68,5 +74,7 @@ end
 
 Mark outputs of a loop's step as wanted from the last step of a run only. Work that only they need
 is skipped on the other steps.
+
+    step(state, x, _) = state .+ x, last_step(sum(state))
 """
 last_step(@nospecialize(outputs)) = is_tracing() ? map_tree(LastStep, outputs) : outputs

@@ -1,3 +1,5 @@
+# Indexing. Integers and ranges become slices. Ids become gathers and scatters, with a bounds check.
+
 "Ids from 0, with a check that stops the step if one is out of range."
 function checked_ids(@nospecialize(ids), count::Int)::Node
     require_single(ids)
@@ -96,25 +98,23 @@ end
 
 `table` with each slice of `values` added at `ids` along the last axis. Repeated ids add up. When
 the result replaces a state, only those slices are touched.
+
+    scatter_add(zeros(3), [3, 1, 3], [1.0, 2.0, 4.0])  # [2.0, 0.0, 5.0]
 """
-scatter_add(table::AbstractArray, ids::AbstractVector, values::AbstractArray) = scattered(
-    :scatter_add,
-    table,
-    ids,
-    values,
-)
+function scatter_add(table::AbstractArray, ids::AbstractVector, values::AbstractArray)
+    return scattered(:scatter_add, table, ids, values)
+end
 
 """
     scatter(table, ids, values)
 
 Like [`scatter_add`](@ref), but the values replace the old ones. Give repeated ids equal values.
+
+    scatter(ones(3), [3, 1], [5.0, 7.0])  # [7.0, 1.0, 5.0]
 """
-scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray) = scattered(
-    :scatter,
-    table,
-    ids,
-    values,
-)
+function scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray)
+    return scattered(:scatter, table, ids, values)
+end
 
 """
     first_position(ids)

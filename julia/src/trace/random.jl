@@ -6,6 +6,8 @@ element's position. So they are the same at any thread count, however steps are 
 Pass one to a compiled function or keep it in a loop's state, and it advances in place.
 
 It supports `rand(rng, T, dims...)`, `randn(rng, T, dims...)` and [`rand_index`](@ref).
+
+    noise = randn(CounterRNG(0), Float32, 3, 2)
 """
 mutable struct CounterRNG <: AbstractRNG
     # The seed and the number of draws so far: a vector of two `Int64`s, which may be traced.
@@ -19,8 +21,9 @@ CounterRNG(seed::Integer) = CounterRNG(Int64[seed % Int64, 0], 0)
 "64 random bits for each element."
 function random_bits(rng::CounterRNG, dims::Dims)
     words = rng.words
-    if words isa Traced && current_trace().broadcasts[] > 0
-        message = "A function that is broadcast would draw once for all elements. Draw an array first."
+    if words isa Traced && any(!=(:gradient), current_trace().scopes)
+        message = "A function that is broadcast would draw once for all elements, and a loop's " *
+            "body once for all iterations. Draw an array first."
         throw(HotLoopError(message))
     end
     key = IR.mix(IR.mix(words[1], 0), words[2] + rng.pending)
@@ -66,7 +69,9 @@ Random.randn(rng::CounterRNG, n::Integer, dims::Integer...) = randn(rng, Float64
 """
     rand_index(rng, count, dims...)
 
-Uniform integers in `1:count`, where `count` may be traced.
+An array of size `dims` of uniform integers in `1:count`, drawn from `rng`. `count` may be traced.
+
+    rand_index(CounterRNG(0), 6, 10)  # ten rolls of a die
 """
 function rand_index(rng::AbstractRNG, count::Real, dims::Integer...)
     return trunc.(Int64, rand(rng, Float64, Dims(dims)) .* count) .+ 1

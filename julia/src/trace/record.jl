@@ -1,12 +1,17 @@
-"Leaves that pick code and are no data. They are fixed when a function is compiled."
+# Recording a step: its arguments become ports, it runs on traced values, and its results become the
+# program's updates and outputs.
+
+"""
+Whether a leaf is fixed when a function is compiled, as a symbol or a function is, and has no port.
+"""
 is_static(@nospecialize(x))::Bool = x isa Union{Nothing, Symbol, String, Function, Type, Val}
 
 function spec_of(path::String, @nospecialize(x))::ArraySpec
     x isa ArraySpec && return x
     x isa CounterRNG && return ArraySpec(Int64, [2])
     if !(x isa Real || x isa AbstractArray{<:Real})
-        message = "$path is a $(typeof(x)). Pass arrays and numbers, in tuples, named tuples or vectors."
-        throw(HotLoopError(message))
+        advice = "Pass arrays and numbers, in tuples, named tuples or vectors."
+        throw(HotLoopError("$path is a $(typeof(x)). $advice"))
     end
     isempty(x) && throw(HotLoopError("$path is empty."))
     return ArraySpec(element_type(eltype(x)), shape(x))
@@ -57,8 +62,8 @@ function explanation(@nospecialize(error))::Union{String, Nothing}
         error.expected === Bool &&
             return "The function needs the value of a traced number, as `if`, `&&` and `?:` do, " *
                 "but it is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
-        return "A traced number can't be stored as a $(error.expected), in an ordinary array or a " *
-            "typed field: it is not known until the function runs. Make a new array, as in " *
+        return "A traced number can't be stored as a $(error.expected), in an ordinary array or " *
+            "a typed field: it is not known until the function runs. Make a new array, as in " *
             "`x = x .+ y`, and don't fill one in place."
     elseif error isa MethodError && any(arg -> arg isa TracedNumber, error.args)
         types = join((arg isa Traced ? repr(arg) : typeof(arg) for arg in error.args), ", ")
@@ -81,9 +86,8 @@ function record(
     @nospecialize(batch),
     @nospecialize(hyper),
 )
-    trace = Trace(IR.Graph(), IR.Check[], Node[], Ref(0))
     trees = Any[state, batch, hyper]
-    return task_local_storage(() -> record_step(step, trees), Trace, trace)
+    return tracing(() -> record_step(step, trees), IR.Graph())
 end
 
 function record_step(@nospecialize(step), trees::Vector{Any})

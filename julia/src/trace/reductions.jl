@@ -1,3 +1,5 @@
+# Base's reductions on traced arrays, and softmax.
+
 function reduction_name(@nospecialize(op))::Symbol
     (op === (+) || op === Base.add_sum) && return :sum
     (op === (*) || op === Base.mul_prod) && return :prod
@@ -6,8 +8,17 @@ function reduction_name(@nospecialize(op))::Symbol
     throw(HotLoopError("A traced array can be reduced by +, *, max and min, but not by `$op`."))
 end
 
-is_differentiated(x::Node)::Bool = IR.is_float(x) &&
-    any(node -> node.op === :variable, IR.reachable(Node[x]))
+"""
+Whether a gradient may flow through `x`. In a loop's body that is not known yet, since a carried
+value can come to depend on a variable in a later iteration.
+"""
+function is_differentiated(x::Node)::Bool
+    scopes = current_trace().scopes
+    outermost = findfirst(==(:gradient), scopes)
+    IR.is_float(x) && outermost !== nothing || return false
+    :loop in scopes[outermost:end] && return true
+    return any(node -> node.op === :variable, IR.reachable(Node[x]))
+end
 
 "A product by halves. Enzyme's rule for the reduction divides by each factor, which fails at zero."
 function product_along(x::Node, axis::Int)::Node
@@ -61,4 +72,35 @@ end
 for (name, op) in (:any => :|, :all => :&, :count => :+)
     @eval Base.$name(f::Function, x::TracedArray; dims = :) = mapreduce(f, $op, x; dims)
     @eval Base.$name(x::TracedArray; dims = :) = $name(identity, x; dims)
+end
+
+function composite_along(op::Symbol, @nospecialize(x::TracedArray), axis::Integer)
+    return traced(IR.make(IR.draft(op, Node[float.(x).node]; attrs = Int[axis])), shape(x))
+end
+
+"""
+    softmax(x; dims = 1)
+
+`exp.(x) ./ sum(exp, x; dims)` along the one axis `dims`, without overflow. It is not exported,
+since NNlib exports the same name.
+
+    HotLoop.softmax([0.0, log(3)])  # [0.25, 0.75]
+"""
+function softmax(x::AbstractArray; dims::Integer = 1)
+    x isa TracedArray && return composite_along(:softmax, x, dims)
+    weights = exp.(x .- maximum(x; dims))
+    return weights ./ sum(weights; dims)
+end
+
+"""
+    logsoftmax(x; dims = 1)
+
+The logarithm of [`softmax`](@ref), which stays finite where that rounds to zero.
+
+    HotLoop.logsoftmax([0.0, -1000.0])  # [0.0, -1000.0]
+"""
+function logsoftmax(x::AbstractArray; dims::Integer = 1)
+    x isa TracedArray && return composite_along(:log_softmax, x, dims)
+    shifted = x .- maximum(x; dims)
+    return shifted .- log.(sum(exp, shifted; dims))
 end

@@ -37,6 +37,8 @@ end
     map_tree(f, trees...)
 
 Apply `f` to the matching leaves of nested tuples, named tuples and vectors, keeping the structure.
+
+    map_tree(+, (; a = 1, b = (2, 3)), (; a = 10, b = (20, 30)))  # (a = 11, b = (22, 33))
 """
 function map_tree(@nospecialize(f), @nospecialize(trees...))
     return map_paths(OnLeaves(f), "the tree", collect(Any, trees))
@@ -50,7 +52,9 @@ end
 """
     leaves(tree)
 
-The leaves of nested tuples, named tuples and vectors, in order.
+The leaves of nested tuples, named tuples and vectors, in order. An array of numbers is one leaf.
+
+    leaves((; a = 1, b = ([2, 3], 4)))  # Any[1, [2, 3], 4]
 """
 leaves(@nospecialize(tree))::Vector{Any} = append_leaves!(Any[], tree)
 

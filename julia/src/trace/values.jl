@@ -1,11 +1,28 @@
+# Traced values. Each wraps a node of the graph that the current task is recording into.
+
 "What one compilation has recorded so far."
 struct Trace
     graph::IR.Graph
     checks::Vector{IR.Check}
     "The flags of the `when` blocks that are open."
     conditions::Vector{Node}
-    "How many functions are being broadcast."
-    broadcasts::Base.RefValue{Int}
+    "Which of `:broadcast`, `:loop` and `:gradient` enclose what is being traced, outermost first."
+    scopes::Vector{Symbol}
+end
+
+"Call `f` with a new trace that records into `graph`."
+function tracing(@nospecialize(f), graph::IR.Graph)
+    return task_local_storage(f, Trace, Trace(graph, IR.Check[], Node[], Symbol[]))
+end
+
+"Call `f` inside one more of the trace's `scopes`."
+function within(@nospecialize(f), scope::Symbol)
+    scopes = push!(current_trace().scopes, scope)
+    try
+        return f()
+    finally
+        pop!(scopes)
+    end
 end
 
 is_tracing()::Bool = haskey(task_local_storage(), Trace)
@@ -51,8 +68,9 @@ end
 "Refuse a number that stands for every element of a broadcast, where just one is needed."
 function require_single(@nospecialize(x))::Nothing
     x isa TracedNumber && length(x.node) > 1 || return nothing
-    message = "A function that is broadcast or mapped over a traced array can only compute numbers from " *
-        "its elements. Use whole arrays for the rest, as in `table[ids]` or `sum(x .* y'; dims = 1)`."
+    message = "A function that is broadcast or mapped over a traced array can only compute " *
+        "numbers from its elements. Use whole arrays for the rest, as in `table[ids]` or " *
+        "`sum(x .* y'; dims = 1)`."
     throw(HotLoopError(message))
 end
 
@@ -70,9 +88,7 @@ function node_of(@nospecialize(x))::Node
     graph = current_trace().graph
     if x isa Traced
         x.node.graph === graph && return x.node
-        throw(HotLoopError(
-            "A traced value was kept from another compilation and used in this one.",
-        ))
+        throw(HotLoopError(IR.FOREIGN_VALUE))
     end
     x isa Real && return IR.constant(graph, element_type(typeof(x)), x)
     x isa AbstractArray || throw(HotLoopError("A $(typeof(x)) is neither a number nor an array."))

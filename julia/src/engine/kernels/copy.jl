@@ -1,3 +1,5 @@
+# Copies between strided views. Transposes, slices, broadcasts and joins all come down to these.
+
 "Two strided layouts of the same elements, with neighbouring axes merged where both allow it."
 struct Walk
     dims::Vector{Int}

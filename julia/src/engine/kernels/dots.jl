@@ -1,4 +1,6 @@
-# Products as dot products along `k`, a few by a few at a time.
+# Matrix products with few rows or few columns, where register tiles would be mostly empty. Each
+# result is a dot product along the summed axis `k`, and several are computed at once to share
+# loads.
 
 "The sums of the lanes of four vectors. All four are added up in the same order."
 @generated function four_sums(xs::NTuple{4, Vec{W, T}}) where {W, T}

@@ -14,7 +14,7 @@ struct OneByOne{F}
     f::F
 end
 
-"A function whose steps each wait for the one before, so that it is given four vectors at a time."
+"A function with a long dependency chain. It is given four vectors at a time, to hide the latency."
 struct Interleaved{F} <: Function
     f::F
 end
@@ -79,8 +79,8 @@ end
 
 function all_routines()::Vector{Routine}
     routines = Routine[]
-    for op in sort!(collect(keys(IR.OPERATIONS))), T in IR.OPERATIONS[op].types
-        operation = IR.OPERATIONS[op]
+    for op in sort!(collect(keys(IR.ELEMENTWISE))), T in IR.ELEMENTWISE[op].types
+        operation = IR.ELEMENTWISE[op]
         f, cost = haskey(VECTOR_FORMS, op) ?
             (VECTOR_FORMS[op], op in (:divide, :sqrt, :mix) ? 3.0 : 0.7) :
             haskey(FLOAT32_FORMS, op) && T === Float32 ?
@@ -114,7 +114,3 @@ const ROUTINE_CODES = Dict(
 )
 
 routine_code(node::Node)::Int = ROUTINE_CODES[(node.op, node.type, node.args[end].type)]
-
-is_elementwise(node::Node)::Bool = haskey(IR.OPERATIONS, node.op) ||
-    haskey(FUSED_FORMS, node.op) ||
-    node.op in (:select, :convert)

@@ -12,7 +12,10 @@ const CHUNK = 64
     return Expr(:block, Expr(:meta, :inline), foldl((x, y) -> :($x | $y), words))
 end
 
-"Terms of `b` with their flags. The flags of chunk `i` and column `j`, from 0, are at `i * pitch + j`."
+"""
+Terms of `b` with their flags. The flags of chunk `i` and column `j`, from 0, are at `i * pitch +
+j`.
+"""
 struct Flagged{T}
     flags::Ptr{UInt64}
     pitch::Int

@@ -1,8 +1,9 @@
 # Reading and writing columns by id. No id can reach memory outside its table, checked or not.
 
 """
-How many columns early a table's memory is asked for. A gather's random columns miss every cache, and
-go to the second level, which can wait for more lines at once. A scatter's were mostly just gathered.
+How many columns early a table's memory is asked for. A gather's random columns miss every cache,
+and go to the second level, which can wait for more lines at once. A scatter's were mostly just
+gathered.
 """
 const GATHER_LOOKAHEAD = 32
 const SCATTER_LOOKAHEAD = 8
@@ -16,7 +17,7 @@ const SCATTER_LOOKAHEAD = 8
     return nothing
 end
 
-"Its units are the ids."
+"Copies the columns of a table that `ids` name. Its units are the ids."
 struct Gather{T, W} <: Kernel
     result::Address
     table::Strided

@@ -1,4 +1,7 @@
-# A chain of elementwise operations, interpreted over blocks that stay in the first-level cache.
+# Fused elementwise loops. A `Map` is a short list of operations, which an interpreter applies to
+# one block of elements at a time. Intermediate values stay in *registers*: blocks of scratch memory
+# that fit the first-level cache. Each operation's loop is precompiled, so no program needs new
+# code.
 
 const BLOCK = 512
 # The extra line keeps registers out of each other's cache sets.

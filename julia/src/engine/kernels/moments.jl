@@ -1,5 +1,6 @@
-# Two moving averages and the step that they scale, as Adam takes them, in one loop. The averages
-# are then hidden behind the square root and the division. Results are those of the three apart.
+# Adam's update as one loop: two moving averages, and the step that they scale. The averages then
+# run while the square root and the division are pending. The bits are those of three separate
+# loops.
 
 """
 A `moment_step`, if the three operations from `index` on are such a step in Float32 on whole

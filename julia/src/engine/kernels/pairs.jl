@@ -1,5 +1,5 @@
-# Two cheap operations in one loop, where only the second reads the first's result. Such loops wait
-# on loads and stores, and this saves one of each. Results are those of the two apart.
+# Two cheap operations in one loop, where only the second reads the first's result. Such loops are
+# bound by loads and stores, and this saves one of each. The bits are those of two separate loops.
 
 "`outer`, with the result of `inner` as its argument at `position`."
 struct Composed{position, F, G}

@@ -1,3 +1,7 @@
+# Matrix products. This file picks a method by estimated cost, and blocks the work for the caches.
+# The methods are register tiles (`tiles.jl`) over a packed left matrix (`pack.jl`), dot products
+# for thin matrices (`dots.jl`), and skipping the right matrix's zeros (`skipping.jl`).
+
 "The operands of `c = finish(start + a * b)`, where `finish` is ReLU, a gate or nothing."
 struct Factors
     a::Strided
@@ -12,7 +16,7 @@ struct Factors
     batches::Int
 end
 
-"How many of a factor's terms are zero. Where they are `SAMPLED`, each step looks."
+"How many of a factor's terms are zero. `SAMPLED` means that each step samples them to find out."
 @enum Zeros FEW MANY SAMPLED
 
 """
@@ -39,10 +43,11 @@ column_unit(::DotProduct)::Int = 1
 "The most terms of the sum that are packed at once."
 const PANEL_DEPTH = 320
 
-"The terms of the sum that are taken at once. No result depends on it."
+"How many terms of the sum one pass takes. No result depends on it."
 function panel_depth(f::Factors, lanes::Int)::Int
     most = PANEL_DEPTH
-    # Each term of such a `b` takes a cache line, and each of a large, thin `a` a stream from memory.
+    # Each term of such a `b` takes a cache line, and each of a large, thin `a` a stream from
+    # memory.
     if f.b.rows != 1 && f.k > PANEL_DEPTH ÷ 2
         most = f.n <= 24 && f.m * f.k > 100_000 ? 64 : 128
     end
@@ -88,7 +93,8 @@ function execute(kernel::Union{TiledProduct, DotProduct}, frame::Frame, from::In
     return nothing
 end
 
-# A large product is shared by rows, since threads that shared its columns would each pack all of `a`.
+# A large product is shared by rows, since threads that shared its columns would each pack all of
+# `a`.
 function row_pieces(kernel::TiledProduct{T, W}, r::Region)::Int where {T, W}
     height = kernel.zeros === MANY ? min(8, kernel.strip) : 8
     return kernel.factors.k >= 96 ? cld(r.bottom - r.top, W) ÷ height : 0

@@ -1,3 +1,5 @@
+# Sums, products and extremes along one run of axes.
+
 """
 Reduce the middle axis of a dense `(inner, count, outer)` array with `F`. If `Paired`, it sums the
 products of two such arrays. Its units run along `outer`.

@@ -1,4 +1,10 @@
-"Reads a step's checks. It writes the number of the first that failed (0 for none), then whether all held."
+# The kernel that combines a step's checks. States are stored only if it finds that all of them
+# held.
+
+"""
+Reads a step's checks. It writes the number of the first that failed (0 for none), then whether all
+held.
+"""
 struct Verdict <: Kernel
     result::Address
     flags::Vector{Address}

@@ -1,12 +1,13 @@
+# Operator fusion: which nodes share an instruction, and which of them a `when` can skip.
+
+const Needs = Dict{Node, Union{Node, Nothing}}
+
 """
 For each node that is needed only when some flag holds, that flag. Under nested `when`s it is the
 outermost one. `wanted` gives the same for each root, or `nothing`.
 """
-function demand(roots::Vector{Node}, wanted::Vector{Union{Node, Nothing}})::Dict{
-    Node,
-    Union{Node, Nothing},
-}
-    needs = Dict{Node, Union{Node, Nothing}}()
+function demand(roots::Vector{Node}, wanted::Vector{Union{Node, Nothing}})::Needs
+    needs = Needs()
     need!(node, flag) = needs[node] = get(needs, node, flag) === flag ? flag : nothing
     foreach(need!, roots, wanted)
     for node in reverse!(IR.reachable(roots)), (i, arg) in enumerate(node.args)
@@ -16,11 +17,12 @@ function demand(roots::Vector{Node}, wanted::Vector{Union{Node, Nothing}})::Dict
     return needs
 end
 
-"Nodes that are only another way to look at memory."
-is_view(node::Node)::Bool = node.op in (:reshape, :permute, :broadcast, :slice)
+"Whether a node only re-addresses its argument's memory."
+is_view(node::Node)::Bool = !isempty(node.args) && IR.operation(node).view !== nothing
 
-unreshaped(node::Node)::Node = node.op === :reshape ? node.args[1] : node
+is_elementwise(node::Node)::Bool = IR.operation(node).elementwise
 
+"The node whose memory a chain of views refers to."
 function origin(node::Node)::Node
     while is_view(node)
         node = node.args[1]
@@ -38,9 +40,10 @@ end
 Divide the nodes that compute something into groups, in an order in which they can run.
 
 A node's depth is the most instruction boundaries on any path from it to a root. Elementwise
-neighbours of one depth are fused. Every other edge leads to a smaller depth, so groups form no cycle.
+neighbours of one depth are fused. Every other edge leads to a smaller depth, so groups form no
+cycle.
 """
-function fusion_groups(roots::Vector{Node}, needs::Dict{Node, Union{Node, Nothing}})::Vector{Group}
+function fusion_groups(roots::Vector{Node}, needs::Needs)::Vector{Group}
     nodes = filter!(node -> !is_view(node) && !isempty(node.args), IR.reachable(roots))
     function fusable(node::Node, arg::Node)::Bool
         source = unreshaped(arg)

@@ -1,16 +1,16 @@
-# Rewrites of common patterns into operations that only the engine has. A rule gets a node and the
-# number of users of each node below it, and returns the node or an equal value.
+# Rewrites of common patterns into the fused operations of `operations/fused.jl`. A rule gets a node
+# and the number of users of each node below it, and returns the node or an equal value.
 
 const Uses = Dict{Node, Int}
 
 "Whether `node` is an `op` that nothing else uses, so that absorbing it saves its work."
 is_sole(node::Node, op::Symbol, uses::Uses)::Bool = node.op === op && get(uses, node, 0) == 1
 
-function fused(op::Symbol, like::Node, args::Vector{Node}, attrs::Vector{Int} = Int[])::Node
-    return IR.intern(like.graph, op, args, like.type, like.dims, attrs)
+function fused(op::Symbol, args::Vector{Node}, attrs::Vector{Int} = Int[])::Node
+    return IR.add(IR.draft(op, args; attrs))
 end
 
-"`(s, x)` if `node` is a number `s` times an array `x`, and has one user."
+"`[s, x]` if `node` is a number `s` times an array `x`, and has one user. Otherwise `nothing`."
 function scaled_parts(node::Node, uses::Uses)::Union{Vector{Node}, Nothing}
     is_sole(node, :multiply, uses) && length(node) > 1 || return nothing
     return length(node.args[1]) == 1 ?
@@ -18,32 +18,32 @@ function scaled_parts(node::Node, uses::Uses)::Union{Vector{Node}, Nothing}
         length(node.args[2]) == 1 ? reverse(node.args) : nothing
 end
 
-"ReLU, and the gate that its gradient is."
+"Recognise a selection as a ReLU, or as a gate (ReLU's gradient: `x` where a test is positive)."
 function rectifiers(node::Node, ::Uses)::Node
     node.op === :select && IR.is_float(node) && IR.is_constant(node.args[2], 0) || return node
     test, x = node.args[1], node.args[3]
     test.op === :less_equal && IR.is_constant(test.args[2], 0) && test.args[1].type === node.type ||
         return node
-    return test.args[1] === x ?
-        fused(:relu, node, Node[x]) :
-        fused(:gate, node, Node[test.args[1], x])
+    return test.args[1] === x ? fused(:relu, Node[x]) : fused(:gate, Node[test.args[1], x])
 end
 
-"A gate reads ReLU's result where there is one, so that its argument need not be kept."
+"Make each gate test ReLU's result where there is one, so that ReLU's argument need not be kept."
 function share_rectifiers(roots::Vector{Node})::Vector{Node}
     rectified = Set{Node}(node.args[1] for node in IR.reachable(roots) if node.op === :relu)
     replaced = Dict{Node, Node}()
     for node in IR.reachable(roots)
         args = Node[replaced[arg] for arg in node.args]
         if node.op === :gate && node.args[1] in rectified
-            args[1] = fused(:relu, args[1], Node[args[1]])
+            args[1] = fused(:relu, Node[args[1]])
         end
         replaced[node] = IR.rebuild(node.graph, node, args)
     end
-    return Node[replaced[root] for root in roots]
+    return IR.after_pass(share_rectifiers, roots, Node[replaced[root] for root in roots])
 end
 
-"A transpose or slice of a sum of products moves onto the factors, where it is free and may save work."
+"""
+Move a transpose or slice of a sum of products onto the factors, where it is free and may save work.
+"""
 function product_layout(node::Node, uses::Uses)::Node
     node.op === :slice || (node.op === :permute && node.attrs == [2, 1]) || return node
     whole = node.args[1].dims
@@ -75,7 +75,7 @@ function scatters_onto_zeros(node::Node, uses::Uses)::Vector{Node}
     return IR.is_constant(node, 0) ? chain : Node[]
 end
 
-"`table ± s * scatter_add(zeros, …)` touches only the columns named."
+"Rewrite `table ± s * scatter_add(zeros, …)` as a scatter that touches only the columns named."
 function sparse_update(node::Node, uses::Uses)::Node
     node.op in (:add, :subtract) && IR.is_float(node) || return node
     orders = node.op === :add ? [node.args, reverse(node.args)] : [node.args]
@@ -103,14 +103,14 @@ function sparse_update(node::Node, uses::Uses)::Node
     return node
 end
 
-"A sign moves onto the number that an array is scaled by."
+"Rewrite `-(s * x)` as `(-s) * x`, which negates one number and not an array."
 function scaled_sign(node::Node, uses::Uses)::Node
     negates = node.op === :negate || (node.op === :subtract && IR.is_constant(node.args[1], 0))
     parts = negates ? scaled_parts(node.args[end], uses) : nothing
     return parts === nothing ? node : IR.apply(:multiply, IR.apply(:negate, parts[1]), parts[2])
 end
 
-"Every `:scatter_add` gets a fourth argument, which scales each column as it is added."
+"Make a `:scatter_add` a `:scaled_scatter_add`, which takes over any scaling of the columns."
 function scatter_scales(node::Node, uses::Uses)::Node
     node.op === :scatter_add || return node
     values, scales = node.args[3], IR.constant(node.graph, node.type, 1)
@@ -119,10 +119,10 @@ function scatter_scales(node::Node, uses::Uses)::Node
         size(scale, 1) == 1 && rest.dims == values.dims || break
         values, scales = rest, IR.apply(:multiply, scales, scale)
     end
-    return fused(:scatter_add, node, Node[node.args[1], node.args[2], values, scales])
+    return fused(:scaled_scatter_add, Node[node.args[1], node.args[2], values, scales])
 end
 
-"The moving averages, and the step scaled by a root mean square, that optimisers are made of."
+"Recognise the parts of optimisers: moving averages, and a step scaled by a root mean square."
 function optimiser_steps(node::Node, uses::Uses)::Node
     IR.is_float(node) || return node
     if node.op === :add
@@ -130,43 +130,41 @@ function optimiser_steps(node::Node, uses::Uses)::Node
         (left === nothing || right === nothing) && return node
         for (first, (b, y)) in ((left, right), (right, left))
             squares = y.op === :multiply && y.args[1] === y.args[2]
-            squares && return fused(:blend_square, node, Node[first; b; y.args[1]])
+            squares && return fused(:blend_square, Node[first; b; y.args[1]])
         end
-        return fused(:blend, node, Node[left; right])
+        return fused(:blend, Node[left; right])
     elseif node.op === :subtract && is_sole(node.args[2], :divide, uses)
         above, below = node.args[2].args
         parts = scaled_parts(above, uses)
         parts !== nothing && is_sole(below, :add, uses) || return node
         for (root, ϵ) in (below.args, reverse(below.args))
             is_sole(root, :sqrt, uses) &&
-                return fused(:descend, node, Node[node.args[1]; parts; root.args[1]; ϵ])
+                return fused(:descend, Node[node.args[1]; parts; root.args[1]; ϵ])
         end
     end
     return node
 end
 
-"A sum of products, without the products being stored."
+"Rewrite a sum of elementwise products as a `:dot`, which does not store the products."
 function dot_products(node::Node, ::Uses)::Node
     node.op === :sum || return node
     x = node.args[1]
-    return x.op === :multiply && all(arg -> arg.dims == x.dims, x.args) ?
-        fused(:dot, node, x.args) :
-        node
+    is_product = x.op === :multiply && all(arg -> arg.dims == x.dims, x.args)
+    return is_product ? fused(:dot, x.args, node.attrs) : node
 end
 
-# What a product does besides. Its attributes list these in the order of its further arguments.
+# The extra steps of a `:fused_matmul`. Its attributes list these in the order of its further
+# arguments.
 const ADDS, GATES, RECTIFIES = 1, 2, 3
 
-"A bias or another array is a product's starting value, and ReLU or a gate is its last step."
+"Fold an added array, such as a bias, and a ReLU or a gate into the matrix product before them."
 function product_epilogue(node::Node, uses::Uses)::Node
-    open(x::Node) = is_sole(x, :matmul, uses) && x.dims == node.dims && all(==(ADDS), x.attrs)
+    is_product(x::Node) = is_sole(x, :matmul, uses) || is_sole(x, :fused_matmul, uses)
+    open(x::Node) = is_product(x) && x.dims == node.dims && all(==(ADDS), x.attrs)
     tall(x::Node) = size(x, 1) == size(node, 1)
-    extended(x::Node, more::Vector{Node}, kind::Int) = fused(
-        :matmul,
-        node,
-        Node[x.args; more],
-        Int[x.attrs; kind],
-    )
+    function extended(x::Node, more::Vector{Node}, kind::Int)::Node
+        return fused(:fused_matmul, Node[x.args; more], Int[x.attrs; kind])
+    end
     if node.op === :add
         for (x, start) in (node.args, reverse(node.args))
             open(x) && isempty(x.attrs) && tall(start) && return extended(x, Node[start], ADDS)
@@ -182,7 +180,7 @@ end
 "Whether a value has the zeros of a ReLU or a gate, looking through at most `depth` other steps."
 function is_rectified(node::Node, depth::Int = 4)::Bool
     (; op, args, attrs) = origin(node)
-    op === :matmul && return RECTIFIES in attrs || GATES in attrs
+    op === :fused_matmul && return RECTIFIES in attrs || GATES in attrs
     op in (:relu, :gate) && return true
     below(x::Node) = depth > 0 && is_rectified(x, depth - 1)
     op === :multiply && return any(below, args)
@@ -191,7 +189,9 @@ function is_rectified(node::Node, depth::Int = 4)::Bool
     return op === :concatenate && all(below, args)
 end
 
+"Decompose the composites that the engine has no kernel for, and then apply every rule."
 function match_patterns(roots::Vector{Node})::Vector{Node}
+    roots = IR.decompose(has_lowering, roots)
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
     for rule in (
             product_layout,

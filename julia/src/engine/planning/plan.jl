@@ -111,6 +111,8 @@ struct Plan
     constants::Vector{UInt8}
     verdict::Union{Address, Nothing}
     shadows::Vector{Shadow}
+    "Estimated nanoseconds for a step on one thread."
+    cost::Float64
     "The same program for one thread, if its step is so short that one thread may be the faster."
     solo::Union{Plan, Nothing}
     idle::Vector{Workspace}
@@ -156,6 +158,7 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
         code.constants,
         code.verdict,
         code.shadows,
+        serial_cost(code.instructions),
         paced ? Plan(program; threads = 1, width) : nothing,
         Workspace[],
         Threads.SpinLock(),

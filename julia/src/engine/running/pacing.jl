@@ -1,11 +1,14 @@
-# Whether threads speed up a short step depends on how far apart the system has put them, and on what
-# else is running. Both change from moment to moment. Results are the same either way, so a run goes
-# the way that was faster when last timed, and now and then tries the other.
+# Whether threads speed up a short step depends on how far apart the system has put them, and on
+# what else is running. Both change from moment to moment. Results are the same either way, so a run
+# goes the way that was faster when last timed, and now and then tries the other.
 
 "Nanoseconds for which the way in use is timed, before its pace is compared."
 const WATCH_NANOSECONDS = 2_000_000
 
-"Likewise for a trial of the other way, and for the time before it, in which caches and threads settle."
+"""
+Likewise for a trial of the other way, and for the time before it, in which caches and threads
+settle.
+"""
 const TRIAL_NANOSECONDS = 600_000
 const SETTLE_NANOSECONDS = 200_000
 
@@ -27,7 +30,9 @@ Base.@kwdef mutable struct Pacer
     "The time for a step when last measured: the chosen way's, and the other's."
     pace::Float64 = Inf
     rival::Float64 = 0
-    "The chosen way's latest measurement. Its `pace` is the better of two, since one may be a hiccup."
+    """
+    The chosen way's latest measurement. Its `pace` is the better of two, since one may be a hiccup.
+    """
     latest::Float64 = Inf
     "The time since the last trial."
     since::Int = 0

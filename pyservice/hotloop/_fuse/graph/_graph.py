@@ -15,9 +15,10 @@ from hotloop._bridge import NativeProgram
 from hotloop._errors import HotloopError
 
 from . import _optimisers, ops
+from ._attributes import InputName, Number
 from ._encode import Encoded, Port, Structure, compiled, encode, reachable
 from ._sparse import Sparse
-from ._value import DTYPES, Shape, Unsupported, Value, require_dtype
+from ._value import DTYPES, Results, Shape, Unsupported, Value, require_dtype
 
 MAX_NODES = 200_000
 
@@ -49,9 +50,34 @@ class Graph:
         dtype: torch.dtype,
         attrs: tuple[Any, ...] = (),
     ) -> Value:
-        """Find or add a primitive, unchecked."""
+        """Find or add an operation of `julia/src/operations`. Julia checks it when it compiles.
+
+        `attrs` are integers and argument names, or one of the classes of `_attributes`.
+        """
         if 0 in shape:
             op, args, attrs = "empty", (), ()
+        return self._intern(Value, op, args, shape, dtype, attrs)
+
+    def results(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        like: Sequence[Value],
+        attrs: tuple[Any, ...] = (),
+    ) -> list[Value]:
+        """Add an operation with several results, which have the shapes and dtypes of `like`."""
+        node = self._intern(Results, op, args, (), like[0].dtype, attrs)
+        return [self.node("result", (node,), x.shape, x.dtype, (i,)) for i, x in enumerate(like, 1)]
+
+    def _intern(
+        self,
+        kind: type[Value],
+        op: str,
+        args: tuple[Value, ...],
+        shape: Shape,
+        dtype: torch.dtype,
+        attrs: tuple[Any, ...],
+    ) -> Value:
         key = (op, args, shape, dtype, attrs)
         value = self._nodes.get(key)
         if value is None:
@@ -62,7 +88,7 @@ class Graph:
                     f"The step has more than {MAX_NODES:,} operations. Fuse one pass of its loop, "
                     "and repeat that with run()."
                 )
-            value = self._nodes[key] = Value(self, len(self._nodes), op, args, shape, dtype, attrs)
+            value = self._nodes[key] = kind(self, len(self._nodes), op, args, shape, dtype, attrs)
         return value
 
     def input(
@@ -72,7 +98,8 @@ class Graph:
         shape: Sequence[int],
         dtype: torch.dtype,
     ) -> Value:
-        value = self.node("input", (), tuple(shape), dtype, (name,))
+        """Add an array that the caller binds. With the role `data`, each step gets its own."""
+        value = self.node("input", (), tuple(shape), dtype, InputName(name))
         self._add_port(name, Port(role, value, value))
         return value
 
@@ -86,6 +113,7 @@ class Graph:
         self._ports[name], self._encoded = Port("state", old, value), None
 
     def output(self, name: str, value: Value, final: bool = False) -> None:
+        """Put out `value` on every step, or if `final` only on the last step of a run."""
         self._add_port(name, Port("final" if final else "output", value, value))
 
     def _add_port(self, name: str, port: Port) -> None:
@@ -110,7 +138,7 @@ class Graph:
             return self.node("empty", (), tuple(shape), dtype)
         number = _array(number, dtype).item()
         # The sign tells 0.0 from -0.0, and one NaN object makes every NaN equal as a key.
-        attrs = (math.nan if number != number else number, math.copysign(1, number))
+        attrs = Number(math.nan if number != number else number, math.copysign(1, number))
         scalar, shape = self.node("constant", (), (), dtype, attrs), tuple(shape)
         return self.node("broadcast", (scalar,), shape, dtype) if shape else scalar
 
@@ -212,6 +240,7 @@ class Graph:
         return dict(self._encoding().numbers)
 
     def compile(self, threads: int | None = None) -> NativeProgram:
+        """Compile the step for at most `threads` threads, or find it in the cache."""
         return compiled(self.key(), threads)
 
 

@@ -93,8 +93,7 @@ def step(
         **rows,
         **settings,
     }
-    stepped = graph.node(_RULES[kind][0], tuple(args.values()), shape, param.dtype, (*flags, *args))
-    for index, key in enumerate(slots, 1):
-        slot = graph.node("slot", (stepped,), shape, param.dtype, (index,))
-        new[key] = ops.reshape(slot, param.shape)
-    return ops.reshape(stepped, param.shape), new
+    like = [args[name] for name in ("x", *slots.values())]
+    stepped = graph.results(_RULES[kind][0], tuple(args.values()), like, (*flags, *args))
+    weights, *new_slots = (ops.reshape(x, param.shape) for x in stepped)
+    return weights, new | dict(zip(slots, new_slots, strict=True))

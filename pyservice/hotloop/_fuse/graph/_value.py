@@ -74,6 +74,11 @@ class Value:
         return self.dtype.is_floating_point
 
     @property
+    def type_name(self) -> str:
+        """Its element type as Julia reads it."""
+        return DTYPES[self.dtype].name
+
+    @property
     def literal(self) -> float | None:
         """The number that every element is known to equal, if there is one."""
         source = self.args[0] if self.op == "broadcast" else self
@@ -151,6 +156,16 @@ class Value:
         return apply("xor", self, True if self.dtype == torch.bool else -1)
 
 
+class Results(Value):
+    """A node with several results, which only `result` nodes read. It has no shape of its own."""
+
+    __slots__ = ()
+
+    @property
+    def type_name(self) -> str:
+        return "tuple"
+
+
 Term = Value | float
 
 
@@ -166,7 +181,7 @@ def _as_values(terms: Sequence[Term], like: Value) -> tuple[Value, ...]:
 
 
 def apply(op: str, *terms: Term) -> Value:
-    """An operation of the Julia package's `IR.OPERATIONS`. Its arguments broadcast."""
+    """An operation of the Julia package's `IR.ELEMENTWISE`. Its arguments broadcast."""
     like = next(x for x in terms if isinstance(x, Value))
     args = _as_values(terms, like)
     dtype = torch.bool if op in _COMPARISONS else like.dtype

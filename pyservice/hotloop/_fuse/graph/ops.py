@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ._attributes import Axes, Window
 from ._value import Shape, Term, Value, apply, joint_shape, where
 
 __all__ = ["Term", "apply", "joint_shape", "where"]
 
 
 def replaced(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
+    """`shape`, with `sizes` in place of its size along `axis`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -42,40 +44,45 @@ def unsqueeze(x: Value, axis: int) -> Value:
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
+    """Axis `i` of the result is axis `order[i]` of `x`."""
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved) or x.literal is not None:
         return reshape(x, shape)
     if x.op == "permute":
         return permute(x.args[0], [x.attrs[axis] for axis in order])
-    return x.graph.node("permute", (x,), shape, x.dtype, tuple(order))
+    return x.graph.node("permute", (x,), shape, x.dtype, Axes(order))
 
 
 def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
     return sorted(range(len(order)), key=order.__getitem__)
 
 
 def move(x: Value, source: int, target: int) -> Value:
+    """`x`, with the axis `source` moved to position `target`."""
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(target, source)
     return permute(x, order)
 
 
 def transposed(x: Value) -> Value:
+    """`x`, with its last two axes swapped."""
     return move(x, x.ndim - 1, x.ndim - 2)
 
 
 def window(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Value:
-    """Steps may be negative."""
+    """The part of `x` that has `shape`, from `starts` on by `steps`, which may be negative."""
     shape = tuple(shape)
     if shape == x.shape and all(step == 1 for step in steps):
         return x
     if (literal := x.literal) is not None:
         return x.graph.full(shape, literal, x.dtype)
-    return x.graph.node("slice", (x,), shape, x.dtype, (tuple(starts), tuple(steps)))
+    return x.graph.node("slice", (x,), shape, x.dtype, Window(tuple(starts), tuple(steps)))
 
 
 def narrow(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+    """`count` elements of `x` along `axis`, from `start` on."""
     starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
     return window(x, starts, steps, replaced(x.shape, axis, count))
 
@@ -86,7 +93,7 @@ def pad(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Sequence[i
         return x
     if x.size == 0:
         return x.graph.full(shape, 0, x.dtype)
-    return x.graph.node("pad", (x,), tuple(shape), x.dtype, (tuple(starts), tuple(steps)))
+    return x.graph.node("pad", (x,), tuple(shape), x.dtype, Window(tuple(starts), tuple(steps)))
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -94,7 +101,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     if len(kept) == 1:
         return kept[0]
     shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
-    return first.graph.node("concatenate", kept, shape, first.dtype, (axis,))
+    return first.graph.node("concatenate", kept, shape, first.dtype, Axes([axis]))
 
 
 def positions(like: Value, shape: Sequence[int], axis: int) -> Value:
@@ -112,7 +119,14 @@ def reduce(op: str, x: Value, axes: Iterable[int]) -> Value:
         return x.graph.full(shape, op in ("prod", "minimum"), x.dtype)
     if x.dtype == torch.bool:
         return reduce(op, x.to(torch.int32), along).ne(0)
-    return x.graph.node(op, (x,), shape, x.dtype, along)
+    return x.graph.node(op, (x,), shape, x.dtype, Axes(along))
+
+
+def softmax(x: Value, axis: int, *, log: bool = False) -> Value:
+    """Softmax along `axis`, or its logarithm. A single number counts as a vector of one."""
+    vectors = x if x.ndim else reshape(x, (1,))
+    op = "log_softmax" if log else "softmax"
+    return reshape(x.graph.node(op, (vectors,), vectors.shape, x.dtype, Axes([axis])), x.shape)
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -158,8 +158,7 @@ def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
 
 @lowers("_softmax")
 def softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    weights = exp(x - amax(x, dim, keepdim=True))
-    return weights / sum_(weights, dim, keepdim=True)
+    return ops.softmax(x, axis_of(x, dim))
 
 
 @lowers("_safe_softmax")
@@ -171,8 +170,7 @@ def safe_softmax(x: Value, dim: int, dtype: Dtype = None) -> Value:
 
 @lowers("_log_softmax")
 def log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    shifted = x - amax(x, dim, keepdim=True)
-    return shifted - log(sum_(exp(shifted), dim, keepdim=True))
+    return ops.softmax(x, axis_of(x, dim), log=True)
 
 
 @lowers("_softmax_backward_data")

@@ -1,14 +1,3 @@
-"Test that `f` throws a `HotLoopError` whose message contains `text`."
-function test_refused(f, text)
-    error = try
-        f()
-    catch error
-        error
-    end
-    @test error isa HotLoopError
-    @test occursin(text, sprint(showerror, error))
-end
-
 @testset "the tracer refuses $name" for (name, text, f) in [
         ("if", "ifelse", x -> sum(x) > 0 ? x : -x),
         ("&&", "ifelse", x -> x[1] > 0 && x[2] > 0),

@@ -1,30 +1,3 @@
-"Central differences of `f`, on ordinary arrays, along `direction`."
-function slope(f, xs, direction; h = 1.0e-6)
-    moved(t) = f(Any[x .+ t .* d for (x, d) in zip(xs, direction)])
-    return (moved(h) - moved(-h)) / 2h
-end
-
-"A number that depends differently on every element of `values`."
-function weighted_total(values)
-    return sum(x -> sum(vec(x) .* cos.(collect(1:length(x)))), values)
-end
-
-"Test each `name => (f, xs)`. They are compiled together, so that Enzyme starts once."
-function test_gradients(cases)
-    points = Any[xs for (_, (_, xs)) in cases]
-    found = compiled(points) do all
-        Any[value_and_gradient(f, xs) for ((_, (f, _)), xs) in zip(cases, all)]
-    end
-    rng = Xoshiro(1)
-    @testset "$name" for ((name, (f, xs)), (value, grads)) in zip(cases, found)
-        @test value ≈ f(xs) rtol = 1.0e-10 atol = 1.0e-10
-        for direction in (fractional(rng, xs), fractional(rng, xs))
-            @test sum(map(dot, grads, direction)) ≈
-                slope(f, xs, direction) rtol = 1.0e-6 atol = 1.0e-6
-        end
-    end
-end
-
 @testset "random graphs agree with finite differences" begin
     kinds = Any[DIFFERENTIABLE; add_smooth!; add_smooth!; add_branch!]
     for seeds in Iterators.partition(1:(100EFFORT), 25)
@@ -36,19 +9,6 @@ end
         end
         test_gradients(cases)
     end
-end
-
-@testset "every operation on floats agrees with finite differences" begin
-    ops = [op for (op, o) in IR.OPERATIONS if Float64 in o.types && !(op in IR.COMPARISONS)]
-    cases = map(sort!(ops)) do op
-        operation, rng = IR.OPERATIONS[op], Xoshiro(1)
-        values(xs) = xs[1] isa Array ? map(operation.reference, xs...) : applied(op, xs)
-        op => (
-            xs -> weighted_total([values(xs)]),
-            Any[0.1 .+ 3rand(rng, 9) for _ in 1:operation.arity]
-        )
-    end
-    test_gradients(cases)
 end
 
 @testset "array functions agree with finite differences" begin

@@ -1,3 +1,5 @@
+# Running compiled code, and comparing its results and errors with what is expected.
+
 const FLOATS = (Float32, Float64)
 
 "How many times the usual number of random cases to run."
@@ -43,6 +45,17 @@ function test_like_julia(cases, args...; agree = same_values, options...)
     end
 end
 
+"Test that `f` throws a `HotLoopError` whose message contains `text`."
+function test_refused(f, text)
+    error = try
+        f()
+    catch error
+        error
+    end
+    @test error isa HotLoopError
+    @test occursin(text, sprint(showerror, error))
+end
+
 "The `CheckError` that `f` throws, or else its result."
 function result_or_failure(f)
     try
@@ -58,7 +71,7 @@ has_divided_work(loop) = any(call -> call.from > 0, parts(loop))
 
 julia_command(code) = `$(Base.julia_cmd()) --startup-file=no --project=$(pkgdir(HotLoop)) -e $code`
 
-"An operation of `IR.OPERATIONS` on traced vectors."
+"An operation of `IR.ELEMENTWISE` on traced vectors."
 function applied(op, xs)
     return HotLoop.Tracer.traced(IR.apply(op, IR.Node[x.node for x in xs]), [length(xs[1])])
 end

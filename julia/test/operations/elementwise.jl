@@ -1,4 +1,4 @@
-# Generated from `IR.OPERATIONS`, so a new operation is tested as soon as it is in the table.
+# Generated from `IR.ELEMENTWISE`, so a new operation is tested as soon as it is in the table.
 
 "The most that an operation may differ from the exact result, in units of the last place."
 const ULP_BOUNDS = Dict(
@@ -60,12 +60,8 @@ function ulps(actual::T, exact::Float64) where {T <: AbstractFloat}
     return abs(actual - exact) / (abs(rounded) < floatmin(T) / eps(T) ? floatmin(T) : eps(rounded))
 end
 
-function applied(op, xs)
-    return HotLoop.Tracer.traced(IR.apply(op, IR.Node[x.node for x in xs]), [length(xs[1])])
-end
-
-@testset "$op on $T" for op in sort!(collect(keys(IR.OPERATIONS))), T in IR.OPERATIONS[op].types
-    operation = IR.OPERATIONS[op]
+@testset "$op on $T" for op in sort!(collect(keys(IR.ELEMENTWISE))), T in IR.ELEMENTWISE[op].types
+    operation = IR.ELEMENTWISE[op]
     args = arguments(Xoshiro(1), T, operation.arity)
     rounds = T <: AbstractFloat && !(op in IR.COMPARISONS)
     expected = map(operation.reference, (rounds ? map(Vector{Float64}, args) : args)...)

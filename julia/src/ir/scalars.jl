@@ -1,6 +1,9 @@
-"What every stage knows about one elementwise operation."
-struct Operation
-    "Its StableHLO name, or a comparison's direction."
+# The elementwise operations and the reductions, as functions of plain numbers. `Operations` makes a
+# record of each row, and the engine a loop.
+
+"What sets one elementwise operation apart from the others."
+struct Scalar
+    "Its StableHLO name, or a comparison's direction. Empty if StableHLO has no such operation."
     spelling::String
     arity::Int
     "The element types that it takes."
@@ -52,38 +55,38 @@ quotient(x::T, y::T) where {T <: Integer} = y == 0 ? -one(T) : y == -1 ? -x : di
 remainder(x::T, y::T) where {T <: Integer} = y == 0 ? x : y == -1 ? zero(T) : rem(x, y)
 shift_right(x::T, by::T) where {T <: Integer} = x >>> unsigned(by)
 
-const OPERATIONS = Dict{Symbol, Operation}(
-    :add => Operation("stablehlo.add", 2, NUMBERS, +),
-    :subtract => Operation("stablehlo.subtract", 2, NUMBERS, -),
-    :multiply => Operation("stablehlo.multiply", 2, NUMBERS, *),
-    :divide => Operation("stablehlo.divide", 2, FLOATS, /),
-    :negate => Operation("stablehlo.negate", 1, NUMBERS, -),
-    :power => Operation("stablehlo.power", 2, FLOATS, real_pow),
-    :sqrt => Operation("stablehlo.sqrt", 1, FLOATS, real_sqrt),
-    :exp => Operation("stablehlo.exponential", 1, FLOATS, exp),
-    :expm1 => Operation("stablehlo.exponential_minus_one", 1, FLOATS, expm1),
-    :log => Operation("stablehlo.log", 1, FLOATS, real_log),
-    :log1p => Operation("stablehlo.log_plus_one", 1, FLOATS, real_log1p),
-    :tanh => Operation("stablehlo.tanh", 1, FLOATS, tanh),
-    :sigmoid => Operation("stablehlo.logistic", 1, FLOATS, sigmoid),
-    :sin => Operation("stablehlo.sine", 1, FLOATS, real_sin),
-    :cos => Operation("stablehlo.cosine", 1, FLOATS, real_cos),
-    :atan2 => Operation("stablehlo.atan2", 2, FLOATS, atan),
-    :fmod => Operation("stablehlo.remainder", 2, FLOATS, rem),
-    :erf => Operation("chlo.erf", 1, FLOATS, erf),
-    :floor => Operation("stablehlo.floor", 1, FLOATS, floor),
-    :round => Operation("stablehlo.round_nearest_even", 1, FLOATS, round),
-    :quotient => Operation("stablehlo.divide", 2, INTEGERS, quotient),
-    :remainder => Operation("stablehlo.remainder", 2, INTEGERS, remainder),
-    :shift_right => Operation("stablehlo.shift_right_logical", 2, INTEGERS, shift_right),
-    :and => Operation("stablehlo.and", 2, BITS, &),
-    :or => Operation("stablehlo.or", 2, BITS, |),
-    :xor => Operation("stablehlo.xor", 2, BITS, xor),
-    :mix => Operation("", 2, [Int64], mix),
-    :equal => Operation("EQ", 2, ALL_TYPES, ==),
-    :unequal => Operation("NE", 2, ALL_TYPES, !=),
-    :less => Operation("LT", 2, NUMBERS, <),
-    :less_equal => Operation("LE", 2, NUMBERS, <=),
+const ELEMENTWISE = Dict{Symbol, Scalar}(
+    :add => Scalar("stablehlo.add", 2, NUMBERS, +),
+    :subtract => Scalar("stablehlo.subtract", 2, NUMBERS, -),
+    :multiply => Scalar("stablehlo.multiply", 2, NUMBERS, *),
+    :divide => Scalar("stablehlo.divide", 2, FLOATS, /),
+    :negate => Scalar("stablehlo.negate", 1, NUMBERS, -),
+    :power => Scalar("stablehlo.power", 2, FLOATS, real_pow),
+    :sqrt => Scalar("stablehlo.sqrt", 1, FLOATS, real_sqrt),
+    :exp => Scalar("stablehlo.exponential", 1, FLOATS, exp),
+    :expm1 => Scalar("stablehlo.exponential_minus_one", 1, FLOATS, expm1),
+    :log => Scalar("stablehlo.log", 1, FLOATS, real_log),
+    :log1p => Scalar("stablehlo.log_plus_one", 1, FLOATS, real_log1p),
+    :tanh => Scalar("stablehlo.tanh", 1, FLOATS, tanh),
+    :sigmoid => Scalar("stablehlo.logistic", 1, FLOATS, sigmoid),
+    :sin => Scalar("stablehlo.sine", 1, FLOATS, real_sin),
+    :cos => Scalar("stablehlo.cosine", 1, FLOATS, real_cos),
+    :atan2 => Scalar("stablehlo.atan2", 2, FLOATS, atan),
+    :fmod => Scalar("stablehlo.remainder", 2, FLOATS, rem),
+    :erf => Scalar("chlo.erf", 1, FLOATS, erf),
+    :floor => Scalar("stablehlo.floor", 1, FLOATS, floor),
+    :round => Scalar("stablehlo.round_nearest_even", 1, FLOATS, round),
+    :quotient => Scalar("stablehlo.divide", 2, INTEGERS, quotient),
+    :remainder => Scalar("stablehlo.remainder", 2, INTEGERS, remainder),
+    :shift_right => Scalar("stablehlo.shift_right_logical", 2, INTEGERS, shift_right),
+    :and => Scalar("stablehlo.and", 2, BITS, &),
+    :or => Scalar("stablehlo.or", 2, BITS, |),
+    :xor => Scalar("stablehlo.xor", 2, BITS, xor),
+    :mix => Scalar("", 2, [Int64], mix),
+    :equal => Scalar("EQ", 2, ALL_TYPES, ==),
+    :unequal => Scalar("NE", 2, ALL_TYPES, !=),
+    :less => Scalar("LT", 2, NUMBERS, <),
+    :less_equal => Scalar("LE", 2, NUMBERS, <=),
 )
 
 const COMPARISONS = (:equal, :unequal, :less, :less_equal)

@@ -1,0 +1,88 @@
+# Operations that depend on the order of each column's elements.
+
+lower_ordered(l::Lowering, node::Node)::View = computed!(l, node) do result
+    return Engine.ordered_instruction(node, result, dense_view_of(l, node.args[1]))
+end
+
+"""
+A running reduction as a logarithmic number of shifts (Hillis and Steele 1986). StableHLO has none.
+"""
+function scan_by_doubling(node::Node, step::Symbol, neutral::Int)::Node
+    x, n, shift = node.args[1], size(node, 1), 1
+    while shift < n
+        blank = constant(x.graph, x.type, neutral, Int[shift; x.dims[2:end]])
+        x = apply(step, x, IR.concatenate(Node[blank, IR.slice(x, 1, 0, n - shift)], 1))
+        shift *= 2
+    end
+    return x
+end
+
+for (op, step, neutral) in ((:cumsum, :add, 0), (:cumprod, :multiply, 1))
+    define(
+        op;
+        arity = 1:1,
+        types = IR.NUMBERS,
+        shape = like_argument,
+        build = node -> size(node.args[1], 1) == 1 ? node.args[1] : add(node),
+        reference = (_, x) -> accumulate(IR.ELEMENTWISE[step].reference, x; dims = 1),
+        decomposition = node -> scan_by_doubling(node, step, neutral),
+        kernel = lower_ordered,
+        examples = [x -> add(draft(op, [x(7, 3)]))],
+    )
+end
+
+# The positions, from 0, that sort each column: upwards, or downwards if the attribute is 1. Equal
+# elements keep their order, and NaN is largest.
+
+function argsort_shape(node::Node)::ArrayType
+    @require node node.attrs[1] in (0, 1) "sorts up (0) or down (1), not $(node.attrs[1])"
+    return Int64, like_argument(node)[2]
+end
+
+function build_argsort(node::Node)::Node
+    x = node.args[1]
+    return size(x, 1) == 1 ? constant(x.graph, Int64, 0, x.dims) : add(node)
+end
+
+function argsort_reference(node::Node, x::Array)::Array
+    lt(a, b) = a < b || (isnan(b) && !isnan(a))
+    columns = eachcol(reshape(x, size(x, 1), :))
+    return stack(sortperm(column; lt, rev = node.attrs[1] == 1) .- 1 for column in columns)
+end
+
+function print_argsort(p::Printer, node::Node)::Tensor
+    rank = length(node.dims)
+    keys = ranked(p, node.args[1], rank)
+    places = emit(p, "stablehlo.iota dim = $(rank - 1)", Int64, node.dims)
+    sorted, key = fresh(p, Int64, node.dims), tensor_type(keys.type, Int[])
+    a, b = node.attrs[1] == 1 ? ("%right", "%left") : ("%left", "%right")
+    compared = ": ($key, $key) -> tensor<i1>"
+    print(
+        p.io,
+        """
+          $(sorted.name):2 = "stablehlo.sort"($(keys.name), $(places.name)) <{dimension = $(rank - 1) : i64, is_stable = true}> ({
+          ^bb0(%left: $key, %right: $key, %i: tensor<i64>, %j: tensor<i64>):
+            %less = stablehlo.compare LT, $a, $b $compared
+            %number = stablehlo.compare EQ, $a, $a $compared
+            %nan = stablehlo.compare NE, $b, $b $compared
+            %last = stablehlo.and %number, %nan : tensor<i1>
+            %before = stablehlo.or %less, %last : tensor<i1>
+            stablehlo.return %before : tensor<i1>
+          }) : ($(types_of([keys, places]))) -> ($(types_of([keys, places])))
+        """,
+    )
+    return Tensor("$(sorted.name)#1", Int64, node.dims)
+end
+
+define(
+    :argsort;
+    arity = 1:1,
+    attributes = 1:1,
+    types = IR.NUMBERS,
+    shape = argsort_shape,
+    build = build_argsort,
+    reference = argsort_reference,
+    stablehlo = print_argsort,
+    kernel = lower_ordered,
+    examples = [x -> add(draft(:argsort, [x(19, 3)]; attrs = [way])) for way in 0:1],
+)
