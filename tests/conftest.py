@@ -1,6 +1,7 @@
 """The suite runs under the host that `HOTLOOP_HOST` names, libjulia by default."""
 
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ from support.pythoncall import juliacall_variables
 
 def pytest_configure(config: pytest.Config) -> None:
     os.environ.setdefault("HOTLOOP_VERIFY", "1")
+    # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     host = os.environ.setdefault("HOTLOOP_HOST", "libjulia")
     if host == "juliacall" and "PYTHON_JULIACALL_PROJECT" not in os.environ:
         os.environ.update(juliacall_variables())

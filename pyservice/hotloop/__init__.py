@@ -1,6 +1,7 @@
 """Thousands of small, sequential updates as one compiled loop. Importing this starts nothing."""
 
 from hotloop._collector import Collector
+from hotloop._each import each
 from hotloop._embedding import Embedding, embedding_grad
 from hotloop._errors import (
     CheckpointError,
@@ -30,6 +31,7 @@ __all__ = [
     "Profile",
     "SetupError",
     "WordVectors",
+    "each",
     "embed",
     "embedding_grad",
     "fuse",

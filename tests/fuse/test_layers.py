@@ -14,7 +14,8 @@ ROOT = Path(_fuse.__file__).parent
 # Each may import only those before it.
 ORDER = [
     *("source", "refusal", "tree", "graph", "lowering", "host", "capture", "binding", "runtime"),
-    *("pipeline", "stacking", "audit", "cache", "executor", "debug", "fused"),
+    *("pipeline", "stacking", "schedule", "epochs", "audit", "cache", "executor", "debug"),
+    *("driver", "fused"),
 ]
 
 

@@ -1,6 +1,5 @@
 """What a program can't repeat is refused, with the line at fault, and changes nothing."""
 
-import collections
 import io
 import itertools
 import logging
@@ -103,23 +102,19 @@ def saved(s, loss):
     torch.save(loss, io.BytesIO())  # here
 
 
-def counter(s, loss):
-    weight = s.count + 1
-    s.count += 1  # here
-    return loss * weight
+def counted_size(s, loss):
+    s.count += 1
+    return loss * torch.ones(s.count).sum()  # here
 
 
-def global_counter(s, loss):
+def counted_text(s, loss):
     global COUNT
-    COUNT += 1  # here
+    COUNT += 1
+    return f"step {COUNT}"  # here
 
 
 def appended(s, loss):
     s.log.append(loss)  # here
-
-
-def summed_in_a_dict(s, loss):
-    s.totals["steps"] += 1  # here
 
 
 def array_changed(s, loss):
@@ -234,14 +229,14 @@ def own_mistake(s, loss):
         *((x, "return it") for x in (split_at_a_tensor, old_constructor)),
         (saved, "outside the fused"),
         *((x, "Keep to torch") for x in (detour, detour_in_a_hook)),
-        *((x, "keep it in a tensor") for x in (counter, global_counter, summed_in_a_dict)),
+        *((x, "keep it in a tensor") for x in (counted_size, counted_text)),
         (appended, r"`s.log`.*Return the value"),
         (array_changed, "Make it a tensor"),
         *((x, "outside the fused") for x in (printed, formatted, logged, clock, seeded)),
         *((x, "Draw with torch") for x in (python_random, numpy_random, numpy_generator)),
         (new_numpy_generator, "Draw with torch"),
         *((x, "pass it as an argument") for x in (next_batch, looped_iterator)),
-        (scheduled, r"scheduler.step\(\) between calls"),
+        (scheduled, "outside the fused"),
         (masked, "shape"),
         (unknown_operation, "eig|complex"),
         *((x, "float32") for x in (half, autocast)),
@@ -257,10 +252,12 @@ def own_mistake(s, loss):
 )
 def test_what_cannot_be_repeated_is_refused_and_nothing_changes(hazard, rewrite, capsys):
     s = with_batch_norm()
-    s.count, s.log, s.totals, s.array = 0, [], collections.Counter(), np.zeros(2)
+    s.count, s.log, s.array = 0, [], np.zeros(2)
     s.rng, s.loader, s.indices = np.random.default_rng(0), (x for x in X), itertools.count()
     s.seen, s.derived = torch.zeros(1), s.model[0].bias.exp()
-    s.scheduler = optim.lr_scheduler.ExponentialLR(s.optimizer, 0.5)
+    s.scheduler = optim.lr_scheduler.MultiStepLR(s.optimizer, [5])
+    s.optimizer.step()
+    s.scheduler.step()
     s.other = optim.LBFGS(s.model.parameters())
     draws = random.getstate(), np.random.get_state()[1:3], s.rng.bit_generator.state
 
@@ -279,8 +276,8 @@ def test_what_cannot_be_repeated_is_refused_and_nothing_changes(hazard, rewrite,
 def test_recording_on_every_call_warns():
     values = [0.0]
     fused = hotloop.fuse(lambda x: x * sum(values))
-    with pytest.warns(RuntimeWarning, match="recorded anew"):
-        for _ in range(20):
+    with pytest.warns(RuntimeWarning, match="recorded anew.*values changed"):
+        for _ in range(5):
             values.append(1.0)
             fused(X)
 
@@ -298,7 +295,7 @@ class Config:
         (lambda s: X * __import__("math").pi, "import_module"),  # here
         (lambda s: s.norm(X[0]), "momentum"),  # here
         (lambda s: checkpoint(s.model, X, use_reentrant=False), "directly"),  # here
-        (lambda s: setattr(s.proxy, "value", s.proxy.value + 1), "outside"),  # here
+        (lambda s: setattr(s.proxy, "value", "three"), "outside"),  # here
         (lambda s: X[torch.rand(8) > 0.5], "shape"),  # here
         (lambda s: X[torch.ones(8).mul_(X[:, 0, 0]) > 0], "shape"),  # here
         (lambda s: X[torch.zeros(8).index_fill_(0, Y.argmax() % 8, 1) > 0], "shape"),  # here

@@ -110,3 +110,19 @@ def test_a_tensordict_result_gains_the_axis_of_steps():
     stacked = hotloop.fuse(lambda x: TensorDict(y=x * 2, batch_size=[6])).run(X)
     assert stacked.batch_size == (4, 6)
     assert_same(stacked["y"], X * 2)
+
+
+def test_new_tensordicts_in_single_calls_are_batches():
+    eager, ours = learner(), learner()
+    fused = hotloop.fuse(ours.step)
+    for x, y in zip(*batches(8), strict=True):
+        assert_close(fused(TensorDict(x=x, y=y, batch_size=[6])), eager.step({"x": x, "y": y}))
+    assert fused.recordings == 2
+
+
+def test_a_step_may_store_in_the_tensordicts_that_it_is_given():
+    fused = hotloop.fuse(lambda batch: batch.set("y", batch["x"] * 2)["y"].sum())
+    for x in X[:3]:
+        batch = TensorDict(x=x, batch_size=[6])
+        assert_close(fused(batch), x.sum() * 2)
+        assert_close(batch["y"], x * 2)

@@ -8,9 +8,11 @@ A first call takes the function through these stages, each of which hands the ne
     binding/    finds its states, outputs and preconditions               -> BoundStep
     runtime/    compiles it, and on each call checks, binds and runs it
 
-`pipeline` drives the first two. `fused` is the public object, `executor` takes its steps, `cache`
+`pipeline` drives the first two. `fused` is the public object, `driver` chooses how to take its
+steps, `executor` takes them compiled, `cache`
 keeps a compiled variant for each set of preconditions, and `audit` looks for stale ones. `tree` and
-`stacking` take arguments apart. `debug/` has `verify`, `explain` and `profile`.
+`stacking` take arguments apart, and `schedule` and `epochs` say what each step of many gets.
+ `debug/` has `verify`, `explain` and `profile`.
 """
 
 from __future__ import annotations
@@ -33,10 +35,11 @@ def fuse(
     backend: str = ...,
     verify: bool = ...,
     threads: int | None = ...,
+    fallback: bool = ...,
 ) -> Fused: ...
 @overload
 def fuse(
-    *, backend: str = ..., verify: bool = ..., threads: int | None = ...
+    *, backend: str = ..., verify: bool = ..., threads: int | None = ..., fallback: bool = ...
 ) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(
     function: Callable[..., Any] | None = None,
@@ -44,6 +47,7 @@ def fuse(
     backend: str = "auto",
     verify: bool = False,
     threads: int | None = None,
+    fallback: bool = False,
 ) -> Any:
     """Compile a training step, with its backward passes and optimisers, at its first call.
 
@@ -55,6 +59,7 @@ def fuse(
         backend: "native", "xla", or "auto": XLA for CUDA tensors, and otherwise native.
         verify: Take each step eagerly as well, and raise if the two differ by more than rounding.
         threads: The most threads that the native engine may use.
+        fallback: Run a step that can't be compiled eagerly from then on, with one warning.
 
     Example:
         >>> @hotloop.fuse
@@ -67,11 +72,13 @@ def fuse(
         >>> loss = update(x, y)
     """
     if function is None:
-        return functools.partial(fuse, backend=backend, verify=verify, threads=threads)
+        return functools.partial(
+            fuse, backend=backend, verify=verify, threads=threads, fallback=fallback
+        )
     _prepare_torch()
     from hotloop._fuse.fused import Fused
 
-    return Fused(function, backend, verify, threads)
+    return Fused(function, backend, verify, threads, fallback)
 
 
 def _prepare_torch() -> None:

@@ -54,7 +54,10 @@ def difference(old: Variant, new: BoundStep, numbers: Sequence[tree.Leaf]) -> st
     groups = [[[x.data_ptr() for x in group] for group in each] for each in counts]
     if not old.hints.same_proxies(new.hints) or groups[0] != groups[1]:
         return None
-    pairs = zip(_facts(old.interface, numbers), _facts(new.interface, numbers), strict=True)
+    again = list(numbers[: old.preconditions.arithmetic.inputs])
+    if new.preconditions.arithmetic.run(again) is not None:
+        return None  # another thread has changed a number meanwhile
+    pairs = zip(_facts(old.interface, numbers), _facts(new.interface, again), strict=True)
     return next((text for (text, a), (_, b) in pairs if a != b), None)
 
 
@@ -62,17 +65,25 @@ def _facts(step: Interface, numbers: Sequence[tree.Leaf]) -> Iterator[tuple[str,
     """Yield all that decides a call's outcome. Numbers go by `repr`, so that NaN equals itself."""
 
     def outputs(made: Sequence[Output]) -> object:
-        return [(x[:6], x.formula and repr(x.formula(numbers))) for x in made]
+        return [(x[:6], x.formula and repr(x.formula.read(numbers))) for x in made]
 
     yield "it runs other operations", (step.structure, step.port_names)
     yield "it uses other tensors", {port: x.data_ptr() for port, x in step.storages.items()}
     yield "it uses another number", _values(step.constants)
-    yield "it uses another number", {k: repr(x.formula(numbers)) for k, x in step.numbers.items()}
+    yield (
+        "it uses another number",
+        {k: repr(x.formula.read(numbers)) for k, x in step.numbers.items()},
+    )
     yield "it uses its arguments differently", step.arguments
     yield "it returns something else", (step.result_spec, outputs(step.results))
     yield "it draws from another generator", step.generator
     stores = {x.location.identity: (x.ports, x.new_spec, outputs(x.outputs)) for x in step.slots}
-    yield "it stores something else", (stores, {x.location.identity: x.new for x in step.flags})
+    yield "it stores something else", stores
+    assigned = {
+        location.identity: (spec, [repr(x.read(numbers)) for x in formulas])
+        for location, spec, formulas in step.counters.assignments
+    }
+    yield "it stores something else", assigned
 
 
 def _values(constants: Mapping[str, torch.Tensor]) -> dict[str, bytes]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hotloop import _backend
-from hotloop._errors import InputError
+from hotloop._each import Each
+from hotloop._errors import InputError, InputTypeError
 from hotloop._fuse import audit, pipeline, tree
 from hotloop._fuse.binding import BoundStep
 from hotloop._fuse.capture.hints import SETTINGS, Hints
@@ -25,8 +27,9 @@ from hotloop._fuse.source import first_line, warn
 from hotloop._fuse.stacking import require_no_arrays
 
 MAX_SIGNATURES = 32
-MAX_VARIANTS = 8  # of one signature
-PATIENCE = 20  # calls in a row that may record before a warning
+MAX_VARIANTS = 16  # of one signature
+# The user is warned after three recordings in a row for one reason, from the fifth recording on.
+PATIENCE, WARMING_UP = 3, 5
 
 
 class Options(NamedTuple):
@@ -35,6 +38,7 @@ class Options(NamedTuple):
     backend: str
     verify: bool
     threads: int | None
+    fallback: bool
 
 
 class Lookup(NamedTuple):
@@ -44,6 +48,7 @@ class Lookup(NamedTuple):
     is_stacked: bool  # whether its tensors have a first axis of steps
     modes: Modes
     pending: PendingState  # gains the optimiser state that a recording creates
+    columns: frozenset[int] = frozenset()  # the leaves that `hotloop.each` gives
 
     def first_step(self) -> tree.Flat:
         with torch._C.DisableTorchFunction():
@@ -51,13 +56,13 @@ class Lookup(NamedTuple):
 
     def signature(self) -> Hashable:
         spec, leaves = self.arguments
-        described: list[Hashable] = [
+        described: list[object] = [
             (type(x), x.shape[self.is_stacked :], x.dtype, x.device, x.layout)
             if isinstance(x, torch.Tensor)
             else type(x)
             for x in leaves
         ]
-        return spec, tuple(described)
+        return spec, tuple(described), self.columns
 
 
 class Entry(NamedTuple):
@@ -68,9 +73,9 @@ class Entry(NamedTuple):
 class _Bucket:
     """The variants for one signature, the latest used first, and what their misses have taught."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: frozenset[int]) -> None:
         self.entries: list[Entry] = []
-        self.hints = Hints()
+        self.hints = Hints(arguments=columns, columns=columns)
         self._misses: Counter[Hashable] = Counter()
 
     def learn(self, miss: CacheMiss) -> None:
@@ -118,7 +123,8 @@ class VariantCache:
         self.programs: set[int] = set()
         self.history: deque[str] = deque(maxlen=20)
         self.latest: Variant | None = None
-        self.misses_in_a_row = 0
+        self.repeats = 0  # calls in a row that have recorded for the last `_cause`
+        self._cause, self._has_warned = "", False
         self._buckets: dict[Hashable, _Bucket] = {}
 
     def find(self, call: Lookup) -> tuple[Entry, Match]:
@@ -157,15 +163,17 @@ class VariantCache:
             if isinstance(match, Match):
                 if index:
                     entries.insert(0, entries.pop(index))
-                self.latest, self.misses_in_a_row = entry.variant, 0
+                self.latest, self.repeats = entry.variant, 0
                 return entry, match
             misses.append(match)
         return misses
 
     def _record(self, signature: Hashable, call: Lookup, misses: list[CacheMiss]) -> Entry:
         require_no_arrays(call.arguments.spec)
+        if Each in map(type, tree.objects(call.arguments.spec)):
+            raise InputTypeError("hotloop.each is for run(). Pass a single call its own value.")
         self._on_change()
-        bucket = self._buckets.get(signature) or _Bucket()
+        bucket = self._buckets.get(signature) or _Bucket(call.columns)
         if misses:
             reason = misses[0].reason
             bucket.learn(misses[0])
@@ -173,13 +181,19 @@ class VariantCache:
             bucket.entries = [x for x, miss in pairs if all(map(_may_return, miss.changes))]
         elif signature in self._buckets:
             reason = "the optimiser now has its state, or an audit dropped the program"
+        elif self._buckets and (opaque := self._new_objects(call.arguments.spec)):
+            reason = f"an argument is another {opaque}, and such objects are compared by identity"
         elif self._buckets:
             reason = "the arguments have a new form, shape or dtype"
         else:
             reason = "first call"
-        step, seconds = pipeline.record(
-            self.function, call.first_step(), bucket.hints, call.pending, self.options.verify
-        )
+        try:
+            step, seconds = pipeline.record(
+                self.function, call.first_step(), bucket.hints, call.pending, self.options.verify
+            )
+        except RefusalError as refusal:
+            refusal.allows_fallback = not (refusal.fails_eagerly or refusal.lost_items)
+            raise
         bucket.hints = step.hints
         if step.report.loses_history:
             warn(
@@ -197,7 +211,18 @@ class VariantCache:
         if len(self._buckets) > MAX_SIGNATURES:
             del self._buckets[next(iter(self._buckets))]
         self._count(reason, hash(step.interface.structure))
+        if not call.pending.items:
+            self._warn_if_stuck(
+                reason, MAX_VARIANTS if misses and misses[0].is_branch else PATIENCE
+            )
         return entry
+
+    def _new_objects(self, spec: tree.Spec) -> str:
+        """Name the classes of the opaque arguments that the last recording didn't have."""
+        last: Any = next(reversed(self._buckets))
+        known = set(map(id, tree.objects(last[0])))
+        new = (x for x in tree.objects(spec) if id(x) not in known and not isinstance(x, type))
+        return " or ".join(dict.fromkeys(type(x).__name__ for x in new))
 
     def _audit(self, bucket: _Bucket, call: Lookup, entry: Entry, match: Match) -> Entry | None:
         """Record the step again, and if nothing differs, let that replace the bucket's first entry.
@@ -240,12 +265,17 @@ class VariantCache:
 
     def _count(self, reason: str, structure: int) -> None:
         self.recordings += 1
-        self.misses_in_a_row += 1
         outcome = "same program" if structure in self.programs else "compiled"
         self.programs.add(structure)
         self.history.append(f"{self.recordings}. {reason}: {outcome}")
-        if self.misses_in_a_row == PATIENCE:
+
+    def _warn_if_stuck(self, reason: str, patience: int) -> None:
+        cause = re.sub(r" (from|is now) .*", "", reason)  # without the values
+        self.repeats = self.repeats + 1 if cause == self._cause else 1
+        self._cause = cause
+        if self.repeats >= patience and self.recordings >= WARMING_UP and not self._has_warned:
+            self._has_warned = True
             warn(
-                f"{self.name}() was recorded anew on each of its last {PATIENCE} calls, which is "
-                f"slow. The latest reason: {reason}. Its explain() tells more."
+                f"{self.name}() was recorded anew on each of its last {self.repeats} calls, which "
+                f"is slow. The reason: {reason}. Its explain() tells more."
             )

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import torch
 
 from hotloop._bridge import Failure
 from hotloop._errors import InputError
-from hotloop._fuse import stacking, tree
+from hotloop._fuse import tree
 from hotloop._fuse.audit import AuditClock
 from hotloop._fuse.cache import Entry, Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import modes
-from hotloop._fuse.refusal import RefusalError, step_failed
+from hotloop._fuse.refusal import step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.invocation import Invocation
+from hotloop._fuse.runtime.lookahead import numbers_ahead
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
+from hotloop._fuse.schedule import Stretch
+from hotloop._fuse.source import warn
 from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
@@ -29,6 +32,7 @@ class Executor:
     def __init__(self, function: Callable[..., object], options: Options) -> None:
         self._fast_paths: dict[tree.Spec, tuple[FastPath, AuditClock]] = {}
         self.cache = VariantCache(function, options, self._fast_paths.clear)
+        self._has_warned = False
 
     def step(self, spec: tree.Spec, leaves: list[tree.Leaf]) -> object:
         """Take one step, and return its result."""
@@ -41,7 +45,7 @@ class Executor:
                     path.accepts(*leaves)
                     and type(match := variant.matcher.match(leaves, now)) is Match
                 ):
-                    cache.latest, cache.misses_in_a_row = variant, 0
+                    cache.latest, cache.repeats = variant, 0
                     alias_checks.require_harmless(variant, match)
                     results = path.take(leaves, match.numbers)
                     if isinstance(results, Failure):
@@ -50,47 +54,51 @@ class Executor:
                         clock.left -= perf_counter() - start
                         return tree.build(variant.interface.result_spec, iter(results))
         recordings = cache.recordings
-        result, _, entry = self._take(tree.Flat(spec, leaves), None, 0)
+        result, _, entry = self._take(tree.Flat(spec, leaves), None, 0, ())
         if spec not in self._fast_paths and cache.recordings == recordings:
             with torch._C.DisableTorchFunction():
                 if new := FastPath.of(entry.variant, leaves):
                     self._fast_paths[spec] = new, entry.clock
         return result.build()
 
-    def run(self, arguments: tree.Flat, steps: int) -> object:
-        """Take a step for each index of the tensors' first axis, and stack the results.
+    def steps(
+        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor] = ()
+    ) -> tuple[tree.Flat, int]:
+        """Take as many steps as one variant holds for. Return their stacked result and number.
 
-        That may need several variants. A first step, for one, makes gradients and optimiser state.
+        `done` steps came before them. If the batches were copied from `sources`, a variant that
+        writes to those takes only one step.
         """
-        done, parts = 0, []
-        while done < steps:
-            try:
-                part, taken, _ = self._take(
-                    _rows(arguments, slice(done, steps)), steps - done, done
-                )
-            except RefusalError as refusal:
-                if done:
-                    refusal.remedy += f" This showed at step {done}; the steps before it stand."
-                raise
-            parts.append(part)
-            done += taken
-        return stacking.join(parts, steps)
+        return self._take(stretch.arguments, stretch, done, sources)[:2]
 
     def _take(
-        self, arguments: tree.Flat, steps: int | None, done: int
+        self,
+        arguments: tree.Flat,
+        stretch: Stretch | None,
+        done: int,
+        sources: Sequence[torch.Tensor],
     ) -> tuple[tree.Flat, int, Entry]:
-        """Take a single step, or as many of `steps` as one variant holds for, and say how many."""
-        pending, runner = PendingState(), None
+        pending, runner, steps, rows = PendingState(), None, None, None
+        columns = frozenset(stretch.columns.values if stretch else ())
         try:
-            entry, match = self.cache.find(Lookup(arguments, steps is not None, modes(), pending))
+            entry, match = self.cache.find(
+                Lookup(arguments, bool(stretch), modes(), pending, columns)
+            )
             start, variant = perf_counter(), entry.variant
             with torch._C.DisableTorchFunction():
                 alias_checks.require_harmless(variant, match)
-                if steps is not None:
-                    _require_room(variant, steps)
-                    steps = steps if variant.is_steady else 1
+                if stretch is not None:
+                    is_steady = variant.is_steady and not any(map(variant.written.overlap, sources))
+                    steps = stretch.steps if is_steady else 1
+                    if steps > 1 and (columns or variant.interface.counters.updates):
+                        steps = len(
+                            rows := numbers_ahead(variant, match.numbers, stretch.columns, steps)
+                        )
+                    if steps > 1 or not done:
+                        _require_room(variant, stretch.steps)
+                        self._warn_of_held_branch(variant, stretch.steps)
                     arguments = _rows(arguments, slice(steps))
-                invocation = Invocation(variant, arguments.leaves, match, steps)
+                invocation = Invocation(variant, arguments.leaves, match, steps, rows)
                 runner = variant.runner
                 if (failure := invocation.run()) is not None:
                     raise _failed(self.cache.name, failure, None if steps is None else done)
@@ -102,6 +110,15 @@ class Executor:
         finally:
             if pending.items and (runner is None or not runner.done):
                 to_completion(pending.remove)
+
+    def _warn_of_held_branch(self, variant: Variant, steps: int) -> None:
+        if steps > 1 and variant.report.held_branch is not None and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{self.cache.name}() branches on a number that has been changing between calls "
+                f"({variant.report.held_branch}), but it stays the same for all {steps:,} steps of "
+                "this call. Count inside the step, or pass the values with hotloop.each."
+            )
 
 
 def _rows(arguments: tree.Flat, index: int | slice) -> tree.Flat:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import os
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hotloop import _settings
-from hotloop._errors import InputTypeError
-from hotloop._fuse import stacking, tree
+from hotloop._errors import InputTypeError, SetupError
+from hotloop._fuse import tree
 from hotloop._fuse.cache import Options
 from hotloop._fuse.debug.explain import explain
 from hotloop._fuse.debug.profiling import profile
-from hotloop._fuse.debug.verify import verified_step
-from hotloop._fuse.executor import Executor
+from hotloop._fuse.driver import Driver
 from hotloop._fuse.pipeline import is_recording
 from hotloop._fuse.refusal import RefusalError
 from hotloop._lock import ModelLock
@@ -35,11 +35,16 @@ class _Methods(dict[Any, Any]):
 class Fused:
     """A training step that is recorded and compiled when it is first called. See `hotloop.fuse`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_bound", "_cache", "_executor", "_lock", "_options")
+    __slots__ = ("__dict__", "__weakref__", "_bound", "_cache", "_driver", "_lock", "_options")
     __wrapped__: Callable[..., Any]
 
     def __init__(
-        self, function: Callable[..., Any], backend: str, verify: bool, threads: int | None
+        self,
+        function: Callable[..., Any],
+        backend: str,
+        verify: bool,
+        threads: int | None,
+        fallback: bool = False,
     ) -> None:
         if not callable(function):
             raise InputTypeError(f"fuse takes a function, not {type(function).__name__}.")
@@ -48,22 +53,20 @@ class Fused:
             _settings.choice("backend", backend, ("auto", "native", "xla")),
             _settings.flag("verify", verify),
             _settings.check_threads(threads),
+            _settings.flag("fallback", fallback),
         )
-        self._executor = Executor(function, self._options)
-        self._cache = self._executor.cache
+        self._driver = Driver(function, self._options)
+        self._cache = self._driver.cache
         self._lock = ModelLock()
         self._bound: dict[int, Fused] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step, with the function's own arguments, and return its result."""
-        if is_recording() or _is_disabled():
+        if self._driver.is_eager():
             return self.__wrapped__(*args, **kwargs)
         with self._lock.held():
             try:
-                spec, leaves = tree.of_call(args, kwargs)
-                if self._options.verify:
-                    return verified_step(self._executor, tree.Flat(spec, leaves))
-                return self._executor.step(spec, leaves)
+                return self._driver.call(args, kwargs)
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__
 
@@ -72,7 +75,8 @@ class Fused:
 
         Args:
             *args: The function's arguments. Each tensor, also in a container or a TensorDict, has
-                a first axis with one entry per step. Anything else is the same for every step.
+                a first axis with one entry per step. `hotloop.each` gives each step a Python value.
+                Anything else is the same for every step.
             steps: How many steps to take, for a function that has no tensor argument.
             **kwargs: Like `args`.
 
@@ -86,19 +90,36 @@ class Fused:
         """
         with self._lock.held():
             try:
-                arguments, count = stacking.divide(args, kwargs, steps)
-                if is_recording() or _is_disabled():
-                    return stacking.step_by_step(self._eager_step, arguments, count)
-                if self._options.verify:
-                    step = functools.partial(verified_step, self._executor)
-                    return stacking.step_by_step(step, arguments, count)
-                return self._executor.run(arguments, count)
+                return self._driver.run(args, kwargs, steps)
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__
 
-    def _eager_step(self, arguments: tree.Flat) -> object:
-        args, kwargs = arguments.build()
-        return self.__wrapped__(*args, **kwargs)
+    def epoch(self, loader: Iterable[Any], progress: bool = False) -> Any:
+        """Take a step for each batch of a `DataLoader`, or of any other iterable.
+
+        Args:
+            loader: Gives the batches. One that is a tuple or a list is spread over the function's
+                arguments. A `DataLoader` over a `TensorDataset` is about as fast as `run`.
+            progress: Show a progress bar.
+
+        Returns:
+            The steps' results, stacked as by `run`.
+
+        Example:
+            >>> losses = update.epoch(DataLoader(TensorDataset(xs, ys), 64, shuffle=True))
+        """
+        if not isinstance(loader, Iterable):
+            raise InputTypeError(
+                f"epoch takes an iterable of batches, not {type(loader).__name__}."
+            )
+        with (
+            self._lock.held(),
+            _progress_bar(loader, _settings.flag("progress", progress)) as count,
+        ):
+            try:
+                return self._driver.epoch(loader, count)
+            except RefusalError as refusal:
+                raise refusal.public(self._cache.name) from refusal.__cause__
 
     def profile(self, *args: Any, steps: int = 200, **kwargs: Any) -> Profile:
         """Time each operation of the compiled step. The model is left as it was.
@@ -169,5 +190,15 @@ class Fused:
         return f"<fused {self._cache.name}>"
 
 
-def _is_disabled() -> bool:
-    return os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
+@contextlib.contextmanager
+def _progress_bar(loader: Iterable[object], is_shown: bool) -> Iterator[Callable[[int], object]]:
+    """Yield a function that counts steps."""
+    if not is_shown:
+        yield lambda steps: None
+        return
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise SetupError("progress=True needs tqdm. Run pip install tqdm.") from None
+    with tqdm(total=operator.length_hint(loader) or None, unit="step") as bar:
+        yield bar.update

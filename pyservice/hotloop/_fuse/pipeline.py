@@ -12,6 +12,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.binding import BoundStep, bind
+from hotloop._fuse.binding.counters import CounterError
 from hotloop._fuse.capture import Capture, Hints, capture
 from hotloop._fuse.capture.attempt import Request
 from hotloop._fuse.capture.blame import line_of
@@ -66,16 +67,14 @@ def _attempt(request: Request, hints: Hints) -> BoundStep | Hints:
     """Return the step, or the hints with which to try again."""
     _recording_threads.add(threading.get_ident())
     try:
-        captured = capture(request, hints)
-        if hints.user_symbols and captured.host.type_callers:  # type() can tell a symbol apart
-            return hints.with_fewer_symbols()
-        return _bind(captured, request)
+        return _bind(capture(request, hints), request)
     except RetryError as retry:
         return retry.hints
     except Unsupported as error:
         raise RefusalError("can't be compiled", str(error), first_line(request.function)) from None
-    except RefusalError:
-        if hints.has_symbols:  # which may be at fault; a real number is guarded by its value
+    except RefusalError as refusal:
+        # A symbol may be at fault. A real number can't be, and is guarded by its value.
+        if hints.has_symbols and not isinstance(refusal, CounterError) and not refusal.lost_items:
             return hints.with_fewer_symbols()
         raise
     finally:
@@ -87,11 +86,14 @@ def _bind(captured: Capture, request: Request) -> BoundStep:
         with torch._C.DisableTorchFunction():
             return bind(captured)
     except RefusalError as refusal:
-        if isinstance(refusal, ChangeError) and not captured.hints.has_symbols:
+        if isinstance(refusal, ChangeError) and (
+            captured.host.lost_items or not captured.hints.has_symbols
+        ):
             refusal.place = (
                 line_of(refusal.change, request, captured.hints)
                 or line_that_names(captured.host, refusal.change.path)
                 or captured.definition
             )
+        refusal.lost_items |= captured.host.lost_items
         advise(refusal, captured.optimisers)
         raise

@@ -12,6 +12,9 @@ class RefusalError(Exception):
     `fails_eagerly` marks an error that the step would raise without `fuse` too.
     """
 
+    lost_items = False  # whether the attempt took items from an iterator, which can't be undone
+    allows_fallback = False  # whether running the function eagerly would now be right
+
     def __init__(
         self, what: str, remedy: str, place: Place | None = None, fails_eagerly: bool = False
     ) -> None:

@@ -7,7 +7,7 @@ torch's pytrees, such as a TensorDict. Any other object goes whole to every step
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +16,10 @@ import torch
 from torch.utils._pytree import SUPPORTED_NODES
 
 from hotloop import _settings
+from hotloop._each import Each
 from hotloop._errors import HotloopError, InputError, InputTypeError
 from hotloop._fuse import tree
-from hotloop._fuse.host.numbers import Item, plain
+from hotloop._fuse.host.numbers import Item, Symbol, plain
 from hotloop._fuse.source import is_library, warn
 
 MAX_STEPS = 2**31 - 1
@@ -43,13 +44,16 @@ def divide(
     objects = list(tree.objects(spec))
     if any(isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter) for x in objects):
         raise InputError("run() can't divide a tensor that requires grad. Pass it detached.")
-    containers = [(x, held) for x in objects if _is_container(x) and (held := _tensors(x))]
+    containers = [(x, held) for x in objects if is_container(x) and (held := _tensors(x))]
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-    if not tensors and steps is None:
+    lengths = [len(x.values) for x in objects if type(x) is Each]
+    if steps is not None:
+        lengths.append(_settings.whole("steps", steps, 1, MAX_STEPS))
+    if not tensors and not lengths:
         tensors = [x for _, held in containers for x in held]
         if not tensors:
             raise _nothing_to_count(objects)
-    count = _count_steps(tensors, steps)
+    count = _count_steps(tensors, lengths)
 
     step_specs = {}
     for value, held in containers:
@@ -73,13 +77,11 @@ def divide(
     return tree.Flat(spec, leaves), count
 
 
-def _count_steps(tensors: list[torch.Tensor], steps: int | None) -> int:
-    lengths = {x.shape[0] if x.dim() else None for x in tensors}
-    if steps is not None:
-        lengths.add(_settings.whole("steps", steps, 1, MAX_STEPS))
+def _count_steps(tensors: list[torch.Tensor], others: list[int]) -> int:
+    lengths = {*others, *(x.shape[0] if x.dim() else None for x in tensors)}
     count = lengths.pop() if len(lengths) == 1 else None
     if not count:
-        also = "" if steps is None else f" and steps={steps}"
+        also = "".join(f" and steps={x}" for x in others)
         raise InputError(
             f"run() got tensors of shapes {[tuple(x.shape) for x in tensors]}{also}, "
             "but each must have a first axis with one entry per step, and at least one. "
@@ -88,7 +90,7 @@ def _count_steps(tensors: list[torch.Tensor], steps: int | None) -> int:
     return count
 
 
-def _is_container(value: object) -> bool:
+def is_container(value: object) -> bool:
     """A deque is registered too, but as an argument it is state, and no batch."""
     return type(value) in SUPPORTED_NODES and not is_library(type(value).__module__)
 
@@ -137,7 +139,7 @@ def _shapes_inside(value: object, depth: int = _SEARCH_DEPTH) -> Iterator[tuple[
 
 def _require_no_stack(value: object, steps: int) -> None:
     """Refuse an object that looks like a stack of batches, since each step would get all of it."""
-    if isinstance(value, torch.Tensor | torch.optim.Optimizer):
+    if isinstance(value, torch.Tensor | torch.optim.Optimizer | Each):
         return
     shapes = _shapes_inside(value)
     if next(shapes, (0,))[0] == steps and all(x[0] == steps for x in shapes):
@@ -193,14 +195,10 @@ def _stacks_itself(spec: tree.Spec) -> bool:
     return is_registered and hasattr(spec[0], "__torch_function__")  # type: ignore[index]
 
 
-def step_by_step(step: Callable[[tree.Flat], object], arguments: tree.Flat, steps: int) -> object:
-    """Do what `run` does, by calling `step` on each step's arguments."""
-    parts = []
-    for index in range(steps):
-        leaves = [x[index] if isinstance(x, torch.Tensor) else x for x in arguments.leaves]
-        result = tree.flat(step(tree.Flat(arguments.spec, leaves)), _is_container)
-        parts.append(tree.Flat(result.spec, list(map(_one_step, result.leaves))))
-    return join(parts, steps)
+def as_one_step(result: object) -> tree.Flat:
+    """Give a single step's result a first axis of steps, for `join`."""
+    spec, leaves = tree.flat(result, is_container)
+    return tree.Flat(spec, list(map(_one_step, leaves)))
 
 
 def _one_step(leaf: tree.Leaf) -> tree.Leaf:
@@ -208,4 +206,6 @@ def _one_step(leaf: tree.Leaf) -> tree.Leaf:
         return leaf.detach().clone().unsqueeze(0)
     if type(leaf) is Item:  # run() within a step that is being recorded
         return _one_step(leaf._tensor)
+    if type(leaf) is Symbol:
+        return torch.tensor(leaf, device="cpu").unsqueeze(0)
     return torch.tensor([plain(leaf)], device="cpu")

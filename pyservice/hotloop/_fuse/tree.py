@@ -105,14 +105,16 @@ def flat(value: object, opens: Opens | None = None) -> Flat:
     return Flat(flatten(value, leaves, False, opens), leaves)
 
 
-def of_call(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Spec, list[Leaf]]:
+def of_call(
+    args: tuple[object, ...], kwargs: dict[str, object], opens: Opens | None = None
+) -> tuple[Spec, list[Leaf]]:
     """Take a call's arguments apart. It runs on every call, so plain tensors get a short way."""
     leaves: list[Any] = []
     with torch._C.DisableTorchFunction():
         if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
             leaves += args
             return _of_tensors(len(args)), leaves
-        return flatten((args, kwargs), leaves, True), leaves
+        return flatten((args, kwargs), leaves, True, opens), leaves
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """torch's optimisers and schedulers inside and around a fused step."""
 
+import math
 import warnings
 
 import pytest
@@ -116,3 +117,32 @@ def test_a_scheduler_goes_on_without_warnings_compiles_or_recordings(schedule):
             twins.both(lambda s: s.scheduler.step())
     assert twins.fused.compilations == 1
     assert twins.fused.recordings <= 3
+
+
+class CountingAdam(optim.Optimizer):
+    """Written as third-party optimisers are: its count is an int, and its state is made lazily."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state.update(step=0, mean=torch.zeros_like(p), square=torch.zeros_like(p))
+                state["step"] += 1
+                state["mean"].lerp_(p.grad, 0.1)
+                state["square"].mul_(0.99).addcmul_(p.grad, p.grad, value=0.01)
+                size = (
+                    group["lr"] * math.sqrt(1 - 0.99 ** state["step"]) / (1 - 0.9 ** state["step"])
+                )
+                p.addcdiv_(state["mean"], state["square"].sqrt() + 1e-6, value=-size)
+
+
+@pytest.mark.parametrize("kind", [CountingAdam, optim.Adamax, optim.NAdam])
+def test_an_optimiser_may_compute_with_its_count(kind):
+    twins = Twins(lambda: plain(kind))
+    twins.exercise(X, Y)
+    assert twins.fused.recordings == 2

@@ -1,7 +1,5 @@
 """What `explain` reports."""
 
-import math
-
 import pytest
 
 import hotloop
@@ -28,7 +26,7 @@ def test_explain_tells_what_is_guarded_and_why_it_was_recorded_again():
 
 
 def test_explain_names_the_line_that_uses_a_number():
-    fused = hotloop.fuse(lambda x, c: x * math.exp(c))
+    fused = hotloop.fuse(lambda x, c: x * round(float(f"{c:.1f}")))
     for c in (1.0, 2.0, 3.0, 4.0):
         fused(X[0], c)
-    assert "math.exp(c)" in fused.explain().splitlines()[-1]
+    assert "round(float(" in fused.explain().splitlines()[-1]

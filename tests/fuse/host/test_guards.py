@@ -187,6 +187,7 @@ def a_learning_rate_that_the_step_reads():
         *(a_tensors_attribute, a_learning_rate_that_the_step_reads),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*recorded anew")
 def test_a_change_to_what_the_step_reads_takes_effect(state):
     read, change = state()
     fused = hotloop.fuse(lambda x: x * read())

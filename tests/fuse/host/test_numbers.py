@@ -3,11 +3,12 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import hotloop
-from support.fusing import Twins, assert_same, batches, regression
+from support.fusing import Twins, assert_close, assert_same, batches, regression
 
 pytestmark = pytest.mark.host_independent
 X, Y = batches(8)
@@ -85,3 +86,29 @@ def test_a_scheduled_deviation_is_an_input():
         expected = -0.5 * (X[0] / std) ** 2 - math.log(std * math.sqrt(2 * math.pi))
         torch.testing.assert_close(fused(X[0], std), expected)
     assert fused.recordings == 3
+
+
+class Buffer:
+    size = 3
+
+    def __len__(self):
+        return self.size
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda b: len(b),
+        lambda b: float(b.size),
+        lambda b: int(b.size / 2) + round(b.size / 3) + math.floor(b.size / 4),
+        lambda b: math.log(b.size) + np.sqrt(b.size),
+        lambda b: b.size if type(b.size) is int else type(b),
+    ],
+)
+def test_a_changing_number_stays_an_input_through_pythons_functions(use):
+    buffer = Buffer()
+    fused = hotloop.fuse(lambda x: x * use(buffer))
+    for buffer.size in range(4, 12):
+        assert_close(fused(X), X * use(buffer))
+    assert fused.recordings == 3
+    assert type(math.log) is type(len)

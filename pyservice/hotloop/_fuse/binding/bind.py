@@ -10,6 +10,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.binding.aliases import find_aliases
+from hotloop._fuse.binding.counters import find_counters, held_branch, require_guarded
 from hotloop._fuse.binding.outputs import Output, is_dense, output, tensor_of
 from hotloop._fuse.binding.result import Argument, BoundStep, Interface, Preconditions, Report
 from hotloop._fuse.binding.slot_binder import SlotBinder
@@ -31,10 +32,12 @@ def bind(capture: Capture) -> BoundStep:
         RefusalError: A call could not leave what the function leaves.
     """
     memory, graph = capture.memory, capture.graph
-    flags, stores = effects.classify(capture.host)
+    assignments, stores = effects.classify(capture.host)
+    counters = find_counters(capture, assignments)
     _mark_handed_on(memory, [*capture.result.leaves, *tree.flat([x.new for x in stores]).leaves])
     changes = _slot_changes(capture, stores)
     walk = _guarded_walk(capture, changes)
+    require_guarded(assignments, walk)
     static = _static_storages(capture, walk)
 
     binder = SlotBinder(memory, changes, static)
@@ -73,7 +76,7 @@ def bind(capture: Capture) -> BoundStep:
         result_spec=capture.result.spec,
         results=results,
         slots=slots,
-        flags=tuple(flags),
+        counters=counters,
         aliases=find_aliases(capture.inputs, zip(slots, news, strict=True), static),
         generator=capture.generator,
         gpus=tuple(sorted({str(x.device) for x in memory.blocks.values()} - {"cpu"})),
@@ -83,7 +86,13 @@ def bind(capture: Capture) -> BoundStep:
     for snapshot, block in reached:
         paths.setdefault(str(block.port), snapshot.path)
     paths |= {port: slot.path for slot in slots for port in slot.ports.values()}
-    report = Report(capture.operations, capture.optimisers.steps, paths, capture.loses_history)
+    report = Report(
+        capture.operations,
+        capture.optimisers.steps,
+        paths,
+        capture.loses_history,
+        held_branch(capture),
+    )
     hints = dataclasses.replace(
         capture.hints, proven=capture.hints.proven | capture.hints.user_symbols
     )
@@ -254,6 +263,6 @@ def _preconditions(capture: Capture, walk: StateWalk) -> Preconditions:
             if not isinstance(leaf, torch.Tensor) and index not in capture.hints.arguments
         ),
         symbolic=capture.numbers.symbolic,
-        conditions=capture.numbers.conditions,
+        arithmetic=capture.numbers.arithmetic,
         equal_counts=capture.optimisers.equal_counts,
     )

@@ -9,7 +9,8 @@ import torch
 from hotloop._fuse import tree
 from hotloop._fuse.capture.memory import Memory, memory_shape
 from hotloop._fuse.graph import Value
-from hotloop._fuse.host.numbers import Formula, Item, Symbol, constant, dtype_for
+from hotloop._fuse.host.arithmetic import Formula
+from hotloop._fuse.host.numbers import Item, dtype_for, formula_of
 
 Description: TypeAlias = tuple[object, ...]
 
@@ -64,9 +65,8 @@ def output(memory: Memory, leaf: tree.Leaf, port: str, stored: bool) -> tuple[Ou
         dtype = dtype_for(leaf._kind) if stored else made.dtype
         return made._replace(number=leaf._kind, dtype=dtype), [value.to(dtype)]
     if not isinstance(leaf, torch.Tensor):
-        formula = leaf._formula if type(leaf) is Symbol else constant(leaf)
         dtype, cpu = dtype_for(leaf.__class__), torch.device("cpu")
-        return Output((), torch.Size(), (), dtype, cpu, leaf.__class__, formula), []
+        return Output((), torch.Size(), (), dtype, cpu, leaf.__class__, formula_of(leaf)), []
     read = memory.read(leaf)
     if leaf.is_sparse:
         ports = f"{port}.ids", f"{port}.rows"

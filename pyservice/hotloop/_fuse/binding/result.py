@@ -11,15 +11,16 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.binding.aliases import AliasPairs
+from hotloop._fuse.binding.counters import Counters
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.hints import Hints
 from hotloop._fuse.capture.result import NumberInput, Symbolic
 from hotloop._fuse.graph import Graph
+from hotloop._fuse.host.arithmetic import Arithmetic
 from hotloop._fuse.host.guards import Modes
-from hotloop._fuse.host.numbers import Condition
-from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.host.walk import StateWalk
+from hotloop._fuse.source import Place
 
 
 class Argument(NamedTuple):
@@ -46,7 +47,7 @@ class Interface:
     result_spec: tree.Spec
     results: tuple[Output, ...]
     slots: tuple[Slot, ...]
-    flags: tuple[Change, ...]
+    counters: Counters
     aliases: AliasPairs
     generator: torch.Generator | None
     gpus: tuple[str, ...]
@@ -61,7 +62,7 @@ class Preconditions:
     walk: StateWalk  # all other state, which must be unchanged
     constant_arguments: tuple[tuple[int, object], ...]  # numbers among the leaves, with their index
     symbolic: tuple[Symbolic, ...]
-    conditions: tuple[Condition, ...]
+    arithmetic: Arithmetic
     equal_counts: tuple[tuple[torch.Tensor, ...], ...]
 
 
@@ -73,6 +74,7 @@ class Report:
     optimiser_steps: tuple[str, ...]
     paths: Mapping[str, str]  # how the step reaches each port's tensor
     loses_history: bool
+    held_branch: Place | None  # on a changing number that `run` holds fixed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Slot:
         if not self.is_stored:
             return True
         same = self.new_spec == self.spec and [x.describe() for x in self.outputs] == self.described
-        return same and not self.pinned and not self.values
+        return same and not self.pinned and not self.values and self.carried >= self.ports.keys()
 
     def read(self) -> list[tree.Leaf] | None:
         """Return its current leaves, or `None` if they no longer fit the program."""

@@ -51,7 +51,9 @@ def capture(request: Request, hints: Hints, line_tracer: LineTracer | None = Non
     function, arguments = request.function, request.arguments
     walk = StateWalk()
     tracer = PythonTracer(walk, request.interrupts.poll)
-    recorder = Recorder(tracer, request.interrupts.poll, request.draws_are_inputs)
+    recorder = Recorder(
+        tracer, request.interrupts.poll, request.draws_are_inputs, hints.numbers_per_step
+    )
     optimisers = OptimiserRecorder(recorder, request.pending)
     result, loses_history = tree.flat(None), False
 
@@ -83,12 +85,13 @@ def capture(request: Request, hints: Hints, line_tracer: LineTracer | None = Non
         raise Abandoned
     _require_enough_hints(hints, recorder, optimisers, host)
     if (refusal := tracer.refusal or _identity_refusal(recorder, host)) is not None:
+        refusal.lost_items |= host.lost_items
         raise advise(refusal, optimisers.finish())
     if host.imported:
         raise RetryError(hints)
     numbers = NumberTrace(
         inputs=recorder.number_inputs,
-        conditions=tuple(recorder.conditions),
+        arithmetic=recorder.arithmetic.finish(),
         symbolic=tuple(inputs.symbolic),
         items=tuple(inputs.items),
     )
@@ -188,7 +191,7 @@ def _require_enough_hints(
 ) -> None:
     """Start again if the step needs replacements that must be there before it runs."""
     conversions = {(id(scope), name): scope for scope, name in recorder.conversions}
-    if recorder.item_kinds:
+    if recorder.item_kinds or hints.user_symbols:
         conversions |= {(key, "type"): scope for key, scope in host.type_callers.items()}
     items = by_identity(optimisers.counters)
     if conversions.keys() - hints.conversions.keys() or items.keys() - hints.items.keys():

@@ -21,8 +21,9 @@ from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_dra
 from hotloop._fuse.capture.memory import Block, Memory, require_supported
 from hotloop._fuse.capture.result import NumberInput
 from hotloop._fuse.graph import Graph, Sparse, Unsupported, Value, ops
+from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
 from hotloop._fuse.host.bytecode import asserted
-from hotloop._fuse.host.numbers import Condition, Formula, Symbol
+from hotloop._fuse.host.numbers import Symbol
 from hotloop._fuse.host.tracer import PythonTracer
 from hotloop._fuse.lowering import lower, weak
 from hotloop._fuse.refusal import RefusalError, failed
@@ -49,16 +50,21 @@ class Recorder(TorchDispatchMode):
     """The dispatch mode. `poll` is called before each operation, and may abandon the recording."""
 
     def __init__(
-        self, tracer: PythonTracer, poll: Callable[[], None], draws_are_inputs: bool
+        self,
+        tracer: PythonTracer,
+        poll: Callable[[], None],
+        draws_are_inputs: bool,
+        numbers_per_step: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer, self.walk, self._poll = tracer, tracer.walk, poll
         self.graph = Graph()
         self.memory = Memory(self.graph)
         self.operations: Counter[str] = Counter()
-        self.conditions: list[Condition] = []
+        self.arithmetic = ArithmeticRecorder()
         self.item_kinds: set[type] = set()
         self.number_inputs: dict[str, NumberInput] = {}
+        self._numbers_per_step = numbers_per_step
         self.ran_backward = False
         self.generators: set[torch.Generator | None] = set()
         self.conversions: list[tuple[dict[str, Any], str]] = []  # that the step turned out to need
@@ -89,10 +95,10 @@ class Recorder(TorchDispatchMode):
                 self.tracer.resume()
 
     def number(self, formula: Formula, dtype: torch.dtype) -> Value:
-        """Add an input that Python works out anew for each call."""
+        """Add an input that Python works out anew for each call, or for each step."""
         port = f"number.{len(self.number_inputs)}"
         self.number_inputs[port] = NumberInput(formula, dtype)
-        return self.graph.input(port, "hyper", (), dtype)
+        return self.graph.input(port, "data" if self._numbers_per_step else "hyper", (), dtype)
 
     def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor:
         """Return a tensor of no dimensions that holds the symbol's value on every call."""
@@ -101,9 +107,14 @@ class Recorder(TorchDispatchMode):
             self.memory.define(tensor, self.number(symbol._formula, dtype))
             return tensor
 
-    def assume(self, formula: Formula, value: object) -> None:
-        """Let the recording hold only while `formula` gives this value."""
-        self.conditions.append(Condition(formula, value, here()))
+    def want_conversion(self, name: str | None) -> None:
+        """Note that a real number was asked for, perhaps by the builtin `name`.
+
+        The next attempt then replaces that builtin with one that returns a proxy.
+        """
+        frame = caller()
+        if name in frame.f_code.co_names and origin(frame.f_code.co_filename) == "user":
+            self.conversions.append((frame.f_globals, name))
 
     def peek(self, tensor: torch.Tensor) -> Any:
         """Return the tensor's value in this recording.
@@ -124,14 +135,9 @@ class Recorder(TorchDispatchMode):
         return not caller().f_globals.get("__name__", "").startswith("torch.optim")
 
     def refuse_read(self, conversion: str | None = None) -> NoReturn:
-        """Refuse a read of a tensor's value.
-
-        If it came from the builtin named `conversion`, the next attempt replaces that builtin with
-        one that returns a proxy, and may succeed.
-        """
+        """Refuse a read of a tensor's value. With a `conversion`, the next attempt may succeed."""
+        self.want_conversion(conversion)
         frame = caller()
-        if conversion in frame.f_code.co_names and origin(frame.f_code.co_filename) == "user":
-            self.conversions.append((frame.f_globals, conversion))
         self.tracer.refuse(
             RefusalError(
                 "reads a tensor's value into Python, so its later steps could differ from this one",

@@ -24,11 +24,16 @@ class Hints:
     # Numbers that change between calls, and get a `Symbol`: leaves of the arguments, and others.
     arguments: frozenset[int] = frozenset()
     numbers: Locations = dataclasses.field(default_factory=dict)
+    # Those among them that change within a `run`: by `hotloop.each`, and by the step itself.
+    columns: frozenset[int] = frozenset()
+    counters: frozenset[Identity] = frozenset()
+    # Whether the program depends on those, so that it takes its numbers anew on each step.
+    numbers_per_step: bool = False
     # Tensors that the caller replaces between calls, which are bound anew at each.
     tensors: Locations = dataclasses.field(default_factory=dict)
     # Numbers that the step itself sets from a tensor, and that get an `Item`.
     items: Locations = dataclasses.field(default_factory=dict)
-    # Globals in which `float`, `int` or `type` must be replaced, by their id and that name.
+    # Globals in which a builtin such as `float` must be replaced, by their id and that name.
     conversions: Mapping[tuple[int, str], dict[str, Any]] = dataclasses.field(default_factory=dict)
     # Numbers whose symbol has failed, so that they stay constants, and those whose has worked.
     constant: frozenset[Hashable] = frozenset()
@@ -46,7 +51,7 @@ class Hints:
 
     def same_proxies(self, other: Hints) -> bool:
         mine, theirs = (
-            (x.arguments, list(x.numbers), list(x.items), x.conversions.keys())
+            (x.arguments, list(x.numbers), list(x.items), x.conversions.keys(), x.numbers_per_step)
             for x in (self, other)
         )
         return mine == theirs
@@ -61,6 +66,7 @@ class Hints:
             self,
             constant=self.constant | suspects,
             arguments=self.arguments - suspects,
+            conversions={},  # the next attempt asks again for those that it needs
             numbers={x: location for x, location in self.numbers.items() if x not in suspects},
         )
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import operator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +13,10 @@ from hotloop._fuse.capture.function_mode import symbolic_bounds
 from hotloop._fuse.capture.hints import Hints
 from hotloop._fuse.capture.memory import require_supported
 from hotloop._fuse.capture.result import Symbolic
-from hotloop._fuse.host.numbers import Item, Symbol, conversion, dtype_for
+from hotloop._fuse.host.arithmetic import input_at
+from hotloop._fuse.host.conversions import replacement, symbolic_math
+from hotloop._fuse.host.effects import holds_numbers
+from hotloop._fuse.host.numbers import Item, Symbol, dtype_for
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.refusal import RefusalError
 
@@ -39,7 +40,7 @@ def substitute(
         if isinstance(leaf, torch.Tensor):
             leaf = _argument(recorder, leaf)
         elif index in hints.arguments:
-            leaf = Symbol(recorder, operator.itemgetter(index), leaf)
+            leaf = Symbol(recorder, input_at(index), leaf)
         inputs.leaves.append(leaf)
     count = len(leaves)
     for identity, location in {**hints.numbers, **hints.items}.items():
@@ -48,11 +49,9 @@ def substitute(
         if identity in hints.items:
             made = tree.build(spec, (_item(recorder, x) for x in held))
             inputs.items.append(Change(*location, made, made))
-        elif held and tree.NUMBERS.issuperset(map(type, held)):
+        elif holds_numbers(value):
             inputs.symbolic.append(Symbolic(location, spec, list(map(type, held))))
-            symbols = [
-                Symbol(recorder, operator.itemgetter(i), x) for i, x in enumerate(held, count)
-            ]
+            symbols = [Symbol(recorder, input_at(i), x) for i, x in enumerate(held, count)]
             made, count = tree.build(spec, iter(symbols)), count + len(held)
         else:
             continue
@@ -61,9 +60,11 @@ def substitute(
     for (_, name), scope in hints.conversions.items():
         if name not in scope:
             undo.callback(scope.pop, name, None)
-            scope[name] = conversion(getattr(builtins, name), scope)
+            scope[name] = replacement(name, scope)
     if inputs.symbolic or hints.arguments:
         undo.enter_context(symbolic_bounds(recorder))
+        undo.enter_context(symbolic_math())
+    recorder.arithmetic.inputs = count
     return inputs
 
 

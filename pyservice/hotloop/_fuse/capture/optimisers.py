@@ -23,7 +23,7 @@ from hotloop._fuse.capture.hints import SETTINGS
 from hotloop._fuse.capture.memory import Block
 from hotloop._fuse.capture.result import OptimiserTrace
 from hotloop._fuse.graph import Value
-from hotloop._fuse.host.numbers import Item, Symbol, constant
+from hotloop._fuse.host.numbers import Item, formula_of
 from hotloop._fuse.host.snapshots import MISSING, DictSnapshot, Location
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import here
@@ -171,8 +171,7 @@ class OptimiserRecorder:
             )
         if key in _DROPPED_AT_ZERO and value == 0:
             return 0
-        formula = value._formula if type(value) is Symbol else constant(value)
-        return self.recorder.number(formula, torch.float64)
+        return self.recorder.number(formula_of(value), torch.float64)
 
     def _state(
         self,

@@ -13,8 +13,8 @@ from hotloop._fuse import tree
 from hotloop._fuse.capture.hints import Hints
 from hotloop._fuse.capture.memory import Memory
 from hotloop._fuse.graph import Graph
+from hotloop._fuse.host.arithmetic import Arithmetic, Formula
 from hotloop._fuse.host.guards import Modes
-from hotloop._fuse.host.numbers import Condition, Formula
 from hotloop._fuse.host.snapshots import Change, Location
 from hotloop._fuse.host.tracer import HostTrace
 from hotloop._fuse.source import Place
@@ -40,7 +40,7 @@ class NumberTrace:
     """How the step depends on Python's numbers."""
 
     inputs: Mapping[str, NumberInput]  # by port
-    conditions: tuple[Condition, ...]
+    arithmetic: Arithmetic
     symbolic: tuple[Symbolic, ...]
     # The locations that were given an `Item`, each as a change from that to itself.
     items: tuple[Change, ...]

@@ -16,7 +16,7 @@ MAX_NAMES = 40
 def explain(cache: VariantCache) -> str:
     variant = cache.latest
     if variant is None:
-        return f"{cache.name}() has not been recorded yet."
+        return " ".join([f"{cache.name}() has not been recorded yet.", *cache.history])
     report, interface, backend = variant.report, variant.interface, variant.backend
     operations, paths = report.operations, report.paths.items()
     sections = {
@@ -26,7 +26,7 @@ def explain(cache: VariantCache) -> str:
         "Only read": (path for port, path in paths if port not in variant.states),
         "Set after each call": [
             *(slot.path for slot in interface.slots if slot.is_stored),
-            *(change.path for change in interface.flags),
+            *(x.location.path for x in interface.counters.assignments),
         ],
         "Checked on every step": variant.program.checks,
         "Numbers that are inputs": (x.location.path for x in variant.preconditions.symbolic),

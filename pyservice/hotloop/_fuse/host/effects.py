@@ -1,7 +1,7 @@
 """Sorts what a step changed in Python into what a call can repeat, and what must be refused.
 
-A call can repeat two kinds of change. A flag is a location that the step sets to the same bool or
-`None` each time. A slot is a location where it stores new tensors.
+A call can repeat two kinds of change. An assignment sets a location to a bool, to `None`, or to
+numbers that Python can work out. A slot is a location where the step stores new tensors.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from hotloop._fuse.host.tracer import HostTrace
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import Place
 
-_COUNT = (
+COUNT_OUTSIDE = (
     "Change it outside the fused function, or keep it in a tensor that the step updates in place."
 )
 _LOG = "Return the value, and store it outside the fused function."
@@ -45,8 +45,14 @@ class ChangeError(RefusalError):
 
 
 class Effects(NamedTuple):
-    flags: list[Change]
+    assignments: list[Change]
     slots: list[Change]
+
+
+def holds_numbers(value: object) -> bool:
+    """Whether it is a number or a symbol, or a tuple or list of nothing else."""
+    items = value if type(value) is tuple or type(value) is list else [value]
+    return bool(items) and all(type(x) in tree.NUMBERS or type(x) is Symbol for x in items)
 
 
 def line_that_names(trace: HostTrace, path: str) -> Place | None:
@@ -68,7 +74,7 @@ def new_objects(trace: HostTrace, spec: tree.Spec) -> Iterator[object]:
 
 
 def classify(trace: HostTrace) -> Effects:
-    """Sort the step's changes, and raise a `ChangeError` for one that is no flag and no slot."""
+    """Sort the step's changes, and raise a `ChangeError` for one that is of neither kind."""
     effects = Effects([], [])
     for change in trace.changes:
         # An import, and the note that `copy` leaves on a class, happen once in eager code too.
@@ -76,7 +82,7 @@ def classify(trace: HostTrace) -> Effects:
             continue
         if isinstance(change.snapshot, ContentSnapshot) and type(change.snapshot.owner) is CACHE:
             continue  # a full cache drops an item for each that it gains
-        (effects.slots if _is_slot(trace, change) else effects.flags).append(change)
+        (effects.slots if _is_slot(trace, change) else effects.assignments).append(change)
     return effects
 
 
@@ -103,16 +109,19 @@ def _is_slot(trace: HostTrace, change: Change) -> bool:
             raise refuse("changes the shape or dtype of {}", "Do that outside the fused function.")
         if key != "requires_grad":
             return True
-    before = tree.flat(old).leaves
+    had_tensors = any(map(_is_computed, tree.flat(old).leaves))
     if new is None or new is MISSING or type(new) is bool:
-        return any(isinstance(x, torch.Tensor) or type(x) is Item for x in before)
+        return had_tensors
     spec, after = tree.flat(new)
-    computed = any(isinstance(x, torch.Tensor) or type(x) is Item for x in after)
-    if not computed or any(type(x) is Symbol for x in after):
-        if _is_scheduling(trace):
-            remedy = "Call scheduler.step() between calls: a new learning rate compiles nothing."
-            raise refuse("changes {}, which later steps would not repeat", remedy)
-        raise refuse("changes {}, which later steps would not repeat", _COUNT)
+    if (
+        holds_numbers(new)
+        and not had_tensors
+        and (type(new) is not list or id(new) not in trace.walk.seen)
+    ):
+        return False
+    is_reset = had_tensors and type(new) in tree.NUMBERS  # as a running total is
+    if not (is_reset or any(map(_is_computed, after))) or any(type(x) is Symbol for x in after):
+        raise refuse("changes {}, which later steps would not repeat", COUNT_OUTSIDE)
     if id(new) in trace.walk.seen:
         raise refuse("points {} at an object that existed before", "Use copy_(), or clone() it.")
     if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) != len(new):
@@ -122,6 +131,5 @@ def _is_slot(trace: HostTrace, change: Change) -> bool:
     return True
 
 
-def _is_scheduling(trace: HostTrace) -> bool:
-    holders = (getattr(change.snapshot, "holder", None) for change in trace.changes)
-    return any(isinstance(x, torch.optim.lr_scheduler.LRScheduler) for x in holders)
+def _is_computed(leaf: tree.Leaf) -> bool:
+    return isinstance(leaf, torch.Tensor) or type(leaf) is Item

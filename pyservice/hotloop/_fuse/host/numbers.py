@@ -3,57 +3,45 @@
 An `Item` is what `.item()` returns. Its value exists only inside the program, so Python may compute
 with it, but not branch on it.
 
-A `Symbol` replaces a number of the caller's that has changed between calls, such as a learning
-rate. It keeps the formula by which it follows from those numbers. Python may branch on it, and the
-outcome becomes a condition under which the recording holds.
+A `Symbol` replaces a number that changes between steps, such as a counter or a learning rate. What
+Python computes from it is recorded as `arithmetic`. Python may branch on it, and the outcome
+becomes a guard.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeGuard
+from typing import Any, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 import torch
 
-from hotloop._fuse.source import Place
-from hotloop._fuse.tree import NUMBERS, Proxy, same
+from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula, Reliance, constant
+from hotloop._fuse.source import origin, stack
+from hotloop._fuse.tree import NUMBERS, Proxy
 
-# Computes a number from the leaves of a call, which are followed by the changing attributes.
-Formula: TypeAlias = Callable[[Sequence[Any]], Any]
-
+_floor, _ceil = math.floor, math.ceil  # `math` is patched while a step is recorded
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Functions to which a number and a tensor without dimensions are the same thing.
 _BASES = ("add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "lerp", *_COMPARISONS)
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _CLAMPS = ("clamp", "clamp_", "clip", "clip_", "clamp_min", "clamp_max")
 _TAKE_TENSORS = frozenset(
     form.format(name) for name in _BASES for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
 )
 
 
-class Condition(NamedTuple):
-    """A recording holds only while `formula` gives `value`, on which the line `place` relied."""
-
-    formula: Formula
-    value: object
-    place: Place
-
-    def holds(self, numbers: Sequence[object]) -> bool:
-        try:
-            return same(self.formula(numbers), self.value)
-        except ArithmeticError:
-            return False
-
-
 class NumberRecorder(Protocol):
     """The part of the recorder that proxies use."""
 
     item_kinds: set[type]
+    arithmetic: ArithmeticRecorder
 
-    def assume(self, formula: Formula, value: object) -> None: ...
+    def want_conversion(self, name: str | None) -> None: ...
     def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor: ...
     def refuse_read(self, conversion: str | None = None) -> NoReturn: ...
 
@@ -163,36 +151,60 @@ class Symbol(Number):
         return self._recorder.tensor_for(self, dtype)
 
     def _plain(self, conversion: str | None = None) -> Any:
-        self._recorder.assume(self._formula, self._value)
+        self._recorder.want_conversion(conversion)
+        self._recorder.arithmetic.add(_unchanged, [self._formula], self._value, "value")
         return self._value
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         for operand in operands:
             if type(operand) is Item:
                 return operand._apply(function, *operands)
-        formulas = [x._formula if type(x) is Symbol else constant(x) for x in operands]
-
-        def formula(numbers: Sequence[Any]) -> Any:
-            return function(*[each(numbers) for each in formulas])
-
-        values = [x._value if type(x) is Symbol else x for x in operands]
+        formulas = list(map(formula_of, operands))
         try:
-            value = function(*values)
-        except ArithmeticError:
+            value = function(*[x._value if type(x) is Symbol else x for x in operands])
+        except (ArithmeticError, ValueError):  # the step may catch it, and so rely on the values
             return function(*map(plain, operands))
-        result = Symbol(self._recorder, formula, value)
+        arithmetic = self._recorder.arithmetic
+        if type(value) in NUMBERS:
+            return Symbol(self._recorder, arithmetic.add(function, formulas, value), value)
         # A comparison gives a real bool, since `is True` can't be intercepted.
-        if type(value) not in NUMBERS:
-            return result._plain()
-        self._recorder.assume(lambda numbers: type(formula(numbers)), type(value))
-        return result
+        arithmetic.add(function, formulas, value, _reliance_on(value))
+        return value
 
     def __bool__(self) -> bool:
         return bool(self._apply(operator.ne, self, 0))
 
+    def __index__(self) -> int:
+        return operator.index(self._plain("len"))
 
-def constant(value: object) -> Formula:
-    return lambda numbers: value
+    def __round__(self, *digits: int) -> Any:
+        return self._apply(round, self, *digits)
+
+    def __floor__(self) -> Any:
+        return self._apply(_floor, self)
+
+    def __ceil__(self) -> Any:
+        return self._apply(_ceil, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        on_numbers = all(type(x) is Symbol or type(x) in NUMBERS for x in inputs)
+        if on_numbers and method == "__call__" and not kwargs and ufunc.nout == 1:
+            return self._apply(ufunc, *inputs)
+        return getattr(ufunc, method)(*plain(inputs), **kwargs)
+
+
+def _unchanged(value: object) -> object:
+    return value
+
+
+def _reliance_on(value: object) -> Reliance:
+    files = (x.f_code.co_filename for x in stack(sys._getframe()))
+    is_users = origin(next(x for x in files if x != _unchanged.__code__.co_filename)) == "user"
+    return "branch" if is_users and isinstance(value, bool | np.bool_) else "value"
+
+
+def formula_of(number: object) -> Formula:
+    return number._formula if type(number) is Symbol else constant(number)
 
 
 def _tensor_of(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -209,6 +221,11 @@ def plain(value: Any) -> Any:
     return value._plain() if is_proxy(value) else value
 
 
+def _are_alike_floats(pair: Sequence[object]) -> bool:
+    dtypes = [x.dtype for x in pair if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    return len(dtypes) == 2 and dtypes[0] == dtypes[1]
+
+
 def resolve(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Replace the proxies among a torch function's arguments.
 
@@ -216,6 +233,11 @@ def resolve(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     program. Elsewhere it becomes its real value.
     """
     name = getattr(func, "__name__", "")
+    factor = _FACTORS.get(name.rstrip("_"), "")
+    if is_proxy(kwargs.get(factor)) and _are_alike_floats(args[:2]):
+        # The factor must be a real number, so it is multiplied into the operand that it scales.
+        args = (args[0], args[1] * kwargs[factor], *args[2:])
+        kwargs = {key: x for key, x in kwargs.items() if key != factor}
     values = [*args, *kwargs.values()]
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     clamps = name in _CLAMPS
@@ -269,49 +291,3 @@ for _name in ("neg", "pos", "abs"):
 _LOOKS: tuple[Any, ...] = (hash, repr, str, format, round, divmod, operator.index)
 for _function in (*_LOOKS, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _on_real_value(_function))
-
-
-def conversion(kind: type, scope: dict[str, Any]) -> type:
-    """Return a replacement for the builtin `float`, `int` or `type`, for the globals `scope`.
-
-    Python makes the first two return a real number, which an `Item` has none of. The third would
-    return the proxy's own class.
-    """
-
-    class Meta(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if kind is type and len(args) == 1:
-                found = args[0].__class__ if is_proxy(args[0]) else type(args[0])
-                if found is float or found is int or found is type:
-                    named = scope.get(found.__name__)
-                    return named if named == found else found
-                return found
-            if kind is type:
-                return type(*args, **kwargs)
-            value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
-            value = args[0] if args and value is None else value
-            if type(value) is not Item:
-                return kind(*args, **kwargs)
-            if value._kind is kind:
-                return value
-            return Item(value._recorder, value._as_tensor(dtype_for(kind)))
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, kind)
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return issubclass(other, kind)
-
-        def __eq__(cls, other: object) -> bool:
-            return other is cls or other is kind
-
-        def __hash__(cls) -> int:
-            return hash(kind)
-
-        def __getitem__(cls, item: Any) -> Any:  # type[X], in an annotation
-            return kind[item]  # type: ignore[index]
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(kind, name)
-
-    return Meta(kind.__name__, (), {"dtype": np.dtype(kind)})

@@ -18,7 +18,8 @@ from typing import Any, NoReturn
 
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.native_calls import ITERATOR, require_repeatable
-from hotloop._fuse.host.snapshots import Change
+from hotloop._fuse.host.native_state import CACHE
+from hotloop._fuse.host.snapshots import Change, ContentSnapshot
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import Origin, Place, here, is_library, origin
@@ -40,6 +41,12 @@ class HostTrace:
     # globals of the code that calls the first, by their id, and a line that may use the second.
     type_callers: Mapping[int, dict[str, Any]]
     identity_test: Place | None
+
+    @property
+    def lost_items(self) -> bool:
+        """Whether it advanced an iterator, which is the one change that can't be undone."""
+        contents = (x.snapshot for x in self.changes if isinstance(x.snapshot, ContentSnapshot))
+        return any(x.write is None and type(x.owner) is not CACHE for x in contents)
 
 
 class PythonTracer:
@@ -166,7 +173,9 @@ class PythonTracer:
             return
         if frame in walk.generators:
             what = f"takes an item from the generator `{walk.generators[frame]}`"
-            raise RefusalError(what, ITERATOR, here(frame.f_back))
+            refusal = RefusalError(what, ITERATOR, here(frame.f_back))
+            refusal.lost_items = True  # raising here ends the generator
+            raise refusal
         if source != "torch":
             for name in bytecode.reads(code).opened:
                 walk.open(frame.f_locals.get(name))

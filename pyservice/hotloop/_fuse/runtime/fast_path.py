@@ -1,6 +1,7 @@
 """Takes a single step of the commonest kind, with `Invocation`'s loops left to C.
 
-Such a step reads its arguments, and leaves nothing in Python but dense gradients and its results.
+Such a step reads its arguments, and leaves nothing in Python but dense gradients, counters and
+its results.
 """
 
 from __future__ import annotations
@@ -31,7 +32,8 @@ class FastPath:
         self._likes += [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
         self._numbers = [i for i, made in enumerate(results) if made.number is not None]
         ports = [*(x.port for x in variant.gradients), *(made.ports[0] for made in results)]
-        self._places = runner.places([*ports, *(x.port for x in arguments.values())])
+        ports += [*(x.port for x in arguments.values()), *variant.step_numbers]
+        self._places = runner.places(ports)
 
     @classmethod
     def of(cls, variant: Variant, leaves: list[Any]) -> FastPath | None:
@@ -59,16 +61,18 @@ class FastPath:
         made = list(map(torch.empty_like, self._likes))
         runner.reset()
         try:
-            if failure := runner.step(self._places, made + read):
+            if failure := runner.step(self._places, [*made, *read, *variant.step_numbers.values()]):
                 return failure
         finally:
-            to_completion(self._write_back, made)
+            to_completion(self._write_back, made, numbers)
         results: list[Any] = made[len(self._parameters) :]
         for index in self._numbers:
             results[index] = results[index].item()
         return results
 
-    def _write_back(self, made: list[torch.Tensor]) -> None:
+    def _write_back(self, made: list[torch.Tensor], numbers: list[Any]) -> None:
         if self._runner.done:
             torch.autograd.graph.increment_version(self.variant.interface.changed)
             deque(map(setattr, self._parameters, repeat("grad"), made), 0)
+            for assignment in self.variant.interface.counters.assignments:
+                assignment.apply(numbers)

@@ -11,6 +11,7 @@ from hotloop._errors import InputError
 from hotloop._fuse import tree
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.host.arithmetic import Formula
 from hotloop._fuse.host.numbers import dtype_for
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.seeds import Seeds
@@ -24,18 +25,26 @@ _CPU = torch.device("cpu")
 class Invocation:
     """Making one changes nothing. It fills `tensors` with the ports that the variant leaves open.
 
-    `steps` is `None` for a single step, whose arguments and results have no axis of steps.
+    `steps` is `None` for a single step, whose arguments and results have no axis of steps. `rows`
+    has each step's numbers, if they differ.
     """
 
     def __init__(
-        self, variant: Variant, leaves: list[Any], match: Match, steps: int | None
+        self,
+        variant: Variant,
+        leaves: list[Any],
+        match: Match,
+        steps: int | None,
+        rows: list[list[Any]] | None = None,
     ) -> None:
         self._variant, self._leaves, self._steps = variant, leaves, steps
-        self._numbers = match.numbers
-        self.tensors: dict[str, torch.Tensor] = {}
+        self._numbers, self._rows = match.numbers, rows or [match.numbers]
+        self.tensors = dict(variant.step_numbers)
         self._written_in_slots: list[torch.Tensor] = []
         lead = () if steps is None else (steps,)
         variant.set_numbers(match.numbers)
+        for port in variant.step_numbers if steps and steps > 1 else ():
+            self.tensors[port] = self._column(*variant.interface.numbers[port])
         for slot, held in match.held:
             self._bind_slot(slot, held)
         self._bind_arguments(lead)
@@ -47,6 +56,11 @@ class Invocation:
             for index, made in enumerate(slot.outputs):
                 if index not in slot.carried:
                     self._allocate(made, ())
+
+    def _column(self, formula: Formula, dtype: torch.dtype) -> torch.Tensor:
+        """Return a number's value on each step."""
+        values = [formula.read(x) for x in (self._rows if formula.sources else self._rows[:1])]
+        return torch.tensor(values, dtype=dtype, device=_CPU).expand(self._steps or 1).contiguous()
 
     def _bind_slot(self, slot: Slot, held: list[Any]) -> None:
         for index, port in slot.ports.items():
@@ -121,8 +135,8 @@ class Invocation:
             return
         variant, interface = self._variant, self._variant.interface
         torch.autograd.graph.increment_version([*interface.changed, *self._written_in_slots])
-        for flag in interface.flags:
-            flag.location.put(flag.new)
+        for assignment in interface.counters.assignments:
+            assignment.apply(self._rows[min(done, len(self._rows)) - 1])
         for parameter, port, _ in variant.gradients:
             parameter.grad = self.tensors[port] if complete else None
         for slot in variant.other_stores:
@@ -162,7 +176,7 @@ class Invocation:
     def make(self, made: Output) -> Any:
         """Return the tensor or number that `made` describes, for a single step."""
         if made.formula is not None:
-            return made.formula(self._numbers)
+            return made.formula.read(self._numbers)
         tensor = self.tensors[made.ports[0]]
         if len(made.ports) == 2:
             return _sparse(tensor, self.tensors[made.ports[1]], made.shape)
@@ -173,17 +187,15 @@ class Invocation:
         interface, steps = self._variant.interface, self._steps
         if steps is None:
             return tree.Flat(interface.result_spec, list(map(self.make, interface.results)))
-        return tree.Flat(
-            interface.result_spec, [self._stacked(x, steps) for x in interface.results]
-        )
+        return tree.Flat(interface.result_spec, [self._stacked(x) for x in interface.results])
 
-    def _stacked(self, made: Output, steps: int) -> torch.Tensor:
+    def _stacked(self, made: Output) -> torch.Tensor:
         if made.number is not None:
             dtype = dtype_for(made.number)
             dtype = self._variant.interface.float_dtype if dtype.is_floating_point else dtype
-            if made.ports:
-                return self.tensors[made.ports[0]].to(_CPU, dtype)
-            return torch.full((steps,), self.make(made), dtype=dtype, device=_CPU)
+            if made.formula is not None:
+                return self._column(made.formula, dtype)
+            return self.tensors[made.ports[0]].to(_CPU, dtype)
         if len(made.ports) == 2:
             pairs = zip(*(self.tensors[port] for port in made.ports), strict=True)
             return torch.stack([_sparse(ids, rows, made.shape) for ids, rows in pairs])

@@ -24,7 +24,7 @@ _grad, _item = operator.attrgetter("grad"), np.ndarray.item
 class Match(NamedTuple):
     """What was read while a call was found to fit."""
 
-    numbers: list[tree.Leaf]  # the call's leaves, then the numbers at each symbolic location
+    numbers: list[tree.Leaf]  # the inputs and results of the step's arithmetic
     held: list[tuple[Slot, list[Any]]]  # the slots that were checked, with their leaves
 
 
@@ -34,6 +34,7 @@ class CacheMiss(NamedTuple):
     reason: str
     changes: Sequence[Change] = ()
     arguments: Sequence[int] = ()  # the leaves that are numbers, and have changed
+    is_branch: bool = False  # a test went the other way, which can only happen so often
 
 
 class Matcher:
@@ -59,24 +60,30 @@ class Matcher:
             pairs = zip(self._leaves, self._without_grad, strict=True)
             leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
             return CacheMiss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
-        if needs.constant_arguments and (
-            wrong := [i for i, x in needs.constant_arguments if not tree.same(leaves[i], x)]
-        ):
-            return CacheMiss(f"a number among the arguments is now {leaves[wrong[0]]}", (), wrong)
         numbers = leaves[:]
         for location, spec, kinds in needs.symbolic:
             start = len(numbers)
             found = tree.flatten(location.get(), numbers)
             if found != spec or [*map(type, numbers[start:])] != kinds:
                 return CacheMiss(f"{location.path} changed its type")
-        for condition in needs.conditions:
-            if not condition.holds(numbers):
-                place = condition.place
-                return CacheMiss(f"a number changed that Python branches on or uses ({place})")
+        if (miss := self.check_numbers(numbers)) is not None:
+            return miss
         for counts in self._counts:
             if len(set(map(_item, counts))) > 1:
                 return CacheMiss("the step counts of an optimiser's parameters now differ")
         return self._match_slots(numbers) if self.slots else Match(numbers, [])
+
+    def check_numbers(self, numbers: list[tree.Leaf]) -> CacheMiss | None:
+        """Check a step's inputs of the arithmetic, and append its results to them."""
+        needs = self._needs
+        if needs.constant_arguments and (
+            wrong := [i for i, x in needs.constant_arguments if not tree.same(numbers[i], x)]
+        ):
+            return CacheMiss(f"a number among the arguments is now {numbers[wrong[0]]}", (), wrong)
+        if (line := needs.arithmetic.run(numbers)) is not None:
+            what = f"a number changed that Python branches on or uses ({line.place})"
+            return CacheMiss(what, is_branch=isinstance(line.recorded, bool))
+        return None
 
     def _match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
         held, addresses = [], set()

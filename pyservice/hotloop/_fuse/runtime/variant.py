@@ -37,16 +37,22 @@ class Variant:
         self.written = AddressRanges(interface.storages[port] for port in interface.written)
         self.matcher = Matcher(step.preconditions, interface.slots, self.static)
 
-        # The ports that are bound to the same memory on every call.
+        buffers = {
+            port: torch.zeros((), dtype=x.dtype, device="cpu")
+            for port, x in interface.numbers.items()
+            if port in self.program.ports
+        }
+        self._formulas = []
+        for port, buffer in buffers.items():
+            formula = interface.numbers[port].formula
+            if formula.sources:
+                self._formulas.append((buffer.numpy(), formula.read))
+            else:
+                buffer.numpy()[()] = formula.read([])
+        # The ports that are bound to the same memory on every call, and the numbers that are not.
+        self.step_numbers = buffers if step.hints.numbers_per_step else {}
         self.fixed = {**interface.storages, **interface.constants}
-        formulas = []
-        for port, (formula, dtype) in interface.numbers.items():
-            self.fixed[port] = torch.zeros((), dtype=dtype, device="cpu")
-            formulas.append((self.fixed[port].numpy(), formula))
-        self._formulas = formulas
-        if not step.preconditions.symbolic and not step.hints.arguments:  # no number can change
-            self.set_numbers([])
-            self._formulas = []
+        self.fixed |= {} if self.step_numbers else buffers
         self.runner = self.new_runner(self.fixed)
 
         self.gradients: list[FreshGradient] = []
@@ -58,7 +64,7 @@ class Variant:
                 self.other_stores.append(slot)
         self.writes_arguments = any(x.new_values for x in interface.arguments.values())
         # Whether a step leaves its preconditions true, so that `run` can take many at once.
-        self.is_steady = not interface.flags and all(x.is_steady for x in interface.slots)
+        self.is_steady = interface.counters.is_steady and all(x.is_steady for x in interface.slots)
 
     def new_runner(self, fixed: Mapping[str, torch.Tensor]) -> Runner:
         if self.backend.on_host:
@@ -67,8 +73,8 @@ class Variant:
 
     def set_numbers(self, numbers: Sequence[tree.Leaf]) -> None:
         """Fill the ports that depend on a call's numbers."""
-        for buffer, formula in self._formulas:
-            buffer[()] = formula(numbers)
+        for buffer, read in self._formulas:
+            buffer[()] = read(numbers)
 
 
 def _fresh_gradient(slot: Slot) -> FreshGradient | None:

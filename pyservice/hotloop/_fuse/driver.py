@@ -1,0 +1,139 @@
+"""Goes through the steps of a call, and chooses how to take each: compiled, verified or eagerly."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from hotloop._errors import InputError
+from hotloop._fuse import schedule, stacking, tree
+from hotloop._fuse.cache import Options
+from hotloop._fuse.debug.verify import verified_step
+from hotloop._fuse.epochs import InMemoryEpoch
+from hotloop._fuse.executor import Executor
+from hotloop._fuse.pipeline import is_recording
+from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.schedule import Stretch
+from hotloop._fuse.source import warn
+
+
+class Driver:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._options = function, options
+        self._executor = Executor(function, options)
+        self.cache = self._executor.cache
+        self._has_fallen_back = False
+        self._state: list[object] | None = None  # the containers that the first call was given
+        self._opens_containers = True
+
+    def is_eager(self) -> bool:
+        disabled = os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
+        return disabled or self._has_fallen_back or is_recording()
+
+    def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Take a single step."""
+        spec, leaves = tree.of_call(args, kwargs, self._is_batch)
+        if self._state is None:
+            self._state = list(filter(stacking.is_container, tree.objects(spec)))
+        try:
+            if self._options.verify:
+                return verified_step(self._executor, tree.Flat(spec, leaves))
+            return self._executor.step(spec, leaves)
+        except RefusalError as refusal:
+            if refusal.allows_fallback and spec != tree.of_call(args, kwargs)[0]:
+                self._opens_containers = False  # the step may store in one, for instance
+                return self.call(args, kwargs)
+            if not self._falls_back(refusal):
+                raise
+        return self._function(*args, **kwargs)
+
+    def _is_batch(self, value: object) -> bool:
+        """Whether to take a registered container, such as a TensorDict, apart.
+
+        One that is passed on every call is state, which the step may change and read in other
+        ways too. So those of the first call stay whole, and any that come later are batches.
+        """
+        is_new = self._state is not None and all(value is not x for x in self._state)
+        return is_new and self._opens_containers and stacking.is_container(value)
+
+    def _falls_back(self, refusal: RefusalError) -> bool:
+        if self._options.fallback and refusal.allows_fallback:
+            self._has_fallen_back = True
+            self.cache.history.append(f"It now runs eagerly, since it {refusal.what}.")
+            warn(f"Running eagerly from now on: {refusal.public(self.cache.name)}")
+        return self._has_fallen_back and refusal.allows_fallback
+
+    def run(self, args: tuple[object, ...], kwargs: dict[str, object], steps: int | None) -> object:
+        """Take a step for each index of the tensors' first axis, and stack the results."""
+        parts: list[tree.Flat] = []
+        done = 0
+        for stretch in schedule.stretches(*stacking.divide(args, kwargs, steps)):
+            for part, taken in self._parts(stretch, done):
+                parts.append(part)
+                done += taken
+        return stacking.join(parts, done)
+
+    def epoch(self, loader: Iterable[object], count: Callable[[int], object]) -> object:
+        """Take a step for each batch, and tell `count` of them as they are taken."""
+        parts: list[tree.Flat] = []
+        done = 0
+        in_memory = None if is_recording() else InMemoryEpoch.of(loader)
+        for part, taken in self._stacked(in_memory) if in_memory else self._one_by_one(loader):
+            parts.append(part)
+            done += taken
+            count(taken)
+        if not parts:
+            raise InputError("epoch() got no batches.")
+        return stacking.join(parts, done)
+
+    def _one_by_one(self, loader: Iterable[object]) -> Iterator[tuple[tree.Flat, int]]:
+        for batch in loader:
+            args = tuple(batch) if type(batch) in (tuple, list) else (batch,)  # type: ignore[arg-type]
+            result = self._function(*args) if self.is_eager() else self.call(args, {})
+            yield stacking.as_one_step(result), 1
+
+    def _stacked(self, epoch: InMemoryEpoch) -> Iterator[tuple[tree.Flat, int]]:
+        done = 0
+        for stack in epoch.stacks():
+            versions = [x._version for x in epoch.tensors if not x.is_inference()]
+            (stretch,) = schedule.stretches(tree.Flat(*tree.of_call(stack, {})), len(stack[0]))
+            for part, taken in self._parts(stretch, done, epoch.tensors):
+                yield part, taken
+                epoch.advance(taken)
+                done += taken
+                if versions != [x._version for x in epoch.tensors if not x.is_inference()]:
+                    break  # the step wrote to the dataset, so the rest of the stack is stale
+
+    def _parts(
+        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor] = ()
+    ) -> Iterator[tuple[tree.Flat, int]]:
+        """Yield stacked results, with their number of steps, until the stretch has been taken.
+
+        It may need several variants. A first step, for one, makes gradients and optimiser state.
+        """
+        while True:
+            try:
+                part, taken = self._some_steps(stretch, done, sources)
+            except RefusalError as refusal:
+                if self._falls_back(refusal):
+                    continue
+                if done:
+                    refusal.remedy += f" This showed at step {done}; the steps before it stand."
+                raise
+            yield part, taken
+            if taken == stretch.steps:
+                return
+            stretch, done = stretch.after(taken), done + taken
+
+    def _some_steps(
+        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor]
+    ) -> tuple[tree.Flat, int]:
+        if self.is_eager():
+            args, kwargs = stretch.first().build()
+            return stacking.as_one_step(self._function(*args, **kwargs)), 1
+        if self._options.verify:
+            return stacking.as_one_step(verified_step(self._executor, stretch.first())), 1
+        return self._executor.steps(stretch, done, sources)

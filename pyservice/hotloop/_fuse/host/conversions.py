@@ -1,0 +1,108 @@
+"""Replacements for the functions that can't return a proxy, for the length of one recording.
+
+Python makes `float`, `int`, `len` and the functions of `math` return a real number, and `type`
+would return the proxy's own class. The builtins are replaced only where code needs it.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotloop._fuse.host.numbers import Item, Symbol, dtype_for, is_proxy
+from hotloop._fuse.tree import NUMBERS
+
+
+def replacement(name: str, scope: dict[str, Any]) -> object:
+    """Return what to call in place of the builtin `name`, in the globals `scope`."""
+    return _length if name == "len" else _conversion(getattr(builtins, name), scope)
+
+
+class _Sized:
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+
+def _length(value: Any, /) -> Any:
+    method = getattr(type(value), "__len__", None)
+    if type(method) is not FunctionType:
+        return len(value)
+    size: Any = method(value)
+    if type(size) is Symbol and size._kind is int and size._apply(operator.ge, size, 0):
+        return size
+    return len(_Sized(size))  # which checks it as Python does
+
+
+@contextlib.contextmanager
+def symbolic_math() -> Iterator[None]:
+    """Let the functions of `math` take symbols, and return them."""
+    functions = ((name, x) for name, x in vars(math).items() if type(x) is BuiltinFunctionType)
+    originals = {name: x for name, x in functions if name not in ("modf", "frexp")}  # give pairs
+    try:
+        vars(math).update({name: _on_symbols(x) for name, x in originals.items()})
+        yield
+    finally:
+        vars(math).update(originals)
+
+
+def _on_symbols(function: Callable[..., Any]) -> Callable[..., Any]:
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        symbol = next((x for x in args if type(x) is Symbol), None)
+        if symbol is None or kwargs or not all(type(x) in (Symbol, *NUMBERS) for x in args):
+            return function(*args, **kwargs)
+        return symbol._apply(function, *args)
+
+    return patched
+
+
+def _conversion(kind: type, scope: dict[str, Any]) -> type:
+    class Meta(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if kind is type and len(args) == 1:
+                found = args[0].__class__ if is_proxy(args[0]) else type(args[0])
+                if found is float or found is int or found is type:
+                    named = scope.get(found.__name__)
+                    return named if named == found else found
+                return found
+            if kind is type:
+                return type(*args, **kwargs)
+            value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
+            value = args[0] if args and value is None else value
+            if type(value) is Symbol and len(args) == 1:
+                return value._apply(kind, value)
+            if type(value) is not Item:
+                return kind(*args, **kwargs)
+            if value._kind is kind:
+                return value
+            return Item(value._recorder, value._as_tensor(dtype_for(kind)))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, kind)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+        def __getitem__(cls, item: Any) -> Any:  # type[X], in an annotation
+            return kind[item]  # type: ignore[index]
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(kind, name)
+
+    return Meta(kind.__name__, (), {"dtype": np.dtype(kind)})
