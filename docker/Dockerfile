@@ -1,4 +1,4 @@
-# The gradient service. From the top of a clone (docs/deploy.md has the rest):
+# The gradient service. From the top of a clone (docs/guides/deploy.md has the rest):
 #
 #     docker build -f docker/Dockerfile --target cpu|cuda|reactant -t hotloop .
 

@@ -1,6 +1,6 @@
 """Fit a line through outliers with a loss of your own, written in Julia, on NumPy's memory.
 
-This needs the juliacall host: see "Hosts" in docs/install.md.
+This needs the juliacall host: see "Hosts" in docs/guides/install.md.
 """
 
 import numpy as np

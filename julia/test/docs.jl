@@ -1,4 +1,4 @@
-const GUIDE = joinpath(pkgdir(HotLoop), "..", "docs", "julia.md")
+const GUIDE = joinpath(pkgdir(HotLoop), "..", "docs", "guides", "julia.md")
 
 "Run the fenced Julia examples of `text`, in one module. A line that ends in `# true` must be true."
 function test_examples(text)
