@@ -6,7 +6,7 @@ from torch.utils import data
 
 import hotloop
 from hotloop._fuse import epochs
-from support.fusing import assert_close, assert_same, batches, plain, state_of
+from support.fusing import assert_close, batches, plain, state_of
 
 pytestmark = pytest.mark.host_independent
 ROWS = data.TensorDataset(*(x.flatten(0, 1) for x in batches(7)))
@@ -50,10 +50,36 @@ def test_an_epoch_matches_the_eager_loop(name, monkeypatch):
     assert_close(*outcomes)
 
 
-def test_a_step_that_writes_to_the_dataset_is_seen_by_the_next():
-    rows = torch.zeros(5)
-    fused = hotloop.fuse(lambda x: (rows.add_(1), x.sum())[1])
-    assert_same(fused.epoch(data.DataLoader(data.TensorDataset(rows)))[1:], torch.arange(1.0, 5))
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows, dataset: rows.mul_(2),
+        lambda rows, dataset: rows.data.mul_(2),
+        lambda rows, dataset: setattr(rows, "data", rows * 2),
+        lambda rows, dataset: setattr(dataset, "tensors", (dataset.tensors[0] * 2,)),
+        lambda rows, dataset: rows.numpy().__imul__(2),  # which is refused
+    ],
+)
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.filterwarnings("ignore:Running eagerly")
+def test_a_step_that_changes_the_dataset_is_seen_by_the_next(change, verify):
+    dataset = data.TensorDataset(rows := torch.ones(8))
+    fused = hotloop.fuse(
+        lambda x: (change(rows, dataset), x.sum())[1], verify=verify, fallback=True
+    )
+    assert fused.epoch(data.DataLoader(dataset, 2)).tolist() == [2, 4, 8, 16]
+
+
+def test_a_patched_dataset_is_asked_for_its_rows(monkeypatch):
+    monkeypatch.setattr(
+        data.TensorDataset, "__getitem__", lambda self, i: (self.tensors[0][i] * 10,)
+    )
+    loader = data.DataLoader(data.TensorDataset(torch.ones(4)), 2)
+    assert hotloop.fuse(torch.sum).epoch(loader).tolist() == [20, 20]
+
+
+def test_tensors_in_memory_are_not_read_row_by_row():
+    assert epochs.InMemoryEpoch.of(LOADERS["split"]()) is not None
 
 
 def test_a_batch_that_is_no_sequence_is_one_argument(capsys):

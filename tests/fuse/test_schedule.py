@@ -74,3 +74,9 @@ def test_a_run_warns_when_it_holds_a_changing_branch_fixed():
         fused(X[0])
     with pytest.warns(RuntimeWarning, match=r"s.number % 2.*hotloop.each"):
         assert_close(fused.run(X), X + 1)
+
+
+def test_a_generator_may_reuse_its_dict():
+    values = {}
+    given = hotloop.each(values.update(b=[i]) or values for i in range(4))
+    assert hotloop.fuse(lambda d: torch.ones(()) * d["b"][0]).run(given).tolist() == [0, 1, 2, 3]

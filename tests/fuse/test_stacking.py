@@ -126,3 +126,24 @@ def test_a_step_may_store_in_the_tensordicts_that_it_is_given():
         batch = TensorDict(x=x, batch_size=[6])
         assert_close(fused(batch), x.sum() * 2)
         assert_close(batch["y"], x * 2)
+
+
+def test_a_tensordict_that_the_step_also_reaches_stays_whole():
+    current = {}
+
+    @hotloop.fuse
+    def step(batch):
+        current["batch"]["x"] = current["batch"]["x"] * 2
+        return batch["x"].sum()
+
+    for _ in range(3):
+        current["batch"] = TensorDict(x=torch.ones(1), batch_size=[1])
+        assert step(current["batch"]) == 2
+
+
+def test_a_write_through_a_view_of_a_tensordict_is_kept():
+    table = TensorDict(x=torch.zeros(3), batch_size=[3])
+    fused = hotloop.fuse(lambda rows: rows.set_("x", rows["x"] + 1).batch_size)
+    for i in range(3):
+        fused(table._get_sub_tensordict(torch.tensor([i])))
+    assert table["x"].tolist() == [1, 1, 1]

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from hotloop._errors import InputError
 from hotloop._fuse import schedule, stacking, tree
 from hotloop._fuse.cache import Options
@@ -16,6 +14,7 @@ from hotloop._fuse.epochs import InMemoryEpoch
 from hotloop._fuse.executor import Executor
 from hotloop._fuse.pipeline import is_recording
 from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.runtime.lookahead import Columns
 from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
 
@@ -28,6 +27,7 @@ class Driver:
         self._has_fallen_back = False
         self._state: list[object] | None = None  # the containers that the first call was given
         self._opens_containers = True
+        self._holds_tensors: dict[type, bool] = {}
 
     def is_eager(self) -> bool:
         disabled = os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
@@ -35,15 +35,15 @@ class Driver:
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Take a single step."""
-        spec, leaves = tree.of_call(args, kwargs, self._is_batch)
+        arguments, containers = tree.of_call(args, kwargs, self._is_batch)
         if self._state is None:
-            self._state = list(filter(stacking.is_container, tree.objects(spec)))
+            self._state = list(filter(stacking.is_container, tree.objects(arguments.spec)))
         try:
             if self._options.verify:
-                return verified_step(self._executor, tree.Flat(spec, leaves))
-            return self._executor.step(spec, leaves)
+                return verified_step(self._executor, arguments, containers)
+            return self._executor.step(arguments, containers)
         except RefusalError as refusal:
-            if refusal.allows_fallback and spec != tree.of_call(args, kwargs)[0]:
+            if refusal.allows_fallback and arguments.spec != tree.of_call(args, kwargs)[0].spec:
                 self._opens_containers = False  # the step may store in one, for instance
                 return self.call(args, kwargs)
             if not self._falls_back(refusal):
@@ -57,13 +57,19 @@ class Driver:
         ways too. So those of the first call stay whole, and any that come later are batches.
         """
         is_new = self._state is not None and all(value is not x for x in self._state)
-        return is_new and self._opens_containers and stacking.is_container(value)
+        if not (is_new and self._opens_containers and stacking.is_container(value)):
+            return False
+        if type(value) not in self._holds_tensors:
+            self._holds_tensors[type(value)] = stacking.holds_its_tensors(value)
+        return self._holds_tensors[type(value)]
 
     def _falls_back(self, refusal: RefusalError) -> bool:
         if self._options.fallback and refusal.allows_fallback:
             self._has_fallen_back = True
             self.cache.history.append(f"It now runs eagerly, since it {refusal.what}.")
             warn(f"Running eagerly from now on: {refusal.public(self.cache.name)}")
+        elif self._options.fallback and refusal.lost_items:
+            refusal.remedy += " It can't fall back, since recording it has used up some items."
         return self._has_fallen_back and refusal.allows_fallback
 
     def run(self, args: tuple[object, ...], kwargs: dict[str, object], steps: int | None) -> object:
@@ -96,19 +102,20 @@ class Driver:
             yield stacking.as_one_step(result), 1
 
     def _stacked(self, epoch: InMemoryEpoch) -> Iterator[tuple[tree.Flat, int]]:
-        done = 0
-        for stack in epoch.stacks():
-            versions = [x._version for x in epoch.tensors if not x.is_inference()]
-            (stretch,) = schedule.stretches(tree.Flat(*tree.of_call(stack, {})), len(stack[0]))
-            for part, taken in self._parts(stretch, done, epoch.tensors):
+        """Once a step may have changed the dataset, each batch is gathered just before its step."""
+        done, may_change = 0, self.is_eager() or self._options.verify
+        while stack := epoch.stack(done, may_change):
+            stretch = Stretch(tree.of_call(stack, {})[0], len(stack[0]), Columns({}), ())
+            for part, taken in self._parts(stretch, done, sources := epoch.sources()):
                 yield part, taken
-                epoch.advance(taken)
                 done += taken
-                if versions != [x._version for x in epoch.tensors if not x.is_inference()]:
-                    break  # the step wrote to the dataset, so the rest of the stack is stale
+                latest = self.cache.latest
+                if self.is_eager() or latest is None or any(map(latest.changes, sources)):
+                    may_change = True
+                    break
 
     def _parts(
-        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor] = ()
+        self, stretch: Stretch, done: int, sources: Sequence[object] = ()
     ) -> Iterator[tuple[tree.Flat, int]]:
         """Yield stacked results, with their number of steps, until the stretch has been taken.
 
@@ -129,11 +136,13 @@ class Driver:
             stretch, done = stretch.after(taken), done + taken
 
     def _some_steps(
-        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor]
+        self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
         if self.is_eager():
             args, kwargs = stretch.first().build()
             return stacking.as_one_step(self._function(*args, **kwargs)), 1
         if self._options.verify:
-            return stacking.as_one_step(verified_step(self._executor, stretch.first())), 1
+            return stacking.as_one_step(
+                verified_step(self._executor, stretch.first(), stretch.containers)
+            ), 1
         return self._executor.steps(stretch, done, sources)

@@ -6,12 +6,13 @@ one batch at a time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
+
+from hotloop._fuse.source import origin
 
 # These choose their ids with no regard to the model.
 _SAMPLERS = (
@@ -27,12 +28,12 @@ class _Ids(data.Dataset[int]):
 
 
 class InMemoryEpoch:
-    """One pass over `loader`, whose dataset's rows number `rows` of `tensors`, or all of them."""
+    """One pass over `loader`, whose own rows are number `rows` of `dataset`, or all of them."""
 
     def __init__(
-        self, loader: data.DataLoader[Any], tensors: tuple[torch.Tensor, ...], rows: Any
+        self, loader: data.DataLoader[Any], dataset: data.TensorDataset, rows: Any
     ) -> None:
-        self.tensors = tensors
+        self._dataset = dataset
         batches: Any = loader.batch_sampler
         # A real DataLoader draws the ids, so that it uses the generators just as `loader` would.
         whole = data.BatchSampler(batches.sampler, len(batches.sampler) + 1, drop_last=False)
@@ -43,7 +44,6 @@ class InMemoryEpoch:
         self._ids = torch.from_numpy(ids if rows is None else rows[ids])
         self._size = batches.batch_size
         self._end = len(ids) - len(ids) % self._size * batches.drop_last
-        self._taken = 0
 
     @classmethod
     def of(cls, loader: object) -> InMemoryEpoch | None:
@@ -55,26 +55,35 @@ class InMemoryEpoch:
             return None
         dataset: Any = loader.dataset
         rows = None
-        while type(dataset) is data.Subset:
+        while _is_torchs(dataset, data.Subset):
             indices = np.asarray(dataset.indices, np.int64)
             dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
-        if type(dataset) is not data.TensorDataset or loader.num_workers or not dataset.tensors:
+        if not _is_torchs(dataset, data.TensorDataset) or loader.num_workers or not dataset.tensors:
             return None
         if not all(map(_is_plain, dataset.tensors)):
             return None
-        return cls(loader, dataset.tensors, rows)
+        return cls(loader, dataset, rows)
 
-    def stacks(self) -> Iterator[tuple[torch.Tensor, ...]]:
-        """Yield the batches that `advance` has not passed, some at a time, the ragged one last."""
-        batch_bytes = self._size * sum(x[:1].nbytes for x in self.tensors)
-        while (left := self._end - self._taken * self._size) > 0:
-            size = min(left, self._size)
-            steps = min(left // size, max(_STACK_BYTES // max(batch_bytes, 1), 1))
-            ids = self._ids[self._taken * self._size :][: steps * size]
-            yield tuple(_rows(x, ids).reshape(steps, size, *x.shape[1:]) for x in self.tensors)
+    def sources(self) -> list[object]:
+        """Return all that the batches are read from."""
+        return [vars(self._dataset), *self._dataset.tensors]
 
-    def advance(self, steps: int) -> None:
-        self._taken += steps
+    def stack(self, done: int, one_batch: bool) -> tuple[torch.Tensor, ...]:
+        """Return some of the batches after the first `done`, all of one size, or () at the end."""
+        tensors, left = self._dataset.tensors, self._end - done * self._size
+        if left <= 0:
+            return ()
+        size, batch_bytes = min(left, self._size), self._size * sum(x[:1].nbytes for x in tensors)
+        steps = 1 if one_batch else min(left // size, max(_STACK_BYTES // max(batch_bytes, 1), 1))
+        ids = self._ids[done * self._size :][: steps * size]
+        return tuple(_rows(x, ids).reshape(steps, size, *x.shape[1:]) for x in tensors)
+
+
+def _is_torchs(dataset: object, kind: type) -> bool:
+    """Whether it is of that very class, with no method of its own or patched in."""
+    methods = (getattr(dataset, name, None) for name in ("__getitem__", "__getitems__"))
+    files = (getattr(getattr(x, "__code__", None), "co_filename", "") for x in methods if x)
+    return type(dataset) is kind and all(origin(x) == "library" for x in files)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

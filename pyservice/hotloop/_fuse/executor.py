@@ -34,8 +34,9 @@ class Executor:
         self.cache = VariantCache(function, options, self._fast_paths.clear)
         self._has_warned = False
 
-    def step(self, spec: tree.Spec, leaves: list[tree.Leaf]) -> object:
-        """Take one step, and return its result."""
+    def step(self, arguments: tree.Flat, containers: Sequence[object]) -> object:
+        """Take one step, and return its result. `containers` are those among the arguments."""
+        spec, leaves = arguments
         cache, known = self.cache, self._fast_paths.get(spec)
         if known is not None and known[1].left > 0:
             start, (path, clock), now = perf_counter(), known, modes()
@@ -47,6 +48,7 @@ class Executor:
                 ):
                     cache.latest, cache.repeats = variant, 0
                     alias_checks.require_harmless(variant, match)
+                    alias_checks.require_unchanged(variant, containers)
                     results = path.take(leaves, match.numbers)
                     if isinstance(results, Failure):
                         raise step_failed(cache.name, results.message)
@@ -54,7 +56,7 @@ class Executor:
                         clock.left -= perf_counter() - start
                         return tree.build(variant.interface.result_spec, iter(results))
         recordings = cache.recordings
-        result, _, entry = self._take(tree.Flat(spec, leaves), None, 0, ())
+        result, _, entry = self._take(arguments, None, 0, containers, ())
         if spec not in self._fast_paths and cache.recordings == recordings:
             with torch._C.DisableTorchFunction():
                 if new := FastPath.of(entry.variant, leaves):
@@ -62,21 +64,22 @@ class Executor:
         return result.build()
 
     def steps(
-        self, stretch: Stretch, done: int, sources: Sequence[torch.Tensor] = ()
+        self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
         """Take as many steps as one variant holds for. Return their stacked result and number.
 
         `done` steps came before them. If the batches were copied from `sources`, a variant that
-        writes to those takes only one step.
+        changes those takes only one step.
         """
-        return self._take(stretch.arguments, stretch, done, sources)[:2]
+        return self._take(stretch.arguments, stretch, done, stretch.containers, sources)[:2]
 
     def _take(
         self,
         arguments: tree.Flat,
         stretch: Stretch | None,
         done: int,
-        sources: Sequence[torch.Tensor],
+        containers: Sequence[object],
+        sources: Sequence[object],
     ) -> tuple[tree.Flat, int, Entry]:
         pending, runner, steps, rows = PendingState(), None, None, None
         columns = frozenset(stretch.columns.values if stretch else ())
@@ -87,8 +90,9 @@ class Executor:
             start, variant = perf_counter(), entry.variant
             with torch._C.DisableTorchFunction():
                 alias_checks.require_harmless(variant, match)
+                alias_checks.require_unchanged(variant, containers)
                 if stretch is not None:
-                    is_steady = variant.is_steady and not any(map(variant.written.overlap, sources))
+                    is_steady = variant.is_steady and not any(map(variant.changes, sources))
                     steps = stretch.steps if is_steady else 1
                     if steps > 1 and (columns or variant.interface.counters.updates):
                         steps = len(

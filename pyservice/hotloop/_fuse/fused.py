@@ -134,7 +134,7 @@ class Fused:
         """
         with self._lock.held():
             try:
-                arguments = tree.Flat(*tree.of_call(args, kwargs))
+                arguments, _ = tree.of_call(args, kwargs)
                 return profile(self._cache, arguments, check_steps(steps))
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__

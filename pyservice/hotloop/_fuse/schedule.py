@@ -7,13 +7,10 @@ leaf, whose values over a stretch form a column.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from hotloop._each import Each
-from hotloop._errors import InputTypeError
 from hotloop._fuse import tree
 from hotloop._fuse.runtime.lookahead import Columns
 
@@ -24,47 +21,42 @@ class Stretch(NamedTuple):
     arguments: tree.Flat
     steps: int
     columns: Columns
+    containers: Sequence[object]  # the caller's, from which the arguments were taken
 
     def after(self, done: int) -> Stretch:
         """Return what is left once `done` steps are taken, with the next step's numbers in it."""
         spec, leaves = self.arguments.with_tensors(lambda x: x[done:])
         columns = Columns(self.columns.values, self.columns.start + done)
-        return Stretch(tree.Flat(spec, columns.fill(leaves)), self.steps - done, columns)
+        arguments = tree.Flat(spec, columns.fill(leaves))
+        return Stretch(arguments, self.steps - done, columns, self.containers)
 
     def first(self) -> tree.Flat:
         """Return the first step's arguments."""
         return self.arguments.with_tensors(lambda x: x[0])
 
 
-def stretches(arguments: tree.Flat, steps: int) -> Iterator[Stretch]:
+def stretches(arguments: tree.Flat, steps: int, containers: Sequence[object]) -> Iterator[Stretch]:
     given = [x for x in tree.objects(arguments.spec) if type(x) is Each]
     if not given:
-        yield Stretch(arguments, steps, Columns({}))
+        yield Stretch(arguments, steps, Columns({}), containers)
         return
-    # All values are checked before the first step is taken.
-    rows = [list(map(_take_apart, row)) for row in zip(*(x.values for x in given), strict=True)]
+    rows = [list(map(tree.flat, row)) for row in zip(*(x.values for x in given), strict=True)]
     start = 0
     for _, group in itertools.groupby(rows, _form):
         alike = list(group)
-        yield _stretch(arguments, slice(start, start + len(alike)), alike)
+        filled, columns = _fill_in(arguments, slice(start, start + len(alike)), alike)
+        yield Stretch(filled, len(alike), columns, containers)
         start += len(alike)
-
-
-def _take_apart(value: object) -> tree.Flat:
-    if type(value) in tree.NUMBERS:
-        number: Any = value
-        return tree.Flat(tree.LEAF, [number])
-    flat = tree.flat(value)
-    if any(isinstance(x, torch.Tensor) for x in flat.leaves):
-        raise InputTypeError("each takes Python values. Pass tensors to run() with torch.stack.")
-    return flat
 
 
 def _form(row: list[tree.Flat]) -> object:
     return [(x.spec, list(map(type, x.leaves))) for x in row]
 
 
-def _stretch(arguments: tree.Flat, part: slice, rows: list[list[tree.Flat]]) -> Stretch:
+def _fill_in(
+    arguments: tree.Flat, part: slice, rows: list[list[tree.Flat]]
+) -> tuple[tree.Flat, Columns]:
+    """Put the values of the steps in `part` in place of each `Each`."""
     others = iter(arguments.with_tensors(lambda x: x[part]).leaves)
     given = zip(*rows, strict=True)  # for each `Each` in turn, its value on every step
     leaves: list[tree.Leaf] = []
@@ -82,4 +74,4 @@ def _stretch(arguments: tree.Flat, part: slice, rows: list[list[tree.Flat]]) -> 
         return None
 
     spec = tree.replace(arguments.spec, fill)
-    return Stretch(tree.Flat(spec, leaves), len(rows), Columns(columns))
+    return tree.Flat(spec, leaves), Columns(columns)

@@ -7,6 +7,7 @@ torch's pytrees, such as a TensorDict. Any other object goes whole to every step
 from __future__ import annotations
 
 import gc
+import operator
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -37,9 +38,9 @@ def require_no_arrays(spec: tree.Spec) -> None:
 
 def divide(
     args: tuple[object, ...], kwargs: dict[str, object], steps: int | None
-) -> tuple[tree.Flat, int]:
-    """Return one step's spec with all the steps' leaves, and the number of steps."""
-    spec, leaves = tree.of_call(args, kwargs)
+) -> tuple[tree.Flat, int, list[object]]:
+    """Return one step's spec with all the steps' leaves, their number, and the containers."""
+    (spec, leaves), opened = tree.of_call(args, kwargs)
     require_no_arrays(spec)
     objects = list(tree.objects(spec))
     if any(isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter) for x in objects):
@@ -69,12 +70,11 @@ def divide(
     for value in whole.values():
         _require_no_stack(value, count)
     if step_specs:
-        leaves = []
-        tree.flatten((args, kwargs), leaves, True, lambda x: id(x) not in whole)
+        (_, leaves), opened = tree.of_call(args, kwargs, lambda x: id(x) not in whole)
         spec = tree.replace(
             spec, lambda x: step_specs.get(id(x.value)) if type(x) is tree.Opaque else None
         )
-    return tree.Flat(spec, leaves), count
+    return tree.Flat(spec, leaves), count, opened
 
 
 def _count_steps(tensors: list[torch.Tensor], others: list[int]) -> int:
@@ -97,15 +97,23 @@ def is_container(value: object) -> bool:
 
 def _opened(container: object) -> tree.Flat:
     leaves: list[tree.Leaf] = []
-    return tree.Flat(tree.flatten(container, leaves, True, lambda _: True), leaves)
+    return tree.Flat(tree.flatten(container, leaves, [], lambda _: True), leaves)
 
 
 def _tensors(container: object) -> list[torch.Tensor]:
     return [x for x in _opened(container).leaves if isinstance(x, torch.Tensor)]
 
 
+def holds_its_tensors(container: object) -> bool:
+    """Whether taking it apart gives its own tensors, and not copies in which a write is lost."""
+    return all(map(operator.is_, _tensors(container), _tensors(container)))
+
+
 def _spec_of_one_step(stack: Any) -> tree.Spec:
     """A container may know its own shape, as a TensorDict does. Then only it can give a step's."""
+    if not holds_its_tensors(stack):
+        name = type(stack).__name__
+        raise InputError(f"run() can't divide a {name}, which is a view of another. {_USE_A_DICT}")
     whole = _opened(stack).spec
     try:
         first = stack[0]

@@ -102,19 +102,23 @@ def same(a: object, b: object) -> bool:
 def flat(value: object, opens: Opens | None = None) -> Flat:
     """Take a result or an attribute apart."""
     leaves: list[Leaf] = []
-    return Flat(flatten(value, leaves, False, opens), leaves)
+    return Flat(flatten(value, leaves, None, opens), leaves)
 
 
 def of_call(
     args: tuple[object, ...], kwargs: dict[str, object], opens: Opens | None = None
-) -> tuple[Spec, list[Leaf]]:
-    """Take a call's arguments apart. It runs on every call, so plain tensors get a short way."""
+) -> tuple[Flat, list[object]]:
+    """Take a call's arguments apart. Also return the containers, of which a step gets copies.
+
+    It runs on every call, so plain tensors get a short way.
+    """
     leaves: list[Any] = []
+    containers: list[object] = []
     with torch._C.DisableTorchFunction():
         if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
             leaves += args
-            return _of_tensors(len(args)), leaves
-        return flatten((args, kwargs), leaves, True, opens), leaves
+            return Flat(_of_tensors(len(args)), leaves), containers
+        return Flat(flatten((args, kwargs), leaves, containers, opens), leaves), containers
 
 
 @functools.cache
@@ -125,18 +129,18 @@ def _of_tensors(count: int) -> Spec:
 def flatten(
     value: Any,
     leaves: list[Leaf],
-    arguments: bool = False,
+    containers: list[object] | None = None,
     opens: Opens | None = None,
     depth: int = 0,
 ) -> Spec:
     """Append the tensors and numbers in `value` to `leaves`, and return its spec.
 
-    Among `arguments`, a tensor that takes gradients is the caller's state and not a batch, so it
-    stays opaque.
+    For a call's arguments, give a list to gain their `containers`. Among those, a tensor that takes
+    gradients is the caller's state and not a batch, so it stays opaque.
     """
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        if arguments and (value.requires_grad or kind is torch.nn.Parameter):
+        if containers is not None and (value.requires_grad or kind is torch.nn.Parameter):
             return Opaque(value)
         leaves.append(value)
         return LEAF
@@ -164,7 +168,9 @@ def flatten(
             f"has a {kind.__name__} that holds itself or is nested over {MAX_DEPTH} deep",
             "Pass and return plain tuples, lists, dicts or dataclasses of tensors.",
         )
-    return kind, keys, tuple([flatten(x, leaves, arguments, opens, depth + 1) for x in children])
+    if containers is not None:
+        containers.append(value)
+    return kind, keys, tuple([flatten(x, leaves, containers, opens, depth + 1) for x in children])
 
 
 def _is_named(kind: type) -> bool:

@@ -191,3 +191,25 @@ def test_a_kept_argument_may_not_be_changed_in_place():
         return x - half
 
     refused(step, s, torch.ones(2), match="clone")
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+@pytest.mark.parametrize("start", [1.0, torch.ones(())])
+@pytest.mark.parametrize("how", ["call", "run", "verify", "later"])
+def test_an_argument_may_not_be_changed_under_another_name(kind, start, how):
+    config = kind(beta=start)
+    items = config if kind is dict else vars(config)
+
+    def step(given):
+        items["beta"] = items["beta"] * 0.5
+        return torch.ones(()) * (given["beta"] if kind is dict else given.beta)
+
+    fused = hotloop.fuse(step, verify=how == "verify")
+    for _ in range(3 * (how == "later")):
+        fused(kind(beta=torch.ones(()) if torch.is_tensor(start) else 1.0))
+    before = items["beta"] = start.clone() if torch.is_tensor(start) else start
+    if how == "run" and torch.is_tensor(start):
+        before = items["beta"] = torch.ones(1)
+    with pytest.raises(hotloop.HotloopError, match="also given as an argument"):
+        fused.run(config, steps=1) if how == "run" else fused(config)
+    assert items["beta"] is before

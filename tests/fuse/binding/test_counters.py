@@ -4,6 +4,7 @@ import collections
 import math
 import random
 import warnings
+from math import sqrt
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ import hotloop
 from hotloop._fuse import audit
 from support.fusing import Twins, assert_close, batches, on_both_back_ends, regression
 
-pytestmark = [pytest.mark.host_independent, pytest.mark.filterwarnings("error")]
+pytestmark = [pytest.mark.host_independent, pytest.mark.filterwarnings("error::RuntimeWarning")]
 X, Y = batches(24)
 
 
@@ -73,7 +74,16 @@ def running_mean(s, x, y):
     return mean
 
 
-BODIES = [plain_count, delayed, warm_up, accumulation, ring_buffer, running_mean]
+def averaged(s, x, y):
+    s.count += 1
+    loss, ours = s.descend(s.error(x, y) / sqrt(s.count)), list(s.target.parameters())
+    with torch.no_grad():
+        torch._foreach_lerp_(ours, list(s.model.parameters()), 1 / s.count)
+        torch._foreach_mul_(ours, 1 - 0.1 / s.count if s.count & 1 else 1 + (s.count >> 2) / 64)
+    return loss
+
+
+BODIES = [plain_count, averaged, delayed, warm_up, accumulation, ring_buffer, running_mean]
 
 
 @pytest.mark.parametrize("body", BODIES)

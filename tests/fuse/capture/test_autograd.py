@@ -121,3 +121,16 @@ def test_a_foreach_write_to_a_saved_tensor_fails_as_in_eager():
     with pytest.raises(hotloop.InputError, match="modified by an inplace operation"):
         step()
     assert b.item() == 1
+
+
+def test_a_foreach_entry_sees_what_the_earlier_ones_wrote():
+    a, b = torch.ones(3), torch.zeros(3)
+
+    @hotloop.fuse
+    def step():
+        torch._foreach_mul_([a, a[1:]], 2.0)
+        torch._foreach_lerp_([a, b], [b, a], 0.5)
+        torch._foreach_addcmul_([a, a], [b, b], [b, b], torch.tensor([4.0, 8.0]))
+
+    step()
+    assert (a.tolist(), b.tolist()) == ([4, 14, 14], [0.5, 1, 1])

@@ -110,3 +110,11 @@ def test_a_step_that_draws_and_writes_its_argument_is_taken_once():
         return fused(x), fused(x), x, total, torch.rand(1)
 
     assert_same(outcome(verify=True), outcome())
+
+
+def test_lost_aliasing_does_not_pass_for_rounding(monkeypatch):
+    """Here the recorder lets every entry of a `_foreach` operation read the old values."""
+    monkeypatch.setattr(Operation, "per_tensor", lambda operation: [operation])
+    weights = torch.full((3,), 0.1)
+    with pytest.raises(hotloop.HotloopError, match="rounding explains up to 0"):
+        hotloop.fuse(lambda: torch._foreach_mul_([weights, weights], 3.3), verify=True)()

@@ -138,8 +138,9 @@ def _require_few_programs(capture: Capture, counters: Counters) -> None:
                 seen[index].add(repr(value))
             if len(seen[index]) > _MOST_VALUES:
                 raise CounterError(
-                    "uses a number that it keeps changing as a size, a key, text or an option, so "
-                    "nearly every step would have to be recorded",
+                    "uses a number that it keeps changing where a program needs a constant (a "
+                    "size, a key, text, or a function's option), so nearly every step would have "
+                    "to be recorded",
                     COUNT_OUTSIDE,
                     line.place,
                 )

@@ -60,6 +60,27 @@ class Operation(NamedTuple):
             for tensor in tensors_in(named.get(x.name))
         ]
 
+    def per_tensor(self) -> Iterator[Operation]:
+        """Divide an in-place `_foreach` operation into one for each position of its lists.
+
+        torch goes through them in order, so an entry may read what an earlier one wrote. Any other
+        operation is yielded whole, and so are lists of unequal length, for torch to refuse.
+        """
+        names = [x.name for x in self.op._schema.arguments]
+
+        def part(name: str, value: Any, index: int) -> Any:
+            is_list = isinstance(value, list | tuple) or name == "scalars"  # which may be a tensor
+            return value[index : index + 1] if is_list else value
+
+        lengths = {len(x) for x in self.args if isinstance(x, list | tuple)}
+        is_in_place = self.name.startswith("_foreach_") and self.name.endswith("_")
+        if not is_in_place or len(lengths) != 1 or not self.args[0]:
+            yield self
+            return
+        for index in range(len(self.args[0])):
+            args = tuple(part(*pair, index) for pair in zip(names, self.args, strict=False))
+            yield Operation(self.op, args, {k: part(k, x, index) for k, x in self.kwargs.items()})
+
     def run(self) -> Any:
         """Run it from inside a dispatch mode, with the effects that it has without one.
 

@@ -23,6 +23,7 @@ from hotloop._fuse.capture.result import NumberInput
 from hotloop._fuse.graph import Graph, Sparse, Unsupported, Value, ops
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
 from hotloop._fuse.host.bytecode import asserted
+from hotloop._fuse.host.conversions import is_math
 from hotloop._fuse.host.numbers import Symbol
 from hotloop._fuse.host.tracer import PythonTracer
 from hotloop._fuse.lowering import lower, weak
@@ -108,13 +109,14 @@ class Recorder(TorchDispatchMode):
             return tensor
 
     def want_conversion(self, name: str | None) -> None:
-        """Note that a real number was asked for, perhaps by the builtin `name`.
+        """Note that a real number was asked for, perhaps by the builtin `name`, or by `math`.
 
-        The next attempt then replaces that builtin with one that returns a proxy.
+        The next attempt then replaces that function with one that returns a proxy.
         """
         frame = caller()
-        if name in frame.f_code.co_names and origin(frame.f_code.co_filename) == "user":
-            self.conversions.append((frame.f_globals, name))
+        if name is not None and origin(frame.f_code.co_filename) == "user":
+            scope, names = frame.f_globals, frame.f_code.co_names
+            self.conversions += [(scope, x) for x in names if x == name or is_math(scope.get(x))]
 
     def peek(self, tensor: torch.Tensor) -> Any:
         """Return the tensor's value in this recording.
@@ -176,7 +178,7 @@ class Recorder(TorchDispatchMode):
         if operation.is_view or name in _SPARSE_VIEWS:
             return operation.run()
         self.operations[name] += 1
-        return self._compute(operation)
+        return [self._compute(part) for part in operation.per_tensor()][-1]
 
     def _note_use(self, tensor: torch.Tensor, name: str) -> None:
         require_supported(tensor)

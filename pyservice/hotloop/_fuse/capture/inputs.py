@@ -14,7 +14,7 @@ from hotloop._fuse.capture.hints import Hints
 from hotloop._fuse.capture.memory import require_supported
 from hotloop._fuse.capture.result import Symbolic
 from hotloop._fuse.host.arithmetic import input_at
-from hotloop._fuse.host.conversions import replacement, symbolic_math
+from hotloop._fuse.host.conversions import replace, symbolic_math
 from hotloop._fuse.host.effects import holds_numbers
 from hotloop._fuse.host.numbers import Item, Symbol, dtype_for
 from hotloop._fuse.host.snapshots import Change
@@ -58,9 +58,7 @@ def substitute(
         undo.callback(location.put, value)
         location.put(made)
     for (_, name), scope in hints.conversions.items():
-        if name not in scope:
-            undo.callback(scope.pop, name, None)
-            scope[name] = replacement(name, scope)
+        replace(name, scope, undo)
     if inputs.symbolic or hints.arguments:
         undo.enter_context(symbolic_bounds(recorder))
         undo.enter_context(symbolic_math())

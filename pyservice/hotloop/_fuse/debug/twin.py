@@ -8,6 +8,7 @@ their last place, as another order of summation would leave them, and rounds the
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map
 
 from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import PrivateDraws
+from hotloop._fuse.capture.memory import storage_id
 
 _EXACT = ("clone", "copy_", "_to_copy", "detach", "lift_fresh", "lift_fresh_copy")
 
@@ -36,6 +38,10 @@ class Twin:
             for tensor, draw in zip(tensors_in(result), self._draws, strict=False):
                 tensor.copy_(draw)
             return result
+        if self._ulps and len(parts := list(operation.per_tensor())) > 1:
+            for part in parts:
+                self.run(part)
+            return None
         if not self._ulps or not _may_round(operation):
             return operation.run()
         try:
@@ -60,9 +66,13 @@ class Twin:
 
 def _may_round(operation: Operation) -> bool:
     tensors, name = list(operation.tensors()), operation.name
+    if not all(x.layout == torch.strided and not x._is_zerotensor() for x in tensors):
+        return False
+    # The twin's copies would not be aliases, and that difference must not pass for rounding.
+    uses = Counter(map(storage_id, tensors))
     return (
         not (operation.is_view or name in _EXACT or "empty" in name)
-        and all(x.layout == torch.strided and not x._is_zerotensor() for x in tensors)
+        and all(uses[storage_id(x)] == 1 for x in operation.written())
         and any(x.is_floating_point() for x in tensors)
     )
 

@@ -10,6 +10,7 @@ numbers. So a step that draws is undone once it has passed, and taken by the pro
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -28,6 +29,7 @@ from hotloop._fuse.debug.twin import Twin
 from hotloop._fuse.executor import Executor
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.refusal import step_failed
+from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
@@ -45,10 +47,11 @@ class _Draws(NamedTuple):
     source: PrivateDraws
 
 
-def verified_step(executor: Executor, arguments: tree.Flat) -> object:
+def verified_step(executor: Executor, arguments: tree.Flat, containers: Sequence[object]) -> object:
     cache, pending = executor.cache, PendingState()
     try:
         entry, match = cache.find(Lookup(arguments, False, modes(), pending))
+        alias_checks.require_unchanged(entry.variant, containers)
         # Eager torch makes its own optimiser state.
         made = [mapping[key] for mapping, key, _ in pending.items]
         step = _Verification(cache, entry.variant, arguments, match, made)
@@ -58,7 +61,7 @@ def verified_step(executor: Executor, arguments: tree.Flat) -> object:
     if not step.draws_numbers:
         return result
     Interrupts().hold(step.undo)
-    return executor.step(*arguments)
+    return executor.step(arguments, containers)
 
 
 class _Verification:

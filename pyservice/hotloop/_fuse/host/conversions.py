@@ -21,9 +21,21 @@ from hotloop._fuse.host.numbers import Item, Symbol, dtype_for, is_proxy
 from hotloop._fuse.tree import NUMBERS
 
 
-def replacement(name: str, scope: dict[str, Any]) -> object:
-    """Return what to call in place of the builtin `name`, in the globals `scope`."""
-    return _length if name == "len" else _conversion(getattr(builtins, name), scope)
+def is_math(value: object) -> bool:
+    """Whether it is one of `math`'s functions that return a single number."""
+    if type(value) is not BuiltinFunctionType:
+        return False
+    return value.__module__ == "math" and value.__name__ not in ("modf", "frexp")
+
+
+def replace(name: str, scope: dict[str, Any], undo: contextlib.ExitStack) -> None:
+    """Replace a builtin, or a function imported from `math`, in the globals `scope`."""
+    if is_math(scope.get(name)):
+        undo.callback(scope.__setitem__, name, scope[name])
+        scope[name] = _on_symbols(scope[name])
+    elif name not in scope and name in ("len", "float", "int", "type"):
+        undo.callback(scope.pop, name, None)
+        scope[name] = _length if name == "len" else _conversion(getattr(builtins, name), scope)
 
 
 class _Sized:
@@ -47,8 +59,7 @@ def _length(value: Any, /) -> Any:
 @contextlib.contextmanager
 def symbolic_math() -> Iterator[None]:
     """Let the functions of `math` take symbols, and return them."""
-    functions = ((name, x) for name, x in vars(math).items() if type(x) is BuiltinFunctionType)
-    originals = {name: x for name, x in functions if name not in ("modf", "frexp")}  # give pairs
+    originals = {name: x for name, x in vars(math).items() if is_math(x)}
     try:
         vars(math).update({name: _on_symbols(x) for name, x in originals.items()})
         yield

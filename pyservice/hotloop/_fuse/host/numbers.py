@@ -29,6 +29,7 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Functions to which a number and a tensor without dimensions are the same thing.
 _BASES = ("add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "lerp", *_COMPARISONS)
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_SCALING_LISTS = tuple(f"_foreach_{x}{end}" for x in ("mul", "div", "lerp") for end in ("", "_"))
 _CLAMPS = ("clamp", "clamp_", "clip", "clip_", "clamp_min", "clamp_max")
 _TAKE_TENSORS = frozenset(
     form.format(name) for name in _BASES for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
@@ -221,9 +222,9 @@ def plain(value: Any) -> Any:
     return value._plain() if is_proxy(value) else value
 
 
-def _are_alike_floats(pair: Sequence[object]) -> bool:
-    dtypes = [x.dtype for x in pair if isinstance(x, torch.Tensor) and x.is_floating_point()]
-    return len(dtypes) == 2 and dtypes[0] == dtypes[1]
+def _are_alike_floats(values: Sequence[object]) -> bool:
+    dtypes = {x.dtype if isinstance(x, torch.Tensor) else torch.bool for x in values}
+    return len(dtypes) == 1 and dtypes.pop().is_floating_point
 
 
 def resolve(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -234,10 +235,13 @@ def resolve(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     """
     name = getattr(func, "__name__", "")
     factor = _FACTORS.get(name.rstrip("_"), "")
-    if is_proxy(kwargs.get(factor)) and _are_alike_floats(args[:2]):
+    if is_proxy(kwargs.get(factor)) and args[1:] and _are_alike_floats(args[:2]):
         # The factor must be a real number, so it is multiplied into the operand that it scales.
         args = (args[0], args[1] * kwargs[factor], *args[2:])
         kwargs = {key: x for key, x in kwargs.items() if key != factor}
+    if name in _SCALING_LISTS and is_proxy(args[-1]) and _are_alike_floats(args[0]):
+        number = _tensor_of(args[-1], args[0][0].dtype, args[0][0].device)
+        return (*args[:-1], [number] * len(args[0]) if "lerp" in name else number), kwargs
     values = [*args, *kwargs.values()]
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     clamps = name in _CLAMPS
@@ -286,6 +290,9 @@ for _name in _ARITHMETIC + _COMPARISONS:
     setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False))
 for _name in _ARITHMETIC:
     setattr(Number, f"__r{_name}__", _binary(getattr(operator, _name), True))
+for _name in ("and", "or", "xor", "lshift", "rshift"):
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), False))
+    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), True))
 for _name in ("neg", "pos", "abs"):
     setattr(Number, f"__{_name}__", _unary(getattr(operator, _name)))
 _LOOKS: tuple[Any, ...] = (hash, repr, str, format, round, divmod, operator.index)

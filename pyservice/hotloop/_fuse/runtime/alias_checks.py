@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,6 +73,22 @@ def require_harmless(variant: Variant, match: Match) -> None:
                 f"uses {each.what}, and one of the two is changed in place",
                 "Store a clone(), and assign it anew before the next call.",
             )
+
+
+def require_unchanged(variant: Variant, containers: Sequence[object]) -> None:
+    """Refuse a step that stores, under another name, in a container of which it is given a copy."""
+    for container in containers:
+        attributes = getattr(container, "__dict__", {})
+        # A TensorDict keeps its items in a dict among its attributes.
+        for each in (container, attributes, *(x for x in attributes.values() if type(x) is dict)):
+            if id(each) in variant.stores:
+                refusal = RefusalError(
+                    f"changes `{variant.stores[id(each)].path}`, in a {type(container).__name__} "
+                    "that it is also given as an argument",
+                    "Read it under the name by which the step changes it, and drop the argument.",
+                )
+                refusal.allows_fallback = True
+                raise refusal
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

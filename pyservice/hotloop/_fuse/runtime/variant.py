@@ -62,6 +62,9 @@ class Variant:
                 self.gradients.append(gradient)
             else:
                 self.other_stores.append(slot)
+        stores = [x.location for x in interface.counters.assignments]
+        stores += [x.location for x in interface.slots if x.is_stored]
+        self.stores = {id(x.snapshot.owner): x for x in stores}  # by the dict or object stored in
         self.writes_arguments = any(x.new_values for x in interface.arguments.values())
         # Whether a step leaves its preconditions true, so that `run` can take many at once.
         self.is_steady = interface.counters.is_steady and all(x.is_steady for x in interface.slots)
@@ -70,6 +73,11 @@ class Variant:
         if self.backend.on_host:
             return NativeRunner(self.program, fixed)
         return CopyingRunner(self.backend.load(self.program), fixed)
+
+    def changes(self, value: object) -> bool:
+        """Whether a step stores in this dict or object, or writes to this tensor."""
+        is_written = isinstance(value, torch.Tensor) and self.written.overlap(value)
+        return is_written or id(value) in self.stores
 
     def set_numbers(self, numbers: Sequence[tree.Leaf]) -> None:
         """Fill the ports that depend on a call's numbers."""
