@@ -5,6 +5,14 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 JULIA_FILES = $(wildcard julia benchmarks/*.jl examples/*.jl clients/examples/*.jl docker/*.jl) tests/support/standins
 
+# What `make check` runs: the compiler's core, fuse, and the mathematics of each built-in model.
+QUICK_JULIA = ir operations/table trace/arrays bridge
+QUICK_FUSE = $(addprefix tests/fuse/,graph lowering capture runtime test_calls.py test_layers.py \
+	test_refusals.py test_random_programs.py)
+QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test_queries.py \
+	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
+
+.PHONY: check check-julia check-fuse check-models
 .PHONY: demo test test-julia test-python test-slow test-libjulia test-juliacall bench lint format
 
 demo: $(VENV)/.train
@@ -13,6 +21,20 @@ demo: $(VENV)/.train
 # Two suites at a time, the longest first. Each prints when it ends.
 test: $(VENV)/.dev
 	$(MAKE) --jobs=2 --output-sync=target test-slow test-libjulia test-julia test-juliacall
+
+# A verdict in under three minutes, once the Julia package is compiled.
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(MAKE) --jobs=2 --output-sync=target check-fuse check-julia check-models
+
+check-julia: $(VENV)/.dev
+	$(BIN)/python tests/support/julia_tests.py $(QUICK_JULIA)
+
+check-fuse: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -q -m "not slow" -k "not xla" $(QUICK_FUSE)
+
+check-models: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -q -m "not slow" -k "not xla" $(QUICK_MODELS)
 
 test-julia: $(VENV)/.dev
 	$(BIN)/python tests/support/julia_tests.py

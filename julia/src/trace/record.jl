@@ -68,7 +68,7 @@ function explanation(@nospecialize(error))::Union{String, Nothing}
     elseif error isa MethodError && any(arg -> arg isa TracedNumber, error.args)
         types = join((arg isa Traced ? repr(arg) : typeof(arg) for arg in error.args), ", ")
         return "`$(error.f)($types)` can't be traced. If the function is your own, let it take " *
-            "any `Real`. Otherwise write it with operations that docs/julia.md lists."
+            "any `Real`. Otherwise write it with operations that docs/guides/julia.md lists."
     end
     return nothing
 end
