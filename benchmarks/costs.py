@@ -7,17 +7,20 @@ Each row times two things in turn. The models are sac-small, embedding-sgd and m
 
 import argparse
 import gc
+import inspect
 import operator
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import hotloop
 from benchmarks import _mlp, _publish, _report, _sac_libraries
@@ -77,6 +80,36 @@ def calls() -> Iterator[Row]:
     one = repeated(lambda x=xs[0], y=ys[0]: fused(x, y), 300)
     many = Contender(lambda: fused.run(xs, ys), len(xs), None)
     yield compared("`fused(x, y)`", one, "a step of `run`", many)
+    loader = DataLoader(TensorDataset(xs.flatten(0, 1), ys.flatten(0, 1)), 64, shuffle=True)
+    epoch = Contender(lambda: fused.epoch(loader), len(xs), None)
+    yield compared("A step of `epoch`, shuffled", epoch, "a step of `run`", many)
+    for what, step in bookkeeping().items():
+        counting = Contender(partial(hotloop.fuse(step).run, xs, ys), len(xs), None)
+        yield compared(f"A step of `run` with {what}", counting, "one without", many)
+
+
+def bookkeeping() -> dict[str, Callable[[torch.Tensor, torch.Tensor], object]]:
+    """mlp's update, with things that Python does on each step."""
+    update = _mlp.torch_update(random_layers(np.random.default_rng(0), 32, 64, 64, 1))
+    optimizer = inspect.getclosurevars(update).nonlocals["optimizer"]
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10**6)
+    count, marks = 0, torch.zeros(())
+
+    def counted(x: torch.Tensor, y: torch.Tensor) -> None:
+        nonlocal count
+        count += 1
+        update(x, y)
+
+    def scheduled(x: torch.Tensor, y: torch.Tensor) -> None:
+        update(x, y)
+        scheduler.step()
+
+    def delayed(x: torch.Tensor, y: torch.Tensor) -> None:
+        counted(x, y)
+        if count % 2:
+            marks.add_(1)
+
+    return {"a counter": counted, "a cosine schedule": scheduled, "an alternating branch": delayed}
 
 
 @contextmanager

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import hotloop
-from benchmarks import _report
+from benchmarks import _publish, _report
 from hotloop import _bridge, _toolchain
 
 WIDTH, BATCH = 32, 64
@@ -137,6 +137,7 @@ def main() -> None:
     )
     parser.add_argument("--nodes", nargs="+", type=int, default=[5_000, 50_000])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--write", action="store_true", help="put the results in the docs")
     args = parser.parse_args()
 
     sizes, rows = sorted(args.nodes), []
@@ -144,7 +145,9 @@ def main() -> None:
         for front_end in (from_julia, from_torch):
             rows += rows_of(shape, front_end(shape, sizes))
     headings = ["Graph", "Stage", *(f"{n:,} nodes, s" for n in sizes), "Growth"]
-    print(_report.markdown(headings, rows))
+    print(table := _report.markdown(headings, rows))
+    if args.write:
+        _publish.replace_block("scaling", table)
 
 
 if __name__ == "__main__":

@@ -28,3 +28,14 @@ def test_draws_follow_their_own_generator():
     generator.manual_seed(1)
     assert_same(fused.run(steps=2), first)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_single_calls_draw_as_a_run_does_and_a_failed_one_draws_nothing():
+    fused, ids = hotloop.fuse(lambda i: torch.rand(3)[i]), torch.zeros(6, 1, dtype=torch.int64)
+    torch.manual_seed(0)
+    expected = fused.run(ids)
+    torch.manual_seed(0)
+    first = [fused(i) for i in ids[:4]]
+    with pytest.raises(hotloop.InputError):
+        fused(ids[0] + 3)
+    assert_same(torch.stack([*first, *map(fused, ids[4:])]), expected)

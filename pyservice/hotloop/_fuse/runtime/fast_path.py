@@ -33,7 +33,7 @@ class FastPath:
         self._numbers = [i for i, made in enumerate(results) if made.number is not None]
         ports = [*(x.port for x in variant.gradients), *(made.ports[0] for made in results)]
         ports += [*(x.port for x in arguments.values()), *variant.step_numbers]
-        self._places = runner.places(ports)
+        self._places = runner.places(ports + ["rng"] * ("rng" in variant.program.ports))
 
     @classmethod
     def of(cls, variant: Variant, leaves: list[Any]) -> FastPath | None:
@@ -42,7 +42,7 @@ class FastPath:
         if (
             isinstance(runner, NativeRunner)
             and variant.is_steady
-            and not (variant.matcher.slots or variant.other_stores or "rng" in ports)
+            and not (variant.matcher.slots or variant.other_stores)
             and all(len(made.ports) == 1 for made in interface.results)
             and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
             and all(type(x) is torch.Tensor and x.layout == torch.strided for x in leaves)
@@ -60,11 +60,16 @@ class FastPath:
         variant.set_numbers(numbers)
         made = list(map(torch.empty_like, self._likes))
         runner.reset()
+        tensors = [*made, *read, *variant.step_numbers.values()]
+        if (seeds := variant.seeds(1)) is not None:
+            tensors.append(seeds.values)
         try:
-            if failure := runner.step(self._places, [*made, *read, *variant.step_numbers.values()]):
+            if failure := runner.step(self._places, tensors):
                 return failure
         finally:
             to_completion(self._write_back, made, numbers)
+            if seeds is not None and not runner.done:
+                seeds.keep_only(0)
         results: list[Any] = made[len(self._parameters) :]
         for index in self._numbers:
             results[index] = results[index].item()

@@ -14,7 +14,6 @@ from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.host.arithmetic import Formula
 from hotloop._fuse.host.numbers import dtype_for
 from hotloop._fuse.runtime.matching import Match
-from hotloop._fuse.runtime.seeds import Seeds
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.source import here
 from hotloop._lock import to_completion
@@ -116,11 +115,10 @@ class Invocation:
 
     def run(self) -> Failure | None:
         """Take the steps. However that ends, Python is left as after those that were done."""
-        variant, steps, seeds = self._variant, self._steps or 1, None
+        variant, steps = self._variant, self._steps or 1
         runner = variant.runner
         runner.reset()
-        if (port := variant.program.ports.get("rng")) is not None:
-            seeds = Seeds(variant.interface.generator or torch.default_generator, port, steps)
+        if (seeds := variant.seeds(steps)) is not None:
             self.tensors["rng"] = seeds.values
         try:
             return runner.run(steps, self.tensors)

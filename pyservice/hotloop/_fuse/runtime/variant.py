@@ -15,6 +15,7 @@ from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.runtime.matching import Matcher
 from hotloop._fuse.runtime.runners import CopyingRunner, NativeRunner, Runner
+from hotloop._fuse.runtime.seeds import Seeds
 
 
 class FreshGradient(NamedTuple):
@@ -73,6 +74,12 @@ class Variant:
         if self.backend.on_host:
             return NativeRunner(self.program, fixed)
         return CopyingRunner(self.backend.load(self.program), fixed)
+
+    def seeds(self, steps: int) -> Seeds | None:
+        """Draw the seeds of `steps` steps, if the program needs any."""
+        if (port := self.program.ports.get("rng")) is None:
+            return None
+        return Seeds(self.interface.generator or torch.default_generator, port, steps)
 
     def changes(self, value: object) -> bool:
         """Whether a step stores in this dict or object, or writes to this tensor."""
