@@ -12,6 +12,7 @@ from hotloop._errors import (
     SetupError,
 )
 from hotloop._fuse import fuse
+from hotloop._fuse.marks import host
 from hotloop._host import julia
 from hotloop._profile import Profile
 from hotloop._sac import SAC
@@ -35,5 +36,6 @@ __all__ = [
     "embed",
     "embedding_grad",
     "fuse",
+    "host",
     "julia",
 ]

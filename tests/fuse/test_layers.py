@@ -13,8 +13,19 @@ pytestmark = pytest.mark.host_independent
 ROOT = Path(_fuse.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    *("source", "refusal", "tree", "graph", "lowering", "host", "capture", "binding", "runtime"),
-    *("pipeline", "stacking", "schedule", "epochs", "audit", "cache", "executor", "debug"),
+    *("marks", "source", "refusal", "tree", "graph", "lowering", "host", "capture", "binding"),
+    *(
+        "runtime",
+        "loops",
+        "pipeline",
+        "stacking",
+        "schedule",
+        "epochs",
+        "audit",
+        "cache",
+        "executor",
+        "debug",
+    ),
     *("driver", "fused"),
 ]
 

@@ -1,9 +1,14 @@
 """Runs a training step eagerly and fused, on twin copies of its state, and compares the two."""
 
+import collections
+import contextlib
 import inspect
+import io
+import random
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,7 +71,9 @@ def state_of(holder):
             return copy(value.state_dict())
         if isinstance(value, dict):
             return {key: copy(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        if isinstance(value, list | tuple | collections.deque):
             return [copy(item) for item in value]
         return value if isinstance(value, int | float) else None
 
@@ -148,3 +155,46 @@ def refused(step, holder, *args, match, run=False):
     with open(file) as source:
         assert "# here" in source.readlines()[int(line) - 1], caught.value
     return caught.value
+
+
+def matches_eager(make, drive, **options):
+    """Call `drive(step)` on `make()`'s step, eagerly and fused, from equal seeds. Return the latter.
+
+    Results, state, printed text and the host's generators must all come out alike.
+    """
+    outcomes = []
+    for wrap in (Eager, lambda step: hotloop.fuse(step, **options)):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        s = make()
+        step = wrap(s.step)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            result = drive(step, s)
+        draws = np.random.rand(), random.random()
+        outcomes.append(((result, state_of(s), draws), printed.getvalue()))
+    (expected, text), (actual, our_text) = outcomes
+    torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-5, check_dtype=False)
+    assert our_text == text
+    return step
+
+
+class Eager:
+    """Has `run` as the docs define it: that many calls, with their results stacked."""
+
+    def __init__(self, step):
+        self._step = step
+
+    def __call__(self, *args):
+        return self._step(*args)
+
+    def run(self, *args, steps=None):
+        results = [self(*(x[i] for x in args)) for i in range(steps or len(args[0]))]
+        return tree_map(
+            lambda *xs: None if xs[0] is None else torch.stack(list(map(_kept, xs))), *results
+        )
+
+
+def calls_and_runs(step, s):
+    """Single steps and runs in turn, on `batches`."""
+    xs, ys = batches(20)
+    first = [step(xs[i].clone(), ys[i]) for i in range(3)]
+    return first, step.run(xs[3:12], ys[3:12]), step(xs[12], ys[12]), step.run(xs[13:], ys[13:])

@@ -11,7 +11,7 @@ from pathlib import Path
 import hotloop
 from hotloop import _toolchain
 
-HANG_SECONDS = 300  # Only there to end a hang: a first start may have to compile everything.
+HANG_SECONDS = 900  # Only there to end a hang: a first start may have to compile everything.
 
 # With zero tables the loss is log 2, whatever the ids and labels.
 PRELUDE = """

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
 from hotloop._errors import SetupError
@@ -36,10 +36,16 @@ def fuse(
     verify: bool = ...,
     threads: int | None = ...,
     fallback: bool = ...,
+    host: Iterable[Callable[..., Any]] = ...,
 ) -> Fused: ...
 @overload
 def fuse(
-    *, backend: str = ..., verify: bool = ..., threads: int | None = ..., fallback: bool = ...
+    *,
+    backend: str = ...,
+    verify: bool = ...,
+    threads: int | None = ...,
+    fallback: bool = ...,
+    host: Iterable[Callable[..., Any]] = ...,
 ) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(
     function: Callable[..., Any] | None = None,
@@ -48,6 +54,7 @@ def fuse(
     verify: bool = False,
     threads: int | None = None,
     fallback: bool = False,
+    host: Iterable[Callable[..., Any]] = (),
 ) -> Any:
     """Compile a training step, with its backward passes and optimisers, at its first call.
 
@@ -60,6 +67,7 @@ def fuse(
         verify: Take each step eagerly as well, and raise if the two differ by more than rounding.
         threads: The most threads that the native engine may use.
         fallback: Run a step that can't be compiled eagerly from then on, with one warning.
+        host: Functions that the step must really call, and not compile. See `hotloop.host`.
 
     Example:
         >>> @hotloop.fuse
@@ -73,12 +81,12 @@ def fuse(
     """
     if function is None:
         return functools.partial(
-            fuse, backend=backend, verify=verify, threads=threads, fallback=fallback
+            fuse, backend=backend, verify=verify, threads=threads, fallback=fallback, host=host
         )
     _prepare_torch()
     from hotloop._fuse.fused import Fused
 
-    return Fused(function, backend, verify, threads, fallback)
+    return Fused(function, backend, verify, threads, fallback, host)
 
 
 def _prepare_torch() -> None:

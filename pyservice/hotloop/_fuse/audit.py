@@ -14,6 +14,7 @@ from hotloop._fuse import tree
 from hotloop._fuse.binding import BoundStep
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.result import Interface
+from hotloop._fuse.host.arithmetic import HOST, Formula
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.source import Place
@@ -64,23 +65,27 @@ def difference(old: Variant, new: BoundStep, numbers: Sequence[tree.Leaf]) -> st
 def _facts(step: Interface, numbers: Sequence[tree.Leaf]) -> Iterator[tuple[str, object]]:
     """Yield all that decides a call's outcome. Numbers go by `repr`, so that NaN equals itself."""
 
+    def value(formula: Formula) -> str:
+        return "the host's" if HOST in formula.sources else repr(formula.read(numbers))
+
     def outputs(made: Sequence[Output]) -> object:
-        return [(x[:6], x.formula and repr(x.formula.read(numbers))) for x in made]
+        return [(x[:6], x.formula and value(x.formula)) for x in made]
 
     yield "it runs other operations", (step.structure, step.port_names)
     yield "it uses other tensors", {port: x.data_ptr() for port, x in step.storages.items()}
     yield "it uses another number", _values(step.constants)
     yield (
         "it uses another number",
-        {k: repr(x.formula.read(numbers)) for k, x in step.numbers.items()},
+        {k: value(x.formula) for k, x in step.numbers.items()},
     )
     yield "it uses its arguments differently", step.arguments
     yield "it returns something else", (step.result_spec, outputs(step.results))
+    yield "it makes other host calls", [x.site for x in step.script.calls]
     yield "it draws from another generator", step.generator
     stores = {x.location.identity: (x.ports, x.new_spec, outputs(x.outputs)) for x in step.slots}
     yield "it stores something else", stores
     assigned = {
-        location.identity: (spec, [repr(x.read(numbers)) for x in formulas])
+        location.identity: (spec, list(map(value, formulas)))
         for location, spec, formulas in step.counters.assignments
     }
     yield "it stores something else", assigned

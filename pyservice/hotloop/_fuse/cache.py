@@ -7,8 +7,10 @@ import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hotloop import _backend
@@ -16,10 +18,15 @@ from hotloop._each import Each
 from hotloop._errors import InputError, InputTypeError
 from hotloop._fuse import audit, pipeline, tree
 from hotloop._fuse.binding import BoundStep
-from hotloop._fuse.capture.hints import SETTINGS, Hints
+from hotloop._fuse.capture.attempt import Request
+from hotloop._fuse.capture.discovery import Evidence, for_surprise, marked_functions, with_objects
+from hotloop._fuse.capture.hints import SETTINGS, Hints, HostHints
+from hotloop._fuse.capture.interrupts import Interrupts
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import Modes
-from hotloop._fuse.host.snapshots import WHOLE, Change, TensorSnapshot
+from hotloop._fuse.host.script import Tape
+from hotloop._fuse.host.snapshots import WHOLE, Change, Location, TensorSnapshot
+from hotloop._fuse.loops.search import HasLoop, find_loop
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.matching import CacheMiss, Match
 from hotloop._fuse.runtime.variant import Variant
@@ -39,6 +46,7 @@ class Options(NamedTuple):
     verify: bool
     threads: int | None
     fallback: bool
+    host: tuple[Callable[..., object], ...]
 
 
 class Lookup(NamedTuple):
@@ -48,6 +56,7 @@ class Lookup(NamedTuple):
     is_stacked: bool  # whether its tensors have a first axis of steps
     modes: Modes
     pending: PendingState  # gains the optimiser state that a recording creates
+    tape: Tape
     columns: frozenset[int] = frozenset()  # the leaves that `hotloop.each` gives
 
     def first_step(self) -> tree.Flat:
@@ -78,6 +87,12 @@ class _Bucket:
         self.hints = Hints(arguments=columns, columns=columns)
         self._misses: Counter[Hashable] = Counter()
 
+    def changing_containers(self, miss: CacheMiss) -> list[object]:
+        """Return the arrays, and lists of plain data, that have now changed a second time."""
+        wholes = (x for x in miss.changes if x.key is WHOLE and _holds_data(x.snapshot.owner))
+        found = [x.snapshot.owner for x in wholes if self._again(x.location.identity)]
+        return [x for x in found if id(x) not in self.hints.constant]
+
     def learn(self, miss: CacheMiss) -> None:
         """Make what keeps changing an input. That may cost a compile, so once is not enough."""
         hints = self.hints
@@ -106,6 +121,12 @@ def _is_numeric(value: object) -> bool:
     return tree.NUMBERS.issuperset(map(type, value if type(value) is tuple else [value]))
 
 
+def _holds_data(value: object) -> bool:
+    if type(value) is list or type(value) is deque:
+        return not any(isinstance(x, torch.Tensor | torch.nn.Module) for x in islice(value, 100))
+    return type(value) is np.ndarray
+
+
 def _may_return(change: Change) -> bool:
     """A variant is kept for a flag or a number to come back, but not for a replaced object."""
     return change.key == "requires_grad" or isinstance(change.old, tree.ATOMS)
@@ -126,6 +147,8 @@ class VariantCache:
         self.repeats = 0  # calls in a row that have recorded for the last `_cause`
         self._cause, self._has_warned = "", False
         self._buckets: dict[Hashable, _Bucket] = {}
+        self.host = marked_functions(options.host)  # what all signatures leave to the host
+        self.may_keep_loop = True
 
     def find(self, call: Lookup) -> tuple[Entry, Match]:
         """Return a variant that fits the call, recorded now if need be, and audited if due."""
@@ -135,7 +158,7 @@ class VariantCache:
             with torch._C.DisableTorchFunction():
                 signature = call.signature()
                 found = self._search(signature, call)
-            if not isinstance(found, list) and found[0].clock.left > 0:
+            if not isinstance(found, list) and (found[0].clock.left > 0 or call.tape.rejected):
                 return found
             with pipeline.lock:  # the guards would see what another thread's recording patches
                 if isinstance(found, list):
@@ -155,15 +178,32 @@ class VariantCache:
             first_line(self.function),
         )
 
+    def hand_to_host(self, location: Location) -> None:
+        """Leave the object at `location` to the host, from the next recording on."""
+        objects = {**self.host.objects, location.identity: location}
+        self.host = dataclasses.replace(self.host, objects=objects)
+
+    def learn(self, variant: Variant) -> None:
+        """Drop a variant whose host calls have changed what it reads, and expect that from now on."""
+        self._on_change()
+        for call, changes in variant.replay.surprises:
+            self.host = for_surprise(call.key, changes, self.host, variant.preconditions.walk)
+        for bucket in self._buckets.values():
+            bucket.entries = [x for x in bucket.entries if x.variant is not variant]
+
     def _search(self, signature: Hashable, call: Lookup) -> tuple[Entry, Match] | list[CacheMiss]:
-        misses = []
+        misses, tape = [], call.tape
         entries = bucket.entries if (bucket := self._buckets.get(signature)) else []
         for index, entry in enumerate(entries):
+            if tape.rejected and not tape.allows(entry.variant, entry.variant.outcomes):
+                misses.append(CacheMiss(tape.reason))
+                continue
             match = entry.variant.matcher.match(call.arguments.leaves, call.modes)
             if isinstance(match, Match):
                 if index:
                     entries.insert(0, entries.pop(index))
-                self.latest, self.repeats = entry.variant, 0
+                self.latest = entry.variant
+                self.repeats *= entry.variant.is_tentative  # it may yet turn out not to fit
                 return entry, match
             misses.append(match)
         return misses
@@ -174,9 +214,15 @@ class VariantCache:
             raise InputTypeError("hotloop.each is for run(). Pass a single call its own value.")
         self._on_change()
         bucket = self._buckets.get(signature) or _Bucket(call.columns)
-        if misses:
+        host, changing = self.host, []
+        if call.tape.rejected:
+            misses = [CacheMiss(call.tape.reason, is_branch=True)]
+            reason = call.tape.reason
+        elif misses:
             reason = misses[0].reason
             bucket.learn(misses[0])
+            if not self.options.verify and (changing := bucket.changing_containers(misses[0])):
+                host = with_objects(host, bucket.entries[0].variant.preconditions.walk, changing) or host
             pairs = zip(bucket.entries, misses, strict=True)
             bucket.entries = [x for x, miss in pairs if all(map(_may_return, miss.changes))]
         elif signature in self._buckets:
@@ -188,13 +234,11 @@ class VariantCache:
         else:
             reason = "first call"
         try:
-            step, seconds = pipeline.record(
-                self.function, call.first_step(), bucket.hints, call.pending, self.options.verify
-            )
+            step, seconds = self._record_with(bucket, call, host, changing)
         except RefusalError as refusal:
             refusal.allows_fallback = not (refusal.fails_eagerly or refusal.lost_items)
             raise
-        bucket.hints = step.hints
+        bucket.hints, self.host = step.hints, step.hints.host
         if step.report.loses_history:
             warn(
                 f"{self.name}() runs no backward(), and its results lose their gradient history "
@@ -217,6 +261,34 @@ class VariantCache:
             )
         return entry
 
+    def _record_with(
+        self, bucket: _Bucket, call: Lookup, host: HostHints, changing: list[object]
+    ) -> pipeline.Recorded:
+        """`host` may leave some `changing` containers to the host. If that fails, they are guarded."""
+        request = self._request(call, call.tape)
+        try:
+            return pipeline.record(request, dataclasses.replace(bucket.hints, host=host))
+        except RefusalError:
+            if host is self.host or (call.tape.calls and self._has_host_calls()):
+                raise
+        call.tape.calls.clear()
+        constant = bucket.hints.constant | set(map(id, changing))
+        return pipeline.record(request, dataclasses.replace(bucket.hints, host=self.host, constant=constant))
+
+    def _has_host_calls(self) -> bool:
+        return self.latest is not None and bool(self.latest.interface.script)
+
+    def _request(self, call: Lookup, tape: Tape) -> Request:
+        def consider_loops(seen: Evidence) -> None:
+            if self.may_keep_loop and tape.is_live and not tape.calls:
+                if (found := find_loop(seen.looping, seen.walk)) is not None:
+                    raise HasLoop(found)
+
+        arguments, verify = call.first_step(), self.options.verify
+        return Request(
+            self.function, arguments, call.pending, verify, Interrupts(), tape, consider_loops
+        )
+
     def _new_objects(self, spec: tree.Spec) -> str:
         """Name the classes of the opaque arguments that the last recording didn't have."""
         last: Any = next(reversed(self._buckets))
@@ -230,12 +302,14 @@ class VariantCache:
         Returns `None` if the step fails on this batch, which the program will report better.
         """
         start, place = time.perf_counter(), first_line(self.function)
-        hints, verify = entry.variant.hints, self.options.verify
+        tape = Tape(is_live=False)  # the recording is told what the first one was
+        tape.calls, tape.branches = (
+            [*entry.variant.interface.script.samples],
+            entry.variant.outcomes,
+        )
         self._on_change()
         try:
-            step = pipeline.record(
-                self.function, call.first_step(), hints, call.pending, verify
-            ).step
+            step = pipeline.record(self._request(call, tape), entry.variant.hints).step
         except RefusalError as refusal:
             if refusal.fails_eagerly:
                 entry.clock.left = audit.AuditClock(time.perf_counter() - start).left

@@ -12,6 +12,9 @@ from hotloop._fuse.cache import Options
 from hotloop._fuse.debug.verify import verified_step
 from hotloop._fuse.epochs import InMemoryEpoch
 from hotloop._fuse.executor import Executor
+from hotloop._fuse.loops.outline import Outline
+from hotloop._fuse.loops.rewriting import Rewritten
+from hotloop._fuse.loops.search import HasLoop
 from hotloop._fuse.pipeline import is_recording
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.lookahead import Columns
@@ -28,6 +31,9 @@ class Driver:
         self._state: list[object] | None = None  # the containers that the first call was given
         self._opens_containers = True
         self._holds_tensors: dict[type, bool] = {}
+        # Once only the body of the step's loop is compiled: the step, and the driver of that body.
+        self.outline: Outline | None = None
+        self.body: Driver | None = None
 
     def is_eager(self) -> bool:
         disabled = os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
@@ -35,6 +41,8 @@ class Driver:
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Take a single step."""
+        if self.outline is not None:
+            return self.outline(*args, **kwargs)
         arguments, containers = tree.of_call(args, kwargs, self._is_batch)
         if self._state is None:
             self._state = list(filter(stacking.is_container, tree.objects(arguments.spec)))
@@ -42,13 +50,30 @@ class Driver:
             if self._options.verify:
                 return verified_step(self._executor, arguments, containers)
             return self._executor.step(arguments, containers)
+        except HasLoop as found:
+            self._keep_loop(found.rewritten)
         except RefusalError as refusal:
             if refusal.allows_fallback and arguments.spec != tree.of_call(args, kwargs)[0].spec:
                 self._opens_containers = False  # the step may store in one, for instance
                 return self.call(args, kwargs)
             if not self._falls_back(refusal):
                 raise
-        return self._function(*args, **kwargs)
+        return (self.outline or self._function)(*args, **kwargs)
+
+    def _keep_loop(self, rewritten: Rewritten) -> None:
+        outline = Outline(self._function, rewritten)
+        body = self.body = Driver(outline.body, self._options)
+        body.cache.may_keep_loop, body.cache.name, body._state = False, self.cache.name, []
+        outline.take, outline.hand_to_host = body._iterate, body.cache.hand_to_host
+        self.outline = outline
+
+    def _iterate(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Take a step of a loop's body, for the loop's own code, which must get public errors."""
+        try:
+            return self._function(*args) if self._has_fallen_back else self.call(args, kwargs)
+        except RefusalError as refusal:
+            refusal.remedy += " This is in the body of a loop: what ran before it stands."
+            raise refusal.public(self.cache.name) from refusal.__cause__
 
     def _is_batch(self, value: object) -> bool:
         """Whether to take a registered container, such as a TensorDict, apart.
@@ -110,7 +135,8 @@ class Driver:
                 yield part, taken
                 done += taken
                 latest = self.cache.latest
-                if self.is_eager() or latest is None or any(map(latest.changes, sources)):
+                is_opaque = self.is_eager() or self.outline is not None
+                if is_opaque or latest is None or any(map(latest.changes, sources)):
                     may_change = True
                     break
 
@@ -124,6 +150,9 @@ class Driver:
         while True:
             try:
                 part, taken = self._some_steps(stretch, done, sources)
+            except HasLoop as found:
+                self._keep_loop(found.rewritten)
+                continue
             except RefusalError as refusal:
                 if self._falls_back(refusal):
                     continue
@@ -138,9 +167,9 @@ class Driver:
     def _some_steps(
         self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
-        if self.is_eager():
+        if function := self._function if self.is_eager() else self.outline:
             args, kwargs = stretch.first().build()
-            return stacking.as_one_step(self._function(*args, **kwargs)), 1
+            return stacking.as_one_step(function(*args, **kwargs)), 1
         if self._options.verify:
             return stacking.as_one_step(
                 verified_step(self._executor, stretch.first(), stretch.containers)

@@ -15,15 +15,18 @@ from hotloop._fuse.audit import AuditClock
 from hotloop._fuse.cache import Entry, Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import modes
-from hotloop._fuse.refusal import step_failed
+from hotloop._fuse.host.script import Tape
+from hotloop._fuse.refusal import RefusalError, step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.lookahead import numbers_ahead
 from hotloop._fuse.runtime.matching import Match
+from hotloop._fuse.runtime.tentative import take_tentative
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
+from hotloop._fuse.stacking import as_one_step
 from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
@@ -81,16 +84,49 @@ class Executor:
         containers: Sequence[object],
         sources: Sequence[object],
     ) -> tuple[tree.Flat, int, Entry]:
+        """Try variants until one fits: a step's host calls and branches may show that one doesn't."""
+        tape = Tape()
+        try:
+            while (taken := self._try(arguments, stretch, done, containers, sources, tape)) is None:
+                tape.undo()
+        except BaseException as error:
+            tape.redo()
+            for outcome in tape.calls:  # the step doesn't catch what a host call raised
+                if outcome.error is not None and error.__cause__ is outcome.error:
+                    raise outcome.error from outcome.error.__cause__
+            if isinstance(error, RefusalError) and tape.calls:
+                error.lost_items, error.allows_fallback = True, False
+            raise
+        return taken
+
+    def _try(
+        self,
+        arguments: tree.Flat,
+        stretch: Stretch | None,
+        done: int,
+        containers: Sequence[object],
+        sources: Sequence[object],
+        tape: Tape,
+    ) -> tuple[tree.Flat, int, Entry] | None:
         pending, runner, steps, rows = PendingState(), None, None, None
         columns = frozenset(stretch.columns.values if stretch else ())
         try:
-            entry, match = self.cache.find(
-                Lookup(arguments, bool(stretch), modes(), pending, columns)
-            )
+            recordings = self.cache.recordings
+            call = Lookup(arguments, bool(stretch), modes(), pending, tape, columns)
+            entry, match = self.cache.find(call)
             start, variant = perf_counter(), entry.variant
             with torch._C.DisableTorchFunction():
                 alias_checks.require_harmless(variant, match)
                 alias_checks.require_unchanged(variant, containers)
+            if variant.is_tentative:
+                (runner := variant.runner).reset()
+                result = self._tentative(variant, call, match, done if stretch else None)
+                entry.clock.left -= perf_counter() - start
+                if result is None:
+                    return None
+                self.cache.repeats *= self.cache.recordings > recordings
+                return as_one_step(result.build()) if stretch else result, 1, entry
+            with torch._C.DisableTorchFunction():
                 if stretch is not None:
                     is_steady = variant.is_steady and not any(map(variant.changes, sources))
                     steps = stretch.steps if is_steady else 1
@@ -114,6 +150,18 @@ class Executor:
         finally:
             if pending.items and (runner is None or not runner.done):
                 to_completion(pending.remove)
+
+    def _tentative(
+        self, variant: Variant, call: Lookup, match: Match, done: int | None
+    ) -> tree.Flat | None:
+        try:
+            outcome = take_tentative(variant, call.first_step().leaves, match, call.tape)
+        finally:
+            if variant.replay.surprises:
+                self.cache.learn(variant)
+        if isinstance(outcome, Failure):
+            raise _failed(self.cache.name, outcome, done)
+        return outcome
 
     def _warn_of_held_branch(self, variant: Variant, steps: int) -> None:
         if steps > 1 and variant.report.held_branch is not None and not self._has_warned:

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hotloop import _settings
-from hotloop._errors import InputTypeError, SetupError
+from hotloop._errors import InputError, InputTypeError, SetupError
 from hotloop._fuse import tree
-from hotloop._fuse.cache import Options
+from hotloop._fuse.cache import Options, VariantCache
 from hotloop._fuse.debug.explain import explain
 from hotloop._fuse.debug.profiling import profile
 from hotloop._fuse.driver import Driver
+from hotloop._fuse.loops.search import HasLoop
 from hotloop._fuse.pipeline import is_recording
 from hotloop._fuse.refusal import RefusalError
 from hotloop._lock import ModelLock
@@ -35,7 +36,7 @@ class _Methods(dict[Any, Any]):
 class Fused:
     """A training step that is recorded and compiled when it is first called. See `hotloop.fuse`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_bound", "_cache", "_driver", "_lock", "_options")
+    __slots__ = ("__dict__", "__weakref__", "_bound", "_driver", "_lock", "_options")
     __wrapped__: Callable[..., Any]
 
     def __init__(
@@ -45,6 +46,7 @@ class Fused:
         verify: bool,
         threads: int | None,
         fallback: bool = False,
+        host: Iterable[Callable[..., object]] = (),
     ) -> None:
         if not callable(function):
             raise InputTypeError(f"fuse takes a function, not {type(function).__name__}.")
@@ -54,11 +56,15 @@ class Fused:
             _settings.flag("verify", verify),
             _settings.check_threads(threads),
             _settings.flag("fallback", fallback),
+            _functions(host),
         )
         self._driver = Driver(function, self._options)
-        self._cache = self._driver.cache
         self._lock = ModelLock()
         self._bound: dict[int, Fused] = {}
+
+    @property
+    def _cache(self) -> VariantCache:
+        return (self._driver.body or self._driver).cache
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step, with the function's own arguments, and return its result."""
@@ -134,8 +140,15 @@ class Fused:
         """
         with self._lock.held():
             try:
+                if self._driver.outline is not None:
+                    raise HasLoop(self._driver.outline.rewritten)
                 arguments, _ = tree.of_call(args, kwargs)
                 return profile(self._cache, arguments, check_steps(steps))
+            except HasLoop as found:
+                raise InputError(
+                    f"Only the body of {self._cache.name}()'s loop is compiled "
+                    f"({found.rewritten.place}). To profile it, fuse it as a function of its own."
+                ) from None
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__
 
@@ -146,7 +159,12 @@ class Fused:
             >>> print(update.explain())
         """
         with self._lock.held():
-            return explain(self._cache)
+            if (outline := self._driver.outline) is None:
+                return explain(self._cache)
+            return (
+                f"The body of a loop is compiled ({outline.rewritten.place}). The loop itself, and "
+                f"the code around it, run as plain Python.\n{explain(self._cache)}"
+            )
 
     @property
     def recordings(self) -> int:
@@ -177,7 +195,7 @@ class Fused:
         return bound
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
-        return Fused(copy.deepcopy(self.__wrapped__, memo), *self._options)
+        return Fused(*copy.deepcopy((self.__wrapped__, *self._options), memo))
 
     def __reduce__(self) -> Any:
         function = self.__wrapped__
@@ -188,6 +206,12 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<fused {self._cache.name}>"
+
+
+def _functions(host: object) -> tuple[Callable[..., object], ...]:
+    if not isinstance(host, list | tuple | set) or not all(map(callable, host)):
+        raise InputTypeError(f"host takes a list of functions, not {host!r:.80}.")
+    return tuple(host)
 
 
 @contextlib.contextmanager

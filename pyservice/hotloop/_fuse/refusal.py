@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
 from hotloop._errors import HotloopError, InputError
-from hotloop._fuse.source import Place, here, origin
+from hotloop._fuse.source import Place, here, origin, step_frames
 
 
 class RefusalError(Exception):
@@ -26,6 +28,20 @@ class RefusalError(Exception):
         """Return the error that the caller of the function `name` gets."""
         text = f"{name}() {self.what} ({self.place}). {self.remedy}"
         return InputError(text) if self.fails_eagerly else HotloopError(text)
+
+
+class EffectError(RefusalError):
+    """A program can't do this, but the host could. `culprit` is the object that it acts on."""
+
+    def __init__(
+        self, what: str, remedy: str, culprit: object = None, place: Place | None = None
+    ) -> None:
+        super().__init__(what, remedy, place)
+        self.culprit, self.frames = culprit, list(step_frames(sys._getframe(1)))
+
+
+class LoopError(RefusalError):
+    """The step is too long for one program, though the body of a loop in it might fit one."""
 
 
 def step_failed(name: str, message: str, step: int | None = None) -> InputError:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
+import itertools
 import linecache
 import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator
-from types import FrameType
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -61,11 +63,31 @@ def is_library(module: object) -> bool:
     return file is None or origin(file) != "user" or "lib-dynload" in file
 
 
+def function_of(frame: FrameType) -> FunctionType | None:
+    """A frame has no attribute for its function, but shows it to the collector once it has ended."""
+    held = (x for x in gc.get_referents(frame) if type(x) is FunctionType)
+    return next((x for x in held if x.__code__ is frame.f_code), None)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield `frame`, and then each of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def run_step(function: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
+    """Call a step from a frame that `step_frames` knows."""
+    return function(*args, **kwargs)
+
+
+def step_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and its callers, up to the step that is being recorded."""
+    return itertools.takewhile(lambda x: x.f_code is not run_step.__code__, stack(frame))
 
 
 def runs_for_user(frame: FrameType | None) -> bool:

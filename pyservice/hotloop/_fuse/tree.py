@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
@@ -33,7 +33,7 @@ ATOMS = (
 
 
 class Proxy:
-    """Base of the objects that take a number's place while a step is recorded."""
+    """Base of the objects that take the place of a number or a host's value while a step is recorded."""
 
     __slots__ = ()
 
@@ -132,11 +132,13 @@ def flatten(
     containers: list[object] | None = None,
     opens: Opens | None = None,
     depth: int = 0,
+    is_leaf: Callable[[object], bool] | None = None,
 ) -> Spec:
     """Append the tensors and numbers in `value` to `leaves`, and return its spec.
 
     For a call's arguments, give a list to gain their `containers`. Among those, a tensor that takes
-    gradients is the caller's state and not a batch, so it stays opaque.
+    gradients is the caller's state and not a batch, so it stays opaque. `is_leaf` chooses further
+    values to be leaves.
     """
     kind = type(value)
     if isinstance(value, torch.Tensor):
@@ -144,7 +146,7 @@ def flatten(
             return Opaque(value)
         leaves.append(value)
         return LEAF
-    if kind in NUMBERS or issubclass(kind, Proxy):
+    if kind in NUMBERS or issubclass(kind, Proxy) or (is_leaf is not None and is_leaf(value)):
         leaves.append(value)
         return LEAF
     keys: Keys = None
@@ -170,7 +172,18 @@ def flatten(
         )
     if containers is not None:
         containers.append(value)
-    return kind, keys, tuple([flatten(x, leaves, containers, opens, depth + 1) for x in children])
+    specs = [flatten(x, leaves, containers, opens, depth + 1, is_leaf) for x in children]
+    return kind, keys, tuple(specs)
+
+
+def has_children(value: object) -> bool:
+    """Whether `flatten` can take it apart."""
+    kind = type(value)
+    if kind in (tuple, list, dict, OrderedDict, defaultdict):
+        return True
+    if issubclass(kind, tuple):
+        return _is_named(kind)
+    return kind is not deque and (kind in SUPPORTED_NODES or _fields(value) is not None)
 
 
 def _is_named(kind: type) -> bool:
@@ -247,3 +260,13 @@ def objects(spec: Spec) -> Iterator[object]:
         yield spec[0]
         for child in spec[2]:
             yield from objects(child)
+
+
+def atoms(spec: Spec) -> Iterator[object]:
+    """Yield the atoms in `spec`, and its containers' keys."""
+    if isinstance(spec, tuple) and len(spec) == 2:
+        yield spec[1]
+    elif isinstance(spec, tuple):
+        yield from spec[1] if type(spec[1]) is tuple else ()
+        for child in spec[2]:
+            yield from atoms(child)

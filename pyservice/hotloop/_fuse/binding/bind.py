@@ -13,6 +13,7 @@ from hotloop._fuse.binding.aliases import find_aliases
 from hotloop._fuse.binding.counters import find_counters, held_branch, require_guarded
 from hotloop._fuse.binding.outputs import Output, is_dense, output, tensor_of
 from hotloop._fuse.binding.result import Argument, BoundStep, Interface, Preconditions, Report
+from hotloop._fuse.binding.script import finish_script, host_objects
 from hotloop._fuse.binding.slot_binder import SlotBinder
 from hotloop._fuse.capture import Capture
 from hotloop._fuse.capture.hints import RetryError
@@ -34,7 +35,9 @@ def bind(capture: Capture) -> BoundStep:
     memory, graph = capture.memory, capture.graph
     assignments, stores = effects.classify(capture.host)
     counters = find_counters(capture, assignments)
-    _mark_handed_on(memory, [*capture.result.leaves, *tree.flat([x.new for x in stores]).leaves])
+    script, handed = finish_script(capture, [*assignments, *stores])
+    stored = tree.flat([x.new for x in stores]).leaves
+    _mark_handed_on(memory, [*capture.result.leaves, *stored, *handed.values()])
     changes = _slot_changes(capture, stores)
     walk = _guarded_walk(capture, changes)
     require_guarded(assignments, walk)
@@ -43,6 +46,7 @@ def bind(capture: Capture) -> BoundStep:
     binder = SlotBinder(memory, changes, static)
     arguments = _arguments(capture)
     results = _results(capture)
+    host_outputs = {key: _add_output(memory, x, f"host.{key}") for key, x in handed.items()}
     updated = _update_states(memory, binder.replaced)
     live = graph.reads(binder.stored_values()) | updated
     slots = binder.finish(live)
@@ -77,10 +81,14 @@ def bind(capture: Capture) -> BoundStep:
         results=results,
         slots=slots,
         counters=counters,
-        aliases=find_aliases(capture.inputs, zip(slots, news, strict=True), static),
+        aliases=find_aliases(_inputs(capture), zip(slots, news, strict=True), static),
         generator=capture.generator,
         gpus=tuple(sorted({str(x.device) for x in memory.blocks.values()} - {"cpu"})),
         float_dtype=_float_dtype(capture, walk),
+        script=script,
+        host_tensors=tuple(formula for formula, _ in capture.script.tensors),
+        host_outputs=host_outputs,
+        branches=capture.branches,
     )
     paths: dict[str, str] = {}
     for snapshot, block in reached:
@@ -139,6 +147,7 @@ def _guarded_walk(capture: Capture, slots: list[Change]) -> StateWalk:
     walk = capture.host.walk
     return walk.again(
         [
+            *host_objects(capture),
             *(change.location.identity for change in slots),
             *(symbolic.location.identity for symbolic in capture.numbers.symbolic),
             *((tensor, "grad") for tensor in walk.tensors),
@@ -163,15 +172,17 @@ def _add_output(memory: Memory, leaf: tree.Leaf, port: str, final: bool = False)
     return made
 
 
+def _inputs(capture: Capture) -> list[tree.Leaf]:
+    return [*capture.inputs, *(tensor for _, tensor in capture.script.tensors)]
+
+
 def _arguments(capture: Capture) -> dict[int, Argument]:
     memory, arguments = capture.memory, {}
-    for index, (given, leaf) in enumerate(
-        zip(capture.arguments.leaves, capture.inputs, strict=True)
-    ):
-        if not isinstance(leaf, torch.Tensor) or not isinstance(given, torch.Tensor):
+    for index, leaf in enumerate(_inputs(capture)):
+        if not isinstance(leaf, torch.Tensor):
             continue
         block = memory.block(leaf)
-        if block.kind != "argument" or leaf.shape != given.shape or not leaf.is_contiguous():
+        if block.kind != "argument" or leaf.shape != block.shape or not leaf.is_contiguous():
             raise RefusalError(
                 "reshapes or replaces an argument in place",
                 "Write `x = x.unsqueeze(0)` in place of `x.unsqueeze_(0)`, and so on.",
@@ -265,4 +276,5 @@ def _preconditions(capture: Capture, walk: StateWalk) -> Preconditions:
         symbolic=capture.numbers.symbolic,
         arithmetic=capture.numbers.arithmetic,
         equal_counts=capture.optimisers.equal_counts,
+        host_objects=tuple((x, type(x.get())) for x in host_objects(capture).values()),
     )

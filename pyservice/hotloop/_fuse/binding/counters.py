@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from hotloop._fuse import tree
 from hotloop._fuse.capture import Capture
 from hotloop._fuse.capture.hints import RetryError, by_identity
-from hotloop._fuse.host.arithmetic import Formula, Line
+from hotloop._fuse.host.arithmetic import HOST, Formula, Line
 from hotloop._fuse.host.effects import COUNT_OUTSIDE, ChangeError, holds_numbers
 from hotloop._fuse.host.numbers import formula_of
 from hotloop._fuse.host.snapshots import Change, Identity, Location
@@ -54,7 +54,9 @@ class Counters:
 
 
 class CounterError(RefusalError):
-    """The step would need a new program for each value of a counter."""
+    """The step would need a new program for each value of some counters, which it `changes`."""
+
+    changes: Sequence[Change] = ()
 
 
 def find_counters(capture: Capture, changes: Sequence[Change]) -> Counters:
@@ -68,7 +70,9 @@ def find_counters(capture: Capture, changes: Sequence[Change]) -> Counters:
         identity, (spec, leaves) = change.location.identity, tree.flat(change.new)
         assignments.append(Assignment(change.location, spec, tuple(map(formula_of, leaves))))
         before = symbolic.get(identity)
-        if before and (before.spec, before.kinds) == (spec, [x.__class__ for x in leaves]):
+        needs_host = any(HOST in x.sources for x in assignments[-1].formulas)
+        kinds = [x.__class__ for x in leaves]
+        if before and (before.spec, before.kinds) == (spec, kinds) and not needs_host:
             updates |= dict(zip(positions[identity], assignments[-1].formulas, strict=True))
         else:
             is_steady = False
@@ -78,7 +82,7 @@ def find_counters(capture: Capture, changes: Sequence[Change]) -> Counters:
     if feeds_program and not capture.hints.numbers_per_step:
         raise RetryError(dataclasses.replace(capture.hints, numbers_per_step=True))
     if updates:
-        _require_few_programs(capture, counters)
+        _require_few_programs(capture, counters, changes)
     return counters
 
 
@@ -123,7 +127,7 @@ def _require_symbols(capture: Capture, changes: Sequence[Change]) -> None:
         raise RetryError(known)
 
 
-def _require_few_programs(capture: Capture, counters: Counters) -> None:
+def _require_few_programs(capture: Capture, counters: Counters, changes: Sequence[Change]) -> None:
     """Count ahead, and refuse a guard that would fail on nearly every step."""
     arithmetic, numbers = capture.numbers.arithmetic, list(capture.arguments.leaves)
     for symbolic in capture.numbers.symbolic:
@@ -137,13 +141,18 @@ def _require_few_programs(capture: Capture, counters: Counters) -> None:
             if line.reliance is not None:
                 seen[index].add(repr(value))
             if len(seen[index]) > _MOST_VALUES:
-                raise CounterError(
+                error = CounterError(
                     "uses a number that it keeps changing where a program needs a constant (a "
                     "size, a key, text, or a function's option), so nearly every step would have "
                     "to be recorded",
                     COUNT_OUTSIDE,
                     line.place,
                 )
+                at = _positions(capture)
+                error.changes = [
+                    x for x in changes if line.sources.intersection(at.get(x.location.identity, ()))
+                ]
+                raise error
         numbers = counters.advance(numbers, arithmetic.inputs)
 
 

@@ -15,10 +15,12 @@ from hotloop._fuse.binding.counters import Counters
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.hints import Hints
-from hotloop._fuse.capture.result import NumberInput, Symbolic
+from hotloop._fuse.capture.result import Branch, NumberInput, Symbolic
 from hotloop._fuse.graph import Graph
-from hotloop._fuse.host.arithmetic import Arithmetic
+from hotloop._fuse.host.arithmetic import Arithmetic, Formula
 from hotloop._fuse.host.guards import Modes
+from hotloop._fuse.host.script import Script
+from hotloop._fuse.host.snapshots import Location
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.source import Place
 
@@ -52,6 +54,10 @@ class Interface:
     generator: torch.Generator | None
     gpus: tuple[str, ...]
     float_dtype: torch.dtype  # in which `run` stacks Python's floats
+    script: Script
+    host_tensors: tuple[Formula, ...]  # from host calls; `arguments` numbers them after the leaves
+    host_outputs: Mapping[int, Output]  # for host calls, by register
+    branches: tuple[Branch, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Preconditions:
     symbolic: tuple[Symbolic, ...]
     arithmetic: Arithmetic
     equal_counts: tuple[tuple[torch.Tensor, ...], ...]
+    host_objects: tuple[tuple[Location, type], ...]  # of which only the class matters
 
 
 @dataclasses.dataclass(frozen=True)

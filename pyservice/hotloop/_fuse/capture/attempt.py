@@ -13,21 +13,28 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from hotloop._fuse import tree
+from hotloop._fuse.capture.change_watch import ChangeWatch
+from hotloop._fuse.capture.discovery import Evidence, for_effect
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.function_mode import FunctionMode
 from hotloop._fuse.capture.hints import Hints, RetryError, by_identity
+from hotloop._fuse.capture.host_calls import HostRecorder, NeedsResult
 from hotloop._fuse.capture.inputs import substitute
+from hotloop._fuse.capture.interception import can_hold_proxy, intercept
 from hotloop._fuse.capture.interrupts import Abandoned, Interrupts
 from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, advise
-from hotloop._fuse.capture.result import Capture, NumberTrace
+from hotloop._fuse.capture.result import Capture, DraftCall, NumberTrace, ScriptTrace
 from hotloop._fuse.host.guards import Modes, changed_mode, modes
-from hotloop._fuse.host.snapshots import Change
+from hotloop._fuse.host.script import Tape
+from hotloop._fuse.host.snapshots import Change, Identity
+from hotloop._fuse.host.templates import has_marker
 from hotloop._fuse.host.tracer import HostTrace, PythonTracer
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import RefusalError, located
-from hotloop._fuse.source import first_line
+from hotloop._fuse.refusal import EffectError, RefusalError, located
+from hotloop._fuse.source import first_line, run_step
 
 LineTracer: TypeAlias = Callable[[FrameType, str, object], "LineTracer | None"]
+MAX_UNROLLED = 32  # optimisers' steps, beyond which a loop is looked for
 _HOOK_HOLDERS = (torch.nn.modules.module, sys.modules["torch.optim.optimizer"])
 
 
@@ -39,56 +46,102 @@ class Request(NamedTuple):
     pending: PendingState  # gains the optimiser state that a first step needs
     draws_are_inputs: bool  # for `verify`, which gives the program eager torch's random numbers
     interrupts: Interrupts
+    tape: Tape
+    # Raises if a loop of the step is better kept, with only its body compiled.
+    consider_loops: Callable[[Evidence], None]
 
 
-def capture(request: Request, hints: Hints, line_tracer: LineTracer | None = None) -> Capture:
+def capture(
+    request: Request,
+    hints: Hints,
+    line_tracer: LineTracer | None = None,
+    watch: ChangeWatch | None = None,
+) -> Capture:
     """Make one attempt at recording the step. Signals must be held meanwhile.
 
     Raises:
-        RetryError: The step needs proxies that `hints` lacks, or imported a module.
+        RetryError: The step needs proxies or host calls that `hints` lacks, or imported a module.
         RefusalError: The step failed, or did something that a program can't repeat.
     """
-    function, arguments = request.function, request.arguments
-    walk = StateWalk()
-    tracer = PythonTracer(walk, request.interrupts.poll)
+    function, arguments, poll = request.function, request.arguments, request.interrupts.poll
+    walk = StateWalk(hosted=hints.host.functions)
+    tracer = PythonTracer(walk, poll)
     recorder = Recorder(
-        tracer, request.interrupts.poll, request.draws_are_inputs, hints.numbers_per_step
+        tracer, poll, request.draws_are_inputs, hints.numbers_per_step, request.tape.branches
     )
-    optimisers = OptimiserRecorder(recorder, request.pending)
-    result, loses_history = tree.flat(None), False
+    optimisers = OptimiserRecorder(recorder, request.pending, _limit_of(hints))
+    result, loses_history, is_long = tree.flat(None), False, False
+    stored: set[Identity] = set()
 
     with contextlib.ExitStack() as undo:
         _configure_torch(undo)
+        calls = recorder.calls = HostRecorder(recorder, hints.host, request.tape, undo)
+        if watch is not None:
+            tracer.observer = lambda frame, event: watch(frame, event, calls.is_stopped)
         with torch._C.DisableTorchFunction():
             inputs = substitute(recorder, arguments.leaves, hints, undo)
+        intercept(calls, hints.host, undo)
         given = tree.Flat(arguments.spec, inputs.leaves)
         args, kwargs = given.build()
-        _add_roots(walk, function, arguments)
         undo.enter_context(optimisers.hooked())
         before = modes()
+
+        def step() -> object:
+            returned = run_step(function, args, kwargs)
+            with recorder.unrecorded():
+                stored.update(calls.store_values())
+            return returned
+
         try:
-            returned = _call(request, recorder, lambda: function(*args, **kwargs), line_tracer)
+            _add_roots(walk, function, arguments)
+            returned = _call(request, recorder, step, line_tracer)
             with torch._C.DisableTorchFunction():
                 result = tree.flat(returned, lambda x: id(x) not in walk.seen)
                 recorder.memory.used.update(map(id, result.leaves))
-                has_history = any(getattr(x, "grad_fn", None) for x in result.leaves)
-                loses_history = has_history and not recorder.ran_backward
+                calls.keep(result.leaves)
+                tensors = (x for x in result.leaves if isinstance(x, torch.Tensor))
+                loses_history = any(x.grad_fn for x in tensors) and not recorder.ran_backward
                 result = result.with_tensors(torch.Tensor.detach)
+                calls.require_same_results()
             _require_same_modes(before)
             _require_same_arguments(function, (args, kwargs), given)
+        except NeedsResult:
+            pass
+        except _TooLong:
+            is_long = True
         except Exception as error:
             tracer.refusal = tracer.refusal or located(error)
         finally:
-            host = tracer.finish(_undo(recorder, optimisers, before))
+            changes = _undo(recorder, optimisers, before)
+            kept = (x for x in changes if x.location.identity not in stored and not calls.is_own(x))
+            host = tracer.finish(tuple(kept))
 
     if request.interrupts.abandoned:  # the step may have caught it
         raise Abandoned
-    _require_enough_hints(hints, recorder, optimisers, host)
+    evidence = Evidence(walk, tracer.working, tracer.packages, tracer.looping)
+    is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
+    if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
+        request.consider_loops(evidence)
+    if is_long:
+        raise RetryError(dataclasses.replace(hints, unrolls=True))
+    if request.draws_are_inputs and calls.has_calls:
+        raise _unverifiable(calls.finish())
+    _require_enough_hints(hints, recorder, calls, optimisers, host)
     if (refusal := tracer.refusal or _identity_refusal(recorder, host)) is not None:
         refusal.lost_items |= host.lost_items
+        is_hostable = isinstance(refusal, EffectError) and not refusal.lost_items
+        if is_hostable and (wider := for_effect(refusal, hints.host, evidence)):
+            raise RetryError(dataclasses.replace(hints, host=wider))
+        if calls.has_guessed and refusal.fails_eagerly:  # a guess may not fit the real results
+            raise RetryError(hints.with_host(guesses=False))
+        if calls.has_unused_text and not refusal.lost_items:
+            raise RetryError(hints.with_host(takes_text=False))
         raise advise(refusal, optimisers.finish())
+    if any(map(has_marker, tree.atoms(result.spec))):
+        raise RetryError(hints.with_host(takes_text=False))
     if host.imported:
         raise RetryError(hints)
+    _require_host_locations(hints, [x for x in changes if x.location.identity in stored])
     numbers = NumberTrace(
         inputs=recorder.number_inputs,
         arithmetic=recorder.arithmetic.finish(),
@@ -111,6 +164,31 @@ def capture(request: Request, hints: Hints, line_tracer: LineTracer | None = Non
         draw_inputs=recorder.draw_inputs,
         generator=next(iter(recorder.generators), None),
         loses_history=loses_history,
+        script=calls.finish(),
+        branches=tuple(recorder.branches),
+        evidence=evidence,
+        is_partial=calls.is_stopped,
+    )
+
+
+class _TooLong(BaseException):
+    """Unwinds a step that has made so many updates that they must be in a loop."""
+
+
+def _limit_of(hints: Hints) -> Callable[[int], None]:
+    def check(steps: int) -> None:
+        if steps > MAX_UNROLLED and not hints.unrolls:
+            raise _TooLong
+
+    return check
+
+
+def _unverifiable(script: ScriptTrace) -> RefusalError:
+    call = next(x.call for x in (*script.before, *script.after) if isinstance(x, DraftCall))
+    return RefusalError(
+        f"has a host call, {call.name}(), which verify=True would have to make twice",
+        "Verify the part of the step that has none.",
+        call.place,
     )
 
 
@@ -187,16 +265,34 @@ def _require_same_arguments(function: object, arguments: object, given: tree.Fla
 
 
 def _require_enough_hints(
-    hints: Hints, recorder: Recorder, optimisers: OptimiserRecorder, host: HostTrace
+    hints: Hints,
+    recorder: Recorder,
+    calls: HostRecorder,
+    optimisers: OptimiserRecorder,
+    host: HostTrace,
 ) -> None:
     """Start again if the step needs replacements that must be there before it runs."""
     conversions = {(id(scope), name): scope for scope, name in recorder.conversions}
-    if recorder.item_kinds or hints.user_symbols:
-        conversions |= {(key, "type"): scope for key, scope in host.type_callers.items()}
+    has_host_values = bool(calls.has_calls or hints.host.objects)
+    if has_host_values or recorder.item_kinds or hints.user_symbols:
+        callers = host.builtin_callers.items()
+        conversions |= {key: x for key, x in callers if has_host_values or key[1] == "type"}
     items = by_identity(optimisers.counters)
     if conversions.keys() - hints.conversions.keys() or items.keys() - hints.items.keys():
         conversions, items = {**hints.conversions, **conversions}, {**hints.items, **items}
         raise RetryError(dataclasses.replace(hints, conversions=conversions, items=items))
+    if calls.samplers:
+        raise RetryError(hints.with_host(samplers=hints.host.samplers | calls.samplers))
+    if calls.strangers.keys() - hints.host.strangers.keys():
+        strangers = {**calls.strangers, **hints.host.strangers}
+        raise RetryError(hints.with_host(strangers=strangers))
+
+
+def _require_host_locations(hints: Hints, stores: list[Change]) -> None:
+    """A location in which the host stores can't be guarded, so it becomes the host's own."""
+    objects = by_identity(x.location for x in stores if can_hold_proxy(x.old))
+    if objects.keys() - hints.host.objects.keys():
+        raise RetryError(hints.with_host(objects={**hints.host.objects, **objects}))
 
 
 def _identity_refusal(recorder: Recorder, host: HostTrace) -> RefusalError | None:

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -19,15 +20,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
 from hotloop._fuse.capture.memory import Block, Memory, require_supported
-from hotloop._fuse.capture.result import NumberInput
+from hotloop._fuse.capture.result import Branch, NumberInput
 from hotloop._fuse.graph import Graph, Sparse, Unsupported, Value, ops
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
-from hotloop._fuse.host.bytecode import asserted
+from hotloop._fuse.host.bytecode import asserted, is_subscript
 from hotloop._fuse.host.conversions import is_math
+from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Symbol
 from hotloop._fuse.host.tracer import PythonTracer
+from hotloop._fuse.host.values import HostCalls
 from hotloop._fuse.lowering import lower, weak
-from hotloop._fuse.refusal import RefusalError, failed
+from hotloop._fuse.refusal import EffectError, LoopError, RefusalError, failed
 from hotloop._fuse.source import caller, here, origin, stack
 
 aten = torch.ops.aten
@@ -35,6 +38,8 @@ _SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_value
 _RESHAPING = ("set_", "resize_", "resize_as_")
 _QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned")
 _READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
+_COPYING = ("clone", "_to_copy")
+MAX_BRANCHES = 64
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _CONSTRAINTS = "torch.distributions.constraints"
@@ -48,7 +53,12 @@ _REWRITES = {
 
 
 class Recorder(TorchDispatchMode):
-    """The dispatch mode. `poll` is called before each operation, and may abandon the recording."""
+    """The dispatch mode. `poll` is called before each operation, and may abandon the recording.
+
+    `outcomes` are those of the step's first tests of tensors, where a program has found them out.
+    """
+
+    calls: HostCalls
 
     def __init__(
         self,
@@ -56,13 +66,19 @@ class Recorder(TorchDispatchMode):
         poll: Callable[[], None],
         draws_are_inputs: bool,
         numbers_per_step: bool,
+        outcomes: Sequence[bool],
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer, self.walk, self._poll = tracer, tracer.walk, poll
         self.graph = Graph()
         self.memory = Memory(self.graph)
         self.operations: Counter[str] = Counter()
-        self.arithmetic = ArithmeticRecorder()
+        self.arithmetic = ArithmeticRecorder(lambda line: self.calls.check(line))
+        self.branches: list[Branch] = []
+        self.is_testing = False  # whether Python is asking a tensor for its truth
+        self._outcomes = outcomes
+        # Whether the step is more than one straight program, so that a loop in it is best kept.
+        self.needs_host = False
         self.item_kinds: set[type] = set()
         self.number_inputs: dict[str, NumberInput] = {}
         self._numbers_per_step = numbers_per_step
@@ -140,12 +156,15 @@ class Recorder(TorchDispatchMode):
         """Refuse a read of a tensor's value. With a `conversion`, the next attempt may succeed."""
         self.want_conversion(conversion)
         frame = caller()
+        # A function of NumPy or math that wants the value could be called by the host instead.
+        at, function = self.tracer.native or (None, None)
+        other = np.ndarray if is_subscript(frame) else None
         self.tracer.refuse(
-            RefusalError(
+            EffectError(
                 "reads a tensor's value into Python, so its later steps could differ from this one",
                 _REWRITES.get(frame.f_globals.get("__name__", ""))
-                or "Keep it a tensor (torch.where in place of `if`, sum(xs) / len(xs) for "
-                "np.mean), or return it and use it outside the fused function.",
+                or "Keep it a tensor, pass it to a function that hotloop.host marks, or return it.",
+                function if at is frame and is_numeric(function) else other,
             )
         )
 
@@ -178,7 +197,14 @@ class Recorder(TorchDispatchMode):
         if operation.is_view or name in _SPARSE_VIEWS:
             return operation.run()
         self.operations[name] += 1
-        return [self._compute(part) for part in operation.per_tensor()][-1]
+        is_work, writes = any(map(memory.is_work, operation.tensors())), memory.writes
+        result = [self._compute(part) for part in operation.per_tensor()][-1]
+        if (is_work and name not in _COPYING) or memory.writes > writes:
+            self.tracer.note_work()
+        for tensor in tensors_in(result) if is_work else ():
+            if not tensor.is_sparse and not tensor._is_zerotensor():
+                memory.block(tensor).is_work = True
+        return result
 
     def _note_use(self, tensor: torch.Tensor, name: str) -> None:
         require_supported(tensor)
@@ -309,6 +335,23 @@ class Recorder(TorchDispatchMode):
                 "Give every draw the same generator=, or none.",
             )
 
+    def _branch(self, tensor: torch.Tensor) -> Any:
+        """Go one way, and have the program check that the step does."""
+        at, value = len(self.branches), tensor.item()
+        if at == MAX_BRANCHES:
+            raise LoopError(
+                f"branches on tensors' values over {MAX_BRANCHES} times in one step",
+                "Fuse the body of the loop, and keep the loop outside.",
+            )
+        outcome = self._outcomes[at] if at < len(self._outcomes) else bool(value)
+        message = f"Branch {at + 1} is {'' if outcome else 'not '}taken ({self.graph.place})"
+        flag = self.graph.cast(self.memory.read(tensor), torch.bool)
+        self.graph.assume(flag if outcome else ~flag, message)
+        self.needs_host = True
+        self.branches.append(Branch(outcome, message, here()))
+        self.tracer.note_work()
+        return type(value)(outcome)
+
     def _assertion(self, tensor: torch.Tensor) -> Any:
         """Allow a branch on a tensor if its other side only raises, by adding a run-time check."""
         frame = caller()
@@ -319,7 +362,7 @@ class Recorder(TorchDispatchMode):
             if frame.f_globals.get("__name__") == "torch.distributions.distribution":
                 wanted = True
         if wanted is None:
-            self.refuse_read()
+            return self._branch(tensor) if self.is_testing else self.refuse_read()
         flag = self.graph.cast(self.memory.read(tensor), torch.bool)
         what = "An assertion fails"
         if "distributions" in frame.f_code.co_filename and "self" in frame.f_locals:

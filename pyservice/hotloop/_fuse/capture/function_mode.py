@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -18,7 +19,8 @@ from hotloop._fuse.capture import dynamic_indices
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.host.native_calls import OUTSIDE, READ
 from hotloop._fuse.host.numbers import Item, Number, Symbol, dtype_for, is_proxy, resolve
-from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.host.values import first_host_value, settled
+from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import caller, origin
 
 _COPIES = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
@@ -26,7 +28,7 @@ _COPIES = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 _PEEKING = ("ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
 _ADDRESSES = ("data_ptr", "untyped_storage", "storage", "apply_", "map_", "map2_")
-_TEXT = ("__repr__", "__format__")
+_TEXT: dict[str, Any] = {"__repr__": repr, "__format__": format}
 _READS = {"__float__": "float", "__int__": "int", "__index__": None, "__complex__": None}
 
 
@@ -56,6 +58,12 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         name = getattr(func, "__name__", "")
+        if first_host_value((*args, *kwargs.values())) is not None:
+            if name in _CONSTRUCTORS and not name.startswith("new"):
+                return recorder.calls.now(func, *args, **kwargs)
+            args, kwargs = settled(args), {key: settled(x) for key, x in kwargs.items()}
+        if _touches_gradients(func, name):
+            recorder.tracer.note_work()
         if self._strided.unused:
             self._strided.note_use(name, [*args, *kwargs.values()])
         if name in _CONSTRUCTORS and (made := _assembled(name, args, kwargs)) is not None:
@@ -82,11 +90,19 @@ class FunctionMode(TorchFunctionMode):
             recorder.refuse_read(_READS[name])
         elif _peeks(name, args, kwargs):
             recorder.refuse_read()
+        elif name in ("__bool__", "is_nonzero"):
+            return self._test(func, args)
+        elif name in ("equal", "allclose") and not recorder.may_read(*args[:2]):
+            return self._compare(name, *args, **kwargs)
         elif name in _TEXT:
-            recorder.tracer.refuse(RefusalError("turns a tensor into text", OUTSIDE))
+            if marker := recorder.calls.text(_TEXT[name], *args):
+                return marker
+            recorder.tracer.refuse(EffectError("turns a tensor into text", OUTSIDE))
         elif name in _COPIES or (name in _ADDRESSES and _called_by_user()):
+            if name in ("numpy", "tolist") and _called_by_user():
+                return self._take_out(func, args[0], kwargs)
             what = f"takes a tensor's values out of torch with .{name}()"
-            recorder.tracer.refuse(RefusalError(what, READ))
+            recorder.tracer.refuse(EffectError(what, READ))
         elif name == "masked_select" and len(args) == 2 and recorder.may_read(args[1]):
             tensor, mask = torch.broadcast_tensors(*args)  # type: ignore[no-untyped-call]
             return tensor.flatten()[mask.flatten()]
@@ -95,6 +111,29 @@ class FunctionMode(TorchFunctionMode):
         elif func is torch.nn.functional.embedding and kwargs.get("sparse"):
             return _sparse_embedding(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _take_out(self, func: Any, tensor: torch.Tensor, options: dict[str, Any]) -> Any:
+        is_array = func.__name__ == "numpy"
+        if is_array and tensor.requires_grad and torch.is_grad_enabled() and not options:
+            raise RuntimeError("Can't call numpy() on a tensor that requires grad.")
+        values = self.recorder.calls.lazy(_taken_out, func, tensor, **options)
+        if is_array and not tensor.dim():
+            object.__setattr__(values, "_scalar", tensor.detach().clone())
+        return values
+
+    def _test(self, func: Any, args: Any) -> Any:
+        self.recorder.is_testing = True
+        try:
+            return func(*args)
+        finally:
+            self.recorder.is_testing = False
+
+    def _compare(self, name: str, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        """`torch.equal` and `torch.allclose` are branches too."""
+        if name == "equal" and a.shape != b.shape:
+            return False
+        each = a == b if name == "equal" else torch.isclose(a, b, *args, **kwargs)
+        return self._test(bool, [each.all()])
 
     def _one_hot(self, tensor: Any = None, num_classes: int = -1, **named: Any) -> Any:
         """`one_hot` with a run-time check. torch's own reads the classes into Python."""
@@ -107,6 +146,21 @@ class FunctionMode(TorchFunctionMode):
         valid = ((tensor >= 0) & (tensor < num_classes)).all()
         torch._assert_async(valid, "A class of one_hot is out of range")
         return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
+def _touches_gradients(func: Any, name: str) -> bool:
+    """Whether it is a call that dispatches no operation, but that a program depends on."""
+    if name in ("__get__", "__set__"):
+        return func.__self__.__name__ in ("grad", "data") or name == "__set__"
+    return name in ("requires_grad_", "register_hook", "retain_grad")
+
+
+def _taken_out(func: Any, tensor: torch.Tensor, **options: Any) -> object:
+    """The host gets a copy of the tensor, so an array of it must not seem to write to that."""
+    values = func(tensor, **options)
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return values
 
 
 def _holds_values(data: object) -> bool:
@@ -129,7 +183,8 @@ def _assembled(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
     """Build `torch.tensor([a, b])` of tensors or items by stacking: torch would copy the values."""
     like, rest = (args[0], args[1:]) if name.startswith("new") else (None, args)
     data = rest[0] if rest else kwargs.get("data", kwargs.get("obj"))
-    if isinstance(data, torch.Tensor) or not _holds_values(data):
+    has_symbols = isinstance(data, list | tuple) and Symbol in map(type, data)
+    if isinstance(data, torch.Tensor) or not (has_symbols or _holds_values(data)):
         return None
 
     def convert(item: object, dtype: torch.dtype | None) -> torch.Tensor:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
+from types import FunctionType
 from typing import Any, TypeAlias
 
+from hotloop._fuse.host.script import Outcome
 from hotloop._fuse.host.snapshots import Identity, Location
 
 Locations: TypeAlias = Mapping[Identity, Location]
@@ -15,6 +17,28 @@ SETTINGS = ("lr", "betas", "eps", "alpha", "weight_decay", "momentum", "dampenin
 
 def by_identity(locations: Iterable[Location]) -> dict[Identity, Location]:
     return {location.identity: location for location in locations}
+
+
+@dataclasses.dataclass(frozen=True)
+class HostHints:
+    """What of a step is left to the host."""
+
+    # The functions whose calls really run, by their id, and the ids of those that nobody marked.
+    functions: Mapping[int, FunctionType] = dataclasses.field(default_factory=dict)
+    found: frozenset[int] = frozenset()
+    # The locations of the objects that only the host works on, which get a `HostValue`.
+    objects: Locations = dataclasses.field(default_factory=dict)
+    # For a function's code, or a call's site: the locations that it changes.
+    changes: Mapping[Hashable, Locations] = dataclasses.field(default_factory=dict)
+    # The arguments of host calls that no guard reaches, such as a library's own objects.
+    strangers: Mapping[Hashable, object] = dataclasses.field(default_factory=dict)
+    # The sites of marked calls that follow an update, and whose results the program needs.
+    samplers: frozenset[Hashable] = frozenset()
+    # Whether text made of a changing number may be left for a host call to fill in.
+    takes_text: bool = True
+    guesses: bool = True  # whether a recording may use `samples`
+    # A result from each site, which a recording takes for the next. Every recording adds to it.
+    samples: dict[Hashable, Outcome] = dataclasses.field(default_factory=dict, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +62,8 @@ class Hints:
     # Numbers whose symbol has failed, so that they stay constants, and those whose has worked.
     constant: frozenset[Hashable] = frozenset()
     proven: frozenset[Hashable] = frozenset()
+    unrolls: bool = False  # whether the step makes very many updates, and has no loop to keep
+    host: HostHints = dataclasses.field(default_factory=HostHints)
 
     @property
     def has_symbols(self) -> bool:
@@ -49,12 +75,15 @@ class Hints:
         others = (x for x, location in self.numbers.items() if location.key not in SETTINGS)
         return frozenset([*self.arguments, *others])
 
+    def with_host(self, **changes: Any) -> Hints:
+        return dataclasses.replace(self, host=dataclasses.replace(self.host, **changes))
+
     def same_proxies(self, other: Hints) -> bool:
         mine, theirs = (
             (x.arguments, list(x.numbers), list(x.items), x.conversions.keys(), x.numbers_per_step)
             for x in (self, other)
         )
-        return mine == theirs
+        return mine == theirs and self.host is other.host
 
     def with_fewer_symbols(self) -> Hints:
         """Turn the symbols most likely to have broken the step back into constants.

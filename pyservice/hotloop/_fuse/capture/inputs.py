@@ -11,14 +11,12 @@ from hotloop._fuse import tree
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.function_mode import symbolic_bounds
 from hotloop._fuse.capture.hints import Hints
-from hotloop._fuse.capture.memory import require_supported
 from hotloop._fuse.capture.result import Symbolic
 from hotloop._fuse.host.arithmetic import input_at
 from hotloop._fuse.host.conversions import replace, symbolic_math
 from hotloop._fuse.host.effects import holds_numbers
 from hotloop._fuse.host.numbers import Item, Symbol, dtype_for
 from hotloop._fuse.host.snapshots import Change
-from hotloop._fuse.refusal import RefusalError
 
 
 class Inputs(NamedTuple):
@@ -38,12 +36,14 @@ def substitute(
     inputs = Inputs([], [], [])
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
-            leaf = _argument(recorder, leaf)
+            leaf = recorder.memory.argument(leaf)
         elif index in hints.arguments:
             leaf = Symbol(recorder, input_at(index), leaf)
         inputs.leaves.append(leaf)
     count = len(leaves)
     for identity, location in {**hints.numbers, **hints.items}.items():
+        if identity in hints.host.objects:
+            continue
         value = location.get()
         spec, held = tree.flat(value)
         if identity in hints.items:
@@ -59,9 +59,9 @@ def substitute(
         location.put(made)
     for (_, name), scope in hints.conversions.items():
         replace(name, scope, undo)
-    if inputs.symbolic or hints.arguments:
+    if inputs.symbolic or hints.arguments or hints.host.samples:
         undo.enter_context(symbolic_bounds(recorder))
-        undo.enter_context(symbolic_math())
+    undo.enter_context(symbolic_math())
     recorder.arithmetic.inputs = count
     return inputs
 
@@ -72,15 +72,3 @@ def _item(recorder: Recorder, leaf: tree.Leaf) -> tree.Leaf:
     made = Item(recorder, torch.tensor(leaf, dtype=dtype_for(type(leaf)), device="cpu"))
     made._kind = type(leaf)
     return made
-
-
-def _argument(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
-    require_supported(tensor)
-    if tensor.is_sparse:
-        raise RefusalError("is given a sparse tensor", "Pass it .to_dense().")
-    copy = tensor.clone(memory_format=torch.contiguous_format)
-    if type(tensor) is not torch.Tensor:
-        copy = copy.as_subclass(type(tensor))
-        vars(copy).update(vars(tensor))
-    recorder.memory.declare(recorder.memory.block(copy, "argument"), "data")
-    return copy

@@ -70,6 +70,7 @@ class Block:
         self.port: str | None = None
         self.place: Place | None = None  # where it was first read
         self.written = False
+        self.is_work = kind == "argument"  # whether it comes from a batch, a parameter or state
         self.is_constant = False  # made from constants alone, so every step has these real values
         self.backup: torch.UntypedStorage | None = None
         self.initial: torch.Tensor | None = None  # a constant's first values
@@ -87,6 +88,7 @@ class Memory:
         self.graph = graph
         self.blocks: dict[int, Block] = {}
         self.used: set[int] = set()  # ids of the tensors that operations were given
+        self.writes = 0  # to storages from before the step
         self._ports = 0
 
     def knows(self, tensor: torch.Tensor) -> bool:
@@ -120,6 +122,25 @@ class Memory:
         self._ports += 1
         block.value = self.graph.input(block.port, role, block.shape, block.dtype)
         return block.value
+
+    def argument(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy of a tensor that each step is given anew, as an input of the graph."""
+        require_supported(tensor)
+        if tensor.is_sparse:
+            raise RefusalError("is given a sparse tensor", "Pass it .to_dense().")
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        if type(tensor) is not torch.Tensor:
+            copy = copy.as_subclass(type(tensor))
+            vars(copy).update(vars(tensor))
+        self.declare(self.block(copy, "argument"), "data")
+        return copy
+
+    def is_work(self, tensor: torch.Tensor) -> bool:
+        """Whether an operation on it belongs in the program, and can't be left to a host call."""
+        if tensor.requires_grad or tensor.is_sparse or isinstance(tensor, torch.nn.Parameter):
+            return True
+        block = None if tensor._is_zerotensor() else self.block(tensor)
+        return block is not None and (block.is_work or (block.written and block.kind == "outside"))
 
     def constant(self, tensor: torch.Tensor) -> None:
         """Enter a tensor that the step made from Python numbers."""
@@ -188,6 +209,7 @@ class Memory:
         if block.kind != "made":
             self.whole(block)
         block.written, block.is_constant = True, False
+        self.writes += block.kind == "outside"
         _outdate(block)
         self._store(block, tensor, value)
 

@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,10 +25,15 @@ from hotloop._fuse.capture.result import OptimiserTrace
 from hotloop._fuse.graph import Value
 from hotloop._fuse.host.numbers import Item, formula_of
 from hotloop._fuse.host.snapshots import MISSING, DictSnapshot, Location
+from hotloop._fuse.host.values import HostValue
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import here
 
 KINDS = (optim.SGD, optim.AdamW, optim.Adam, optim.RMSprop, optim.Adagrad, optim.SparseAdam)
+_REFUSED = {
+    "LBFGS": "whose line search takes a number of steps that depends on the data",
+    "Muon": "which computes in bfloat16",
+}
 _DROPPED_AT_ZERO = ("weight_decay", "momentum", "dampening", "lr_decay")
 # AdamW may inherit Adam's step, and is then told apart by an option.
 _STEPS = {inspect.unwrap(kind.step).__code__: kind for kind in KINDS}
@@ -66,18 +71,25 @@ class _Groups(list[dict[str, Any]]):
         kind = _STEPS.get(sys._getframe(1).f_code)
         if kind is None or threading.get_ident() != self.owner.thread:
             return super().__iter__()
+        self.owner.settle(self.optimizer)
         with self.owner.recorder.unrecorded(), _disable_current_modes():
             self.owner.record(kind, self.optimizer)
         return iter(())
 
 
 class OptimiserRecorder:
-    def __init__(self, recorder: Recorder, pending: PendingState) -> None:
+    """`on_step` is told of each optimiser's step, with its number."""
+
+    def __init__(
+        self, recorder: Recorder, pending: PendingState, on_step: Callable[[int], None]
+    ) -> None:
+        self._on_step, self._taken = on_step, 0
         self.recorder, self.pending, self.thread = recorder, pending, threading.get_ident()
         self.counters: list[Location] = []  # SparseAdam counts in a Python int
         self._steps: list[str] = []
         self._unknown: list[str] = []
         self._equal_counts: dict[tuple[int, float, torch.dtype], tuple[Value, list[Block]]] = {}
+        self._settled: dict[int, object] = {}
         self._originals: dict[optim.Optimizer, list[dict[str, Any]]] = {}
 
     def finish(self) -> OptimiserTrace:
@@ -107,9 +119,16 @@ class OptimiserRecorder:
                 optimizer.param_groups = groups
 
     def _before(self, optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
-        if threading.get_ident() != self.thread or optimizer in self._originals:
+        if threading.get_ident() != self.thread:
+            return
+        self.recorder.tracer.note_work()
+        self._taken += 1
+        self._on_step(self._taken)
+        if optimizer in self._originals:
             return
         with self.recorder.unrecorded():
+            if (name := type(optimizer).__name__) in _REFUSED:
+                raise RefusalError(f"steps {name}, {_REFUSED[name]}", "Step it outside fuse.")
             kind = next((x for x in KINDS if isinstance(optimizer, x)), None)
             own = getattr(type(optimizer), "_init_group", None)
             walk = self.recorder.walk
@@ -123,6 +142,13 @@ class OptimiserRecorder:
                 self._originals[optimizer] = optimizer.param_groups
                 optimizer.param_groups = groups
 
+    def settle(self, optimizer: optim.Optimizer) -> None:
+        """Ask the host for the settings that one of its calls may have changed."""
+        for group in list.__iter__(optimizer.param_groups):
+            for value in group.values():
+                if type(value) is HostValue and id(value) not in self._settled:
+                    self._settled[id(value)] = self.recorder.calls.now(tuple, [value])[0]
+
     def record(self, kind: type, optimizer: optim.Optimizer) -> None:
         """Add one step to the graph. The real parameters and state stay as they are."""
         memory, graph, place = self.recorder.memory, self.recorder.graph, here()
@@ -131,6 +157,8 @@ class OptimiserRecorder:
             if group.get("differentiable"):
                 raise RefusalError("steps a differentiable optimiser", "Pass differentiable=False.")
             options = {key: self._option(key, x) for key, x in group.items() if key != "params"}
+            tracer = self.recorder.tracer
+            tracer.last_read |= {(id(group), key): tracer.host_call for key in options}
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -158,6 +186,7 @@ class OptimiserRecorder:
 
     def _option(self, key: str, value: Any) -> Any:
         """Make a numeric setting an input, so that a schedule never changes the program."""
+        value = self._settled.get(id(value), value)
         if key not in SETTINGS:
             return value
         if type(value) in (tuple, list):

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.capture.hints import Hints
+from hotloop._fuse.capture.discovery import Evidence
+from hotloop._fuse.capture.hints import Hints, Locations
 from hotloop._fuse.capture.memory import Memory
 from hotloop._fuse.graph import Graph
 from hotloop._fuse.host.arithmetic import Arithmetic, Formula
 from hotloop._fuse.host.guards import Modes
+from hotloop._fuse.host.script import Call, Check, Outcome
 from hotloop._fuse.host.snapshots import Change, Location
+from hotloop._fuse.host.templates import Templates
 from hotloop._fuse.host.tracer import HostTrace
 from hotloop._fuse.source import Place
 
@@ -56,6 +60,39 @@ class OptimiserTrace:
     equal_counts: tuple[tuple[torch.Tensor, ...], ...]
 
 
+class DraftCall(NamedTuple):
+    """A host call, with how far the step had come."""
+
+    call: Call
+    sources: frozenset[int]  # of its operands
+    assigned: Sequence[Change] = ()
+    writes: int = 0  # to tensors from before the step
+    is_marked: bool = False  # by the user
+    advances: bool = False  # whether it takes an item from an iterator
+    changed: Locations = MappingProxyType({})
+
+
+@dataclasses.dataclass(frozen=True)
+class ScriptTrace:
+    """The step's host calls, of which `binding` makes a `Script`."""
+
+    before: tuple[DraftCall | Check, ...]
+    after: tuple[DraftCall, ...]
+    samples: tuple[Outcome, ...]
+    outputs: Mapping[int, tree.Leaf]  # what the calls take from the program, by register
+    tensors: tuple[tuple[Formula, torch.Tensor], ...]  # what the program takes from them
+    templates: Templates
+    writes: int
+
+
+class Branch(NamedTuple):
+    """A test of a tensor's value. The program assumes its outcome, and checks it."""
+
+    outcome: bool
+    message: str  # of that check
+    place: Place
+
+
 @dataclasses.dataclass(frozen=True)
 class Capture:
     """One run of a step. The step's effects are described here, and have been undone."""
@@ -76,3 +113,7 @@ class Capture:
     generator: torch.Generator | None  # that it draws from, unless that is torch's default
     # Whether it returns a tensor with a gradient history, and runs no backward pass.
     loses_history: bool
+    script: ScriptTrace
+    branches: tuple[Branch, ...]
+    evidence: Evidence
+    is_partial: bool  # whether it stopped at a host call, whose result it needs

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterable, Iterator
 
 from hotloop._fuse.cache import VariantCache
+from hotloop._fuse.host.script import Call, Check
 from hotloop._fuse.host.snapshots import AttributeSnapshot, ContentSnapshot, DictSnapshot
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.source import is_library
@@ -28,6 +30,8 @@ def explain(cache: VariantCache) -> str:
             *(slot.path for slot in interface.slots if slot.is_stored),
             *(x.location.path for x in interface.counters.assignments),
         ],
+        "Host calls before the program": _calls(interface.script.before),
+        "Host calls after it": _calls(interface.script.after),
         "Checked on every step": variant.program.checks,
         "Numbers that are inputs": (x.location.path for x in variant.preconditions.symbolic),
         "Guarded values": _values(variant),
@@ -44,6 +48,11 @@ def explain(cache: VariantCache) -> str:
     lines.append(f"Audits, which record the step again and compare: {cache.audits}.")
     lines += ["Why it was recorded:", *(f"  {line}" for line in cache.history)]
     return "\n".join(filter(None, lines))
+
+
+def _calls(steps: Iterable[Call | Check]) -> Iterator[str]:
+    calls = (x for x in steps if isinstance(x, Call))
+    return (f"{x.name} ({os.path.basename(x.place.file)}:{x.place.line})" for x in calls)
 
 
 def _section(title: str, items: Iterable[str]) -> str:

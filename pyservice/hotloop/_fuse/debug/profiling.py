@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from hotloop._fuse import tree
 from hotloop._fuse.cache import Lookup, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import modes
+from hotloop._fuse.host.script import Check, Tape
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.seeds import Seeds
+from hotloop._fuse.runtime.variant import Variant
 from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
@@ -23,17 +26,31 @@ from hotloop._memory import require_memory
 def profile(cache: VariantCache, arguments: tree.Flat, steps: int) -> _profile.Profile:
     pending = PendingState()
     try:
-        (variant, _), match = cache.find(Lookup(arguments, False, modes(), pending))
+        (variant, _), match = cache.find(Lookup(arguments, False, modes(), pending, Tape(False)))
+        leaves = [*arguments.leaves, *_from_host(variant, match.numbers)]
         _profile.require_native(variant.backend.name)
         ports = variant.program.ports
         with torch._C.DisableTorchFunction():
-            tensors = variant.fixed | Invocation(variant, arguments.leaves, match, None).tensors
+            tensors = variant.fixed | Invocation(variant, leaves, match, None).tensors
             arrays = {x: _array(tensors[x], port, steps) for x, port in ports.items() if x != "rng"}
             if "rng" in ports:  # from a generator of its own, so that the caller's is left alone
                 arrays["rng"] = Seeds(torch.Generator(), ports["rng"], steps).values.numpy()
         return _profile.profile(variant.program.bind(arrays), steps)
     finally:
         to_completion(pending.remove)
+
+
+def _from_host(variant: Variant, numbers: list[Any]) -> list[torch.Tensor]:
+    """Fill the registers with what the recording assumed, in place of making the host calls."""
+    script = variant.interface.script
+    samples, registers = iter(script.samples), dict[int, object]()
+    numbers.append(registers)
+    for step in script.before:
+        if isinstance(step, Check):
+            registers[step.key] = step.line.recorded
+        else:
+            registers[step.index] = next(samples).parts()[1]
+    return [x.read(numbers).clone() for x in variant.interface.host_tensors]
 
 
 def _array(tensor: torch.Tensor, port: Port, steps: int) -> Array:

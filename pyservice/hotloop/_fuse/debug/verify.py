@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from hotloop._bridge import Failure
 from hotloop._errors import HotloopError
 from hotloop._fuse import tree
 from hotloop._fuse.cache import Lookup, VariantCache
@@ -28,10 +29,12 @@ from hotloop._fuse.debug.rehearsal import Checkpoint, rehearse
 from hotloop._fuse.debug.twin import Twin
 from hotloop._fuse.executor import Executor
 from hotloop._fuse.host.guards import modes
+from hotloop._fuse.host.script import Tape
 from hotloop._fuse.refusal import step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
+from hotloop._fuse.runtime.tentative import took_other_branch
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.source import first_line, warn
 from hotloop._lock import to_completion
@@ -47,17 +50,32 @@ class _Draws(NamedTuple):
     source: PrivateDraws
 
 
+class _CheckError(Exception):
+    """The program's check has failed, before the eager step was taken."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__()
+        self.failure = failure
+
+
 def verified_step(executor: Executor, arguments: tree.Flat, containers: Sequence[object]) -> object:
-    cache, pending = executor.cache, PendingState()
-    try:
-        entry, match = cache.find(Lookup(arguments, False, modes(), pending))
-        alias_checks.require_unchanged(entry.variant, containers)
-        # Eager torch makes its own optimiser state.
-        made = [mapping[key] for mapping, key, _ in pending.items]
-        step = _Verification(cache, entry.variant, arguments, match, made)
-    finally:
-        to_completion(pending.remove)
-    result = step.take()
+    cache, tape = executor.cache, Tape()
+    while True:
+        pending = PendingState()
+        try:
+            entry, match = cache.find(Lookup(arguments, False, modes(), pending, tape))
+            alias_checks.require_unchanged(entry.variant, containers)
+            # Eager torch makes its own optimiser state.
+            made = [mapping[key] for mapping, key, _ in pending.items]
+            step = _Verification(cache, entry.variant, arguments, match, made)
+        finally:
+            to_completion(pending.remove)
+        try:
+            result = step.take()
+            break
+        except _CheckError as failed:
+            if not took_other_branch(entry.variant, failed.failure, tape):
+                raise step_failed(cache.name, failed.failure.message) from None
     if not step.draws_numbers:
         return result
     Interrupts().hold(step.undo)
@@ -145,7 +163,7 @@ class _Verification:
             tensors["rng"] = torch.zeros((1, *ports["rng"].shape), dtype=torch.int64, device="cpu")
         fixed = {port: x for port, x in variant.fixed.items() if port not in self._states}
         if failure := variant.new_runner(fixed).run(1, tensors):
-            raise step_failed(self._name, failure.message)
+            raise _CheckError(failure)
 
         outcome = {"result": invocation.result(), **self._named(tensors)}
         for slot in (x for x in variant.interface.slots if x.is_stored):

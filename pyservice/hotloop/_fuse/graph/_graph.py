@@ -35,6 +35,7 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Value] = {}
         self._ports: dict[str, Port] = {}
         self._checks: dict[Value, str] = {}
+        self._on_path: Value | None = None
         self._numbers: list[Array] = []
         self._settings: dict[tuple[str, float], Value] = {}
         self._fixed: dict[tuple[torch.dtype, bytes], Value] = {}
@@ -125,8 +126,14 @@ class Graph:
         """Unless all of `flag` holds, the step stores nothing and the run ends."""
         flag = ops.reshape(ops.reduce("minimum", ops.flatten(flag.to(torch.bool)), [0]), ())
         if flag.literal != 1:
+            flag = flag if self._on_path is None else flag | ~self._on_path
             self._checks.setdefault(flag, message)
             self._encoded = None
+
+    def assume(self, flag: Value, message: str) -> None:
+        """Check a branch's outcome. Where it fails, what follows is moot, and so no later check does."""
+        self.check(flag := ops.reshape(flag, ()), message)
+        self._on_path = flag if self._on_path is None else flag & self._on_path
 
     def require(self, flag: Value, message: str) -> None:
         """A check whose message ends in the current `place`."""

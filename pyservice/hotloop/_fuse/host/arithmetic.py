@@ -17,6 +17,9 @@ from hotloop._fuse.tree import same
 
 # How the step relied on a value: its own code branched on it, or anything else needed it as it is.
 Reliance: TypeAlias = Literal["branch", "value"] | None
+# Among a formula's sources: it needs the result of a host call, and one that is there only once the
+# program has run.
+HOST, LATE = -1, -2
 
 
 class Formula(NamedTuple):
@@ -34,6 +37,11 @@ def input_at(index: int) -> Formula:
     return Formula(operator.itemgetter(index), frozenset([index]))
 
 
+def combined(function: Callable[..., Any], parts: Sequence[Formula]) -> Formula:
+    reads, sources = [x.read for x in parts], frozenset[int]().union(*(x.sources for x in parts))
+    return Formula(lambda numbers: function(*[read(numbers) for read in reads]), sources)
+
+
 class Line(NamedTuple):
     function: Callable[..., Any]
     operands: tuple[Callable[[Sequence[Any]], Any], ...]
@@ -41,6 +49,16 @@ class Line(NamedTuple):
     reliance: Reliance  # unless `None`, it must keep that value too
     sources: frozenset[int]
     place: Place
+
+    def evaluate(self, numbers: Sequence[Any]) -> tuple[Any] | None:
+        """Return its result in a tuple, or `None` if that is not what the step relied on."""
+        try:
+            value = self.function(*[read(numbers) for read in self.operands])
+        except (ArithmeticError, ValueError):  # recording again will raise it for the user
+            return None
+        if type(value) is not type(self.recorded):
+            return None
+        return (value,) if self.reliance is None or same(value, self.recorded) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,23 +69,20 @@ class Arithmetic:
     def run(self, numbers: list[Any]) -> Line | None:
         """Append each line's result to the inputs in `numbers`. Return the first guard to fail."""
         for line in self.lines:
-            try:
-                value = line.function(*[read(numbers) for read in line.operands])
-            except (ArithmeticError, ValueError):  # recording again will raise it for the user
+            if (value := line.evaluate(numbers)) is None:
                 return line
-            if type(value) is not type(line.recorded):
-                return line
-            if line.reliance is not None and not same(value, line.recorded):
-                return line
-            numbers.append(value)
+            numbers += value
         return None
 
 
 class ArithmeticRecorder:
-    """`inputs` must be set before the first line is added."""
+    """`inputs` must be set before the first line is added.
 
-    def __init__(self) -> None:
-        self.inputs = 0
+    A line that needs a host call's result can't run ahead of that call, so it goes to `on_host`.
+    """
+
+    def __init__(self, on_host: Callable[[Line], Formula]) -> None:
+        self.inputs, self._on_host = 0, on_host
         self._lines: list[Line] = []
 
     def add(
@@ -79,7 +94,10 @@ class ArithmeticRecorder:
     ) -> Formula:
         sources = frozenset[int]().union(*(x.sources for x in operands))
         reads = tuple(x.read for x in operands)
-        self._lines.append(Line(function, reads, result, reliance, sources, here()))
+        line = Line(function, reads, result, reliance, sources, here())
+        if HOST in sources:
+            return self._on_host(line)
+        self._lines.append(line)
         return Formula(operator.itemgetter(self.inputs + len(self._lines) - 1), sources)
 
     def finish(self) -> Arithmetic:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "FOR_ITER")
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
@@ -21,6 +22,8 @@ COMPARING = frozenset(
     | {"repr", "str", "ascii", "format", "format_map"}
     | {"__eq__", "__ne__", "__contains__", "__repr__", "__str__", "__format__"}
 )
+
+Use: TypeAlias = Literal["discarded", "tested", "returned", "kept"]
 
 
 class Reads(NamedTuple):
@@ -36,6 +39,7 @@ class Reads(NamedTuple):
     opened: tuple[str, ...]
     reads_unnamed_attributes: bool
     compares_or_prints: bool
+    has_loop: bool
     # The line of an `is True` or `is False`.
     identity_test: int | None
 
@@ -73,6 +77,7 @@ def reads(code: CodeType) -> Reads:
         opened=tuple(opened),
         reads_unnamed_attributes=unnamed,
         compares_or_prints=_compares_or_prints(steps),
+        has_loop=any("BACKWARD" in x.opname for x in steps),
         identity_test=line,
     )
 
@@ -108,13 +113,46 @@ def _compares_or_prints(steps: list[dis.Instruction]) -> bool:
     return False
 
 
+def _position(frame: FrameType) -> int:
+    """Return the index of the instruction that `frame` is running."""
+    offsets = instructions(frame.f_code)
+    return bisect.bisect_right(offsets, frame.f_lasti, key=lambda x: x.offset) - 1
+
+
+def use_of_result(frame: FrameType) -> Use:
+    """Say what `frame` does with the value that it is computing. "tested" is for `is None`."""
+    code, at = instructions(frame.f_code), _position(frame)
+    # Python 3.11 may make a call from the instruction before it.
+    names = [x.opname for x in code[at + 1 + (code[at].opname == "PRECALL") :][:2]]
+    if not names or names[0] == "POP_TOP" or code[at].opname.startswith(("STORE_", "DELETE_")):
+        return "discarded"
+    if names[0].endswith("NONE") or "IS_OP" in names:
+        return "tested"
+    return "returned" if names[0] == "RETURN_VALUE" else "kept"
+
+
+def is_subscript(frame: FrameType) -> bool:
+    return instructions(frame.f_code)[_position(frame)].opname.endswith(("SUBSCR", "SLICE"))
+
+
+def tests_for_none(code: CodeType) -> bool:
+    return any(x.opname.endswith("NONE") or x.opname == "IS_OP" for x in instructions(code))
+
+
+def names_ahead(frame: FrameType) -> Iterator[str]:
+    """Yield the names and strings in the instructions that `frame` may still run."""
+    code, at = instructions(frame.f_code), _position(frame)
+    loops = [x.argval for x in code[at:] if "BACKWARD" in x.opname]
+    start = min([code[at].offset, *loops])
+    return (x.argval for x in code if x.offset >= start and type(x.argval) is str)
+
+
 def asserted(frame: FrameType) -> bool | None:
     """If `frame` is at a branch with one side that only raises, return the other side's condition.
 
     So `assert x` gives `True`, `if x: raise` gives `False`, and any other test gives `None`.
     """
-    code = instructions(frame.f_code)
-    at = max(index for index, each in enumerate(code) if each.offset <= frame.f_lasti)
+    code, at = instructions(frame.f_code), _position(frame)
     at += code[at].opname == "TO_BOOL"
     jump = code[at]
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):

@@ -18,7 +18,11 @@ import numpy as np
 import torch
 
 from hotloop._fuse.host.numbers import Item, Symbol, dtype_for, is_proxy
+from hotloop._fuse.host.values import HostValue, first_host_value
 from hotloop._fuse.tree import NUMBERS
+
+# These would take a host's value apart item by item.
+REDUCTIONS = ("sum", "min", "max", "sorted", "any", "all")
 
 
 def is_math(value: object) -> bool:
@@ -33,9 +37,21 @@ def replace(name: str, scope: dict[str, Any], undo: contextlib.ExitStack) -> Non
     if is_math(scope.get(name)):
         undo.callback(scope.__setitem__, name, scope[name])
         scope[name] = _on_symbols(scope[name])
+    elif name not in scope and name in REDUCTIONS:
+        undo.callback(scope.pop, name, None)
+        scope[name] = _on_host(getattr(builtins, name))
     elif name not in scope and name in ("len", "float", "int", "type"):
         undo.callback(scope.pop, name, None)
         scope[name] = _length if name == "len" else _conversion(getattr(builtins, name), scope)
+
+
+def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if (value := first_host_value(args)) is not None:
+            return value._calls.lazy(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return patched
 
 
 class _Sized:
@@ -47,6 +63,8 @@ class _Sized:
 
 
 def _length(value: Any, /) -> Any:
+    if type(value) is HostValue:
+        return value._calls.early(len, value)
     method = getattr(type(value), "__len__", None)
     if type(method) is not FunctionType:
         return len(value)
@@ -58,7 +76,7 @@ def _length(value: Any, /) -> Any:
 
 @contextlib.contextmanager
 def symbolic_math() -> Iterator[None]:
-    """Let the functions of `math` take symbols, and return them."""
+    """Let the functions of `math` take proxies, and return them."""
     originals = {name: x for name, x in vars(math).items() if is_math(x)}
     try:
         vars(math).update({name: _on_symbols(x) for name, x in originals.items()})
@@ -69,6 +87,10 @@ def symbolic_math() -> Iterator[None]:
 
 def _on_symbols(function: Callable[..., Any]) -> Callable[..., Any]:
     def patched(*args: Any, **kwargs: Any) -> Any:
+        if (value := first_host_value(args)) is not None:
+            return value._calls.lazy(function, *args, **kwargs)
+        if (item := next((x for x in args if type(x) is Item), None)) is not None:
+            return item._call(function, args, kwargs, checks_domain=True)
         symbol = next((x for x in args if type(x) is Symbol), None)
         if symbol is None or kwargs or not all(type(x) in (Symbol, *NUMBERS) for x in args):
             return function(*args, **kwargs)
@@ -82,12 +104,15 @@ def _conversion(kind: type, scope: dict[str, Any]) -> type:
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if kind is type and len(args) == 1:
                 found = args[0].__class__ if is_proxy(args[0]) else type(args[0])
+                found = args[0]._class() if found is HostValue else found
                 if found is float or found is int or found is type:
                     named = scope.get(found.__name__)
                     return named if named == found else found
                 return found
             if kind is type:
                 return type(*args, **kwargs)
+            if args and type(args[0]) is HostValue:
+                return args[0]._calls.early(kind, *args, **kwargs)
             value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
             value = args[0] if args and value is None else value
             if type(value) is Symbol and len(args) == 1:

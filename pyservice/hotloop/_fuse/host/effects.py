@@ -6,6 +6,7 @@ numbers that Python can work out. A slot is a location where the step stores new
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from types import ModuleType
@@ -84,6 +85,17 @@ def classify(trace: HostTrace) -> Effects:
             continue  # a full cache drops an item for each that it gains
         (effects.slots if _is_slot(trace, change) else effects.assignments).append(change)
     return effects
+
+
+def faults(trace: HostTrace) -> list[Change]:
+    """Return every change that `classify` would refuse."""
+    found = []
+    for change in trace.changes:
+        try:
+            classify(dataclasses.replace(trace, changes=(change,)))
+        except ChangeError:
+            found.append(change)
+    return found
 
 
 def _is_slot(trace: HostTrace, change: Change) -> bool:

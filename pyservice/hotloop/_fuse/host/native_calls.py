@@ -10,12 +10,12 @@ from types import BuiltinFunctionType, FrameType, ModuleType
 
 import torch
 
-from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import Origin, runs_for_user, stack
 
-OUTSIDE = "Do that outside the fused function, and pass in or return the values it needs."
-RANDOM = "Draw with torch (torch.rand, torch.randint), or draw outside and pass the values in."
-ITERATOR = "Take the item outside the fused function, and pass it as an argument."
+OUTSIDE = "Do that in a function that hotloop.host marks, or outside the fused function."
+RANDOM = "Draw in a function that hotloop.host marks, or with torch (torch.rand, torch.randint)."
+ITERATOR = "Take the item in a function that hotloop.host marks, or pass it as an argument."
 READ = "Keep to torch operations, or return the tensor and read it outside the fused function."
 
 # Modules whose C functions depend on their arguments alone, or on state that the walk finds.
@@ -32,7 +32,7 @@ _HARMLESS = frozenset(
     | {"acquire", "release", "__enter__", "__exit__", "allocate_lock"}
 )
 _COPIES = ("numpy", "tolist")
-_ESCAPES = (*_COPIES, "data_ptr", "untyped_storage", "apply_", "map_")
+_ESCAPES = ("data_ptr", "untyped_storage", "apply_", "map_")
 _SEEDING = ("manual_seed", "seed", "set_state", "get_state", "initial_seed")
 
 
@@ -47,7 +47,7 @@ def require_repeatable(frame: FrameType, source: Origin, function: BuiltinFuncti
             "Call torch.manual_seed outside the fused function: its draws follow that seed.",
         )
     if isinstance(owner, torch.Tensor) and name in (_COPIES if source == "torch" else _ESCAPES):
-        raise RefusalError(f"takes a tensor's values out of torch with .{name}()", READ)
+        raise EffectError(f"takes a tensor's values out of torch with .{name}()", READ)
     if source == "torch":
         return
     if name == "__import__" and source == "user":
@@ -59,9 +59,14 @@ def require_repeatable(frame: FrameType, source: Origin, function: BuiltinFuncti
     if is_pure or name in _HARMLESS or not runs_for_user(frame):
         return
     if draws:
-        raise RefusalError("draws from Python's or NumPy's random generator", RANDOM)
+        raise EffectError("draws from Python's or NumPy's random generator", RANDOM, function)
     called = name if top == "builtins" else f"{top}.{name}"
-    raise RefusalError(f"calls {called}(), which later steps would not repeat", OUTSIDE)
+    raise EffectError(f"calls {called}(), which later steps would not repeat", OUTSIDE, function)
+
+
+def is_numeric(function: object) -> bool:
+    """Whether it is one of NumPy's or `math`'s own functions in C, which only compute."""
+    return type(function) is BuiltinFunctionType and function.__module__ in ("numpy", "math")
 
 
 def _module_of(function: BuiltinFunctionType) -> str:

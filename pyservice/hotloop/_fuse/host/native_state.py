@@ -20,7 +20,7 @@ import numpy as np
 import numpy.random  # NumPy loads it lazily, which would be after the walk has passed
 
 from hotloop._fuse.host.snapshots import ContentSnapshot
-from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.refusal import EffectError
 
 MAX_ARRAY_BYTES = 64 << 20
 _BUFFERS = (
@@ -55,9 +55,10 @@ def snapshot(value: Any, path: str) -> ContentSnapshot | None:
         # A call from C to C is seen by no profiler.
         module, name = str(value.func.__module__), value.func.__name__
         if module in ("time", "posix", "io", "_io") or name in ("print", "input", "next", "write"):
-            raise RefusalError(
+            raise EffectError(
                 f"calls {name}() through `{path}`, which later steps would not repeat",
                 "Do that outside the fused function.",
+                value,
             )
     if kind is CACHE:
         return ContentSnapshot(value, path, functools.partial(_cached, value), equal=_still_cached)
@@ -107,10 +108,11 @@ def _is_iterator(kind: type) -> bool:
 
 def _array(owner: Any, values: np.ndarray[Any, Any], path: str) -> ContentSnapshot:
     if values.nbytes > MAX_ARRAY_BYTES:
-        raise RefusalError(
+        raise EffectError(
             f"reaches `{path}`, an array of over {MAX_ARRAY_BYTES >> 20} MiB that would have to be "
             "compared on every call",
             "Make it a tensor once, outside the fused function, with torch.from_numpy.",
+            owner,
         )
     if owner is not values:
 

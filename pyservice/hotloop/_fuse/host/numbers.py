@@ -1,7 +1,7 @@
 """Proxies that take the place of Python numbers while a step is recorded.
 
-An `Item` is what `.item()` returns. Its value exists only inside the program, so Python may compute
-with it, but not branch on it.
+An `Item` is what `.item()` returns. Its value exists only inside the program. What Python computes
+from it becomes part of the program, and a branch on it becomes one of the program's checks.
 
 A `Symbol` replaces a number that changes between steps, such as a counter or a learning rate. What
 Python computes from it is recorded as `arithmetic`. Python may branch on it, and the outcome
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula, Reliance, constant
+from hotloop._fuse.host.values import HostCalls, HostValue
 from hotloop._fuse.source import origin, stack
 from hotloop._fuse.tree import NUMBERS, Proxy
 
@@ -28,6 +29,17 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Functions to which a number and a tensor without dimensions are the same thing.
 _BASES = ("add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "lerp", *_COMPARISONS)
+# Those of `math` and NumPy that torch has under the same name.
+_FUNCTIONS = (
+    *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh"),
+    *("isnan", "isinf", "isfinite"),
+)
+# What a NumPy number calls when an item is its other operand.
+_UFUNCS = {
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
+    **{"divide": operator.truediv, "less": operator.lt, "less_equal": operator.le},
+    **{"greater": operator.gt, "greater_equal": operator.ge, "absolute": operator.abs},
+}
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _SCALING_LISTS = tuple(f"_foreach_{x}{end}" for x in ("mul", "div", "lerp") for end in ("", "_"))
 _CLAMPS = ("clamp", "clamp_", "clip", "clip_", "clamp_min", "clamp_max")
@@ -41,6 +53,7 @@ class NumberRecorder(Protocol):
 
     item_kinds: set[type]
     arithmetic: ArithmeticRecorder
+    calls: HostCalls
 
     def want_conversion(self, name: str | None) -> None: ...
     def tensor_for(self, symbol: Symbol, dtype: torch.dtype) -> torch.Tensor: ...
@@ -124,7 +137,26 @@ class Item(Number):
         self._recorder.refuse_read(conversion)
 
     def __bool__(self) -> bool:
-        return bool(self._tensor)  # the recorder allows an assertion, and refuses a branch
+        return bool(self._tensor)
+
+    def __round__(self, *digits: int) -> Any:
+        return self._recorder.calls.lazy(round, self, *digits)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and ufunc.__name__ in _UFUNCS and not kwargs:
+            if all(is_proxy(x) or type(x) in NUMBERS for x in inputs):
+                return self._apply(_UFUNCS[ufunc.__name__], *inputs)
+        return self._call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
+    def _call(self, function: Any, args: Any, kwargs: Any, checks_domain: bool = False) -> Any:
+        """Apply a function of `math` or NumPy: in the program if it can, or else on the host."""
+        if function.__name__ not in _FUNCTIONS or args[1:] or kwargs:
+            return self._recorder.calls.lazy(function, *args, **kwargs)
+        result = getattr(torch, function.__name__)(given := self._as_tensor(torch.float64))
+        if checks_domain and result.is_floating_point():
+            is_valid = result.isfinite() | ~given.isfinite()
+            torch._assert_async(is_valid, f"math.{function.__name__} is out of its domain or range")
+        return Item(self._recorder, result)
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Item:
         real = function is operator.truediv or any(isinstance(x, float) for x in operands)
@@ -205,7 +237,9 @@ def _reliance_on(value: object) -> Reliance:
 
 
 def formula_of(number: object) -> Formula:
-    return number._formula if type(number) is Symbol else constant(number)
+    if type(number) is Symbol or type(number) is HostValue:
+        return number._formula
+    return constant(number)
 
 
 def _tensor_of(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -269,6 +303,8 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..
                 mine = resolve(torch.mul, (other, self), {})[0][1]
             else:
                 mine = self._plain()
+        elif type(other) is HostValue:
+            return NotImplemented
         elif type(other) in NUMBERS or type(other) is bool or is_proxy(other):
             return self._apply(function, *((other, self) if reflected else (self, other)))
         else:
@@ -286,6 +322,14 @@ def _on_real_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self._plain(), *map(plain, args))
 
 
+def _as_text(function: Callable[..., str]) -> Callable[..., str]:
+    def method(self: Number, *args: str) -> str:
+        marker = self._recorder.calls.text(function, self, *args)
+        return marker or function(self._plain(), *args)
+
+    return method
+
+
 for _name in _ARITHMETIC + _COMPARISONS:
     setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False))
 for _name in _ARITHMETIC:
@@ -295,6 +339,8 @@ for _name in ("and", "or", "xor", "lshift", "rshift"):
     setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), True))
 for _name in ("neg", "pos", "abs"):
     setattr(Number, f"__{_name}__", _unary(getattr(operator, _name)))
-_LOOKS: tuple[Any, ...] = (hash, repr, str, format, round, divmod, operator.index)
+_LOOKS: tuple[Any, ...] = (hash, round, divmod, operator.index)
 for _function in (*_LOOKS, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _on_real_value(_function))
+for _function in (repr, str, format):
+    setattr(Number, f"__{_function.__name__}__", _as_text(_function))

@@ -10,19 +10,21 @@ import builtins
 import contextlib
 import dataclasses
 import os
+import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 from hotloop._fuse.host import bytecode
+from hotloop._fuse.host.conversions import REDUCTIONS
 from hotloop._fuse.host.native_calls import ITERATOR, require_repeatable
 from hotloop._fuse.host.native_state import CACHE
 from hotloop._fuse.host.snapshots import Change, ContentSnapshot
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import RefusalError
-from hotloop._fuse.source import Origin, Place, here, is_library, origin
+from hotloop._fuse.refusal import EffectError, RefusalError
+from hotloop._fuse.source import Origin, Place, here, is_library, origin, package_of, step_frames
 
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _ORIGINALS = {name: getattr(builtins, name) for name in (*_BY_NAME, "vars", "dir", "next")}
@@ -37,10 +39,11 @@ class HostTrace:
     user_codes: frozenset[CodeType]
     # Whether it imported a module, whose state the walk then hasn't seen from the start.
     imported: bool
-    # `type()` and `is` are the two things that can tell a number from its proxy. These are the
-    # globals of the code that calls the first, by their id, and a line that may use the second.
-    type_callers: Mapping[int, dict[str, Any]]
-    identity_test: Place | None
+    # The globals of the code that names a builtin which can't take every proxy, by their id and
+    # that name.
+    builtin_callers: Mapping[tuple[int, str], dict[str, Any]]
+    identity_test: Place | None  # a line whose `is` may tell a bool from its proxy
+    last_read: Mapping[Hashable, int]  # see `Script`
 
     @property
     def lost_items(self) -> bool:
@@ -57,10 +60,18 @@ class PythonTracer:
 
     def __init__(self, walk: StateWalk, poll: Callable[[], None]) -> None:
         self.walk, self._poll = walk, poll
+        # The code that has been running during the step's tensor work, and its packages.
+        self.working: set[CodeType] = set()
+        self.packages: set[str] = set()
+        self.looping: list[FrameType] = []
         self.refusal: RefusalError | None = None  # the first is kept, since the step may catch it
         self._user_codes: set[CodeType] = set()
         self._imported = False
-        self._type_callers: dict[int, dict[str, Any]] = {}
+        self._builtin_callers: dict[tuple[int, str], dict[str, Any]] = {}
+        self.observer: Callable[[FrameType, str], None] | None = None  # of each call and return
+        self.native: tuple[FrameType, object] | None = None  # the C function that is running
+        self.last_read: dict[Hashable, int] = {}
+        self.host_call = -1  # the index of the latest
         self._identity_test: Place | None = None
         self._seen: set[tuple[CodeType, int]] = set()
         self._thread: int | None = None
@@ -75,9 +86,22 @@ class PythonTracer:
             changes,
             frozenset(self._user_codes),
             self._imported,
-            self._type_callers,
+            self._builtin_callers,
             self._identity_test,
+            self.last_read,
         )
+
+    def note_host_call(self, index: int, frames: list[FrameType]) -> None:
+        self.host_call = index
+        for frame in frames:
+            self.last_read |= dict.fromkeys(bytecode.names_ahead(frame), index)
+
+    def note_work(self) -> None:
+        """Note that no function that is now running can be a host call."""
+        for frame in step_frames(sys._getframe(1)):
+            if frame.f_code not in self.working:
+                self.working.add(frame.f_code)
+                self.packages.add(package_of(frame))
 
     def refuse(self, error: RefusalError) -> NoReturn:
         self.refusal = self.refusal or error
@@ -118,18 +142,18 @@ class PythonTracer:
         finally:
             self._thread = thread
 
-    def _is_active(self) -> bool:
+    def is_active(self) -> bool:
         return self._thread == threading.get_ident() and self._muted is None
 
     def _patch_lookup(self, function: Callable[..., object]) -> Callable[..., object]:
         def patched(value: object, name: str, /, *rest: object) -> object:
-            if self._is_active() and name not in self.walk.escaping:
+            if self.is_active() and name not in self.walk.escaping:
                 source = origin(sys._getframe(1).f_code.co_filename)
                 if source == "torch":
                     self._untraced(self.walk.learn, [name], True)
                 elif source != "own":
                     self._untraced(self.walk.learn_escaping, [name])
-            if name == "__dict__" and self._is_active():
+            if name == "__dict__" and self.is_active():
                 self._untraced(self.walk.open, value)
             return function(value, name, *rest)
 
@@ -140,16 +164,18 @@ class PythonTracer:
             if not values:
                 variables = sys._getframe(1).f_locals
                 return variables if function is _ORIGINALS["vars"] else sorted(variables)
-            if self._is_active():
+            if self.is_active():
                 self._untraced(self.walk.open, values[0])
             return function(*values)
 
         return patched
 
     def _next(self, iterator: object, /, *default: object) -> object:
-        if id(iterator) in self.walk.seen and self._is_active():
+        if id(iterator) in self.walk.seen and self.is_active():
             path = self.walk.seen[id(iterator)][1]
-            self.refuse(RefusalError(f"takes an item from the iterator `{path}`", ITERATOR))
+            self.refuse(
+                EffectError(f"takes an item from the iterator `{path}`", ITERATOR, iterator)
+            )
         return _ORIGINALS["next"](iterator, *default)
 
     def _event(self, frame: FrameType, event: str, argument: object) -> None:
@@ -162,10 +188,15 @@ class PythonTracer:
         elif self._thread is not None and (source := origin(frame.f_code.co_filename)) != "own":
             if source == "user" and event in ("call", "c_return"):
                 self._poll()
+            if self.observer is not None and event in ("call", "return"):
+                self._untraced(self.observer, frame, event)
             if event == "call":
                 self._untraced(self._enter, frame, source)
             elif event == "c_call":
+                self.native = frame, argument
                 self._untraced(self._enter_native, frame, source, argument)
+            elif event != "return":
+                self.native = None
 
     def _enter(self, frame: FrameType, source: Origin) -> None:
         code, walk = frame.f_code, self.walk
@@ -176,6 +207,12 @@ class PythonTracer:
             refusal = RefusalError(what, ITERATOR, here(frame.f_back))
             refusal.lost_items = True  # raising here ends the generator
             raise refusal
+        if self.host_call >= 0:
+            strings = bytecode.reads(code).strings if source == "user" else ()
+            names = (*code.co_names, *code.co_freevars, *strings)
+            self.last_read |= dict.fromkeys(names, self.host_call)
+        if source == "torch" and code.co_name == "train":  # it sets flags that the program reads
+            self.note_work()
         if source != "torch":
             for name in bytecode.reads(code).opened:
                 walk.open(frame.f_locals.get(name))
@@ -205,9 +242,7 @@ class PythonTracer:
             builtins.__dict__.update(_ORIGINALS)
             return True
         if module == "logging" and name == "_log":
-            raise RefusalError(
-                "logs a message", "Return the values, and log outside the fused function."
-            )
+            raise EffectError("logs a message", "Log it in a function that hotloop.host marks.")
         if module == "os" and id(os.environ) not in self.walk.seen:
             self.walk.add(os.environ, "os.environ")
         return False
@@ -215,10 +250,12 @@ class PythonTracer:
     def _enter_user(self, frame: FrameType, reads: bytecode.Reads) -> None:
         code, walk = frame.f_code, self.walk
         self._user_codes.add(code)
+        if reads.has_loop:
+            self.looping.append(frame)
         walk.codes.update(x for x in code.co_consts if isinstance(x, CodeType))
         walk.learn_globals(frame.f_globals, reads.globals)
-        if "type" in reads.globals:
-            self._type_callers[id(frame.f_globals)] = frame.f_globals
+        for name in reads.globals.intersection(("type", "len", *REDUCTIONS)):
+            self._builtin_callers[id(frame.f_globals), name] = frame.f_globals
         if reads.identity_test is not None:
             self._identity_test = Place(code.co_filename, reads.identity_test)
         if reads.reads_unnamed_attributes:
@@ -236,8 +273,10 @@ class PythonTracer:
     def _enter_native(
         self, frame: FrameType, source: Origin, function: BuiltinFunctionType
     ) -> None:
-        require_repeatable(frame, source, function)
         name, owner = function.__name__, function.__self__
+        # A generator that has a snapshot can be put back, and its change shows who draws from it.
+        if not (isinstance(owner, random.Random) and id(owner) in self.walk.seen):
+            require_repeatable(frame, source, function)
         if source != "torch" and name in ("__reduce_ex__", "__reduce__", "__getstate__"):
             self.walk.open(owner)
         elif name in ("format", "format_map") and isinstance(owner, str):

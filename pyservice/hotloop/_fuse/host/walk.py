@@ -16,14 +16,13 @@ import operator
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 
 from hotloop._fuse.host import native_state
 from hotloop._fuse.host.bytecode import COMPARING
-from hotloop._fuse.host.numbers import is_proxy
 from hotloop._fuse.host.snapshots import (
     HOOKS,
     AttributeSnapshot,
@@ -36,11 +35,12 @@ from hotloop._fuse.host.snapshots import (
     TensorSnapshot,
 )
 from hotloop._fuse.host.unnamed_reads import UnnamedReads
-from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import is_library, origin
-from hotloop._fuse.tree import ATOMS
+from hotloop._fuse.tree import ATOMS, Proxy
 
 MAX_ITEMS = 200_000
+_HOLDERS = ("Fused", "Variables")  # those of `fuse`'s own classes that hold the user's state
 _HEAP, _IMMUTABLE = 1 << 9, 1 << 8
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -57,10 +57,13 @@ def _is_python_class(kind: type) -> bool:
 class StateWalk:
     """A breadth-first walk that waits at each attribute until some code names it.
 
-    It leaves out the places in `skipped`, which the caller guards in another way.
+    It leaves out the places in `skipped`, which the caller guards in another way, and the insides
+    of the functions whose ids are `hosted`, since those really run.
     """
 
-    def __init__(self, skipped: Collection[Identity] = ()) -> None:
+    def __init__(self, skipped: Collection[Identity] = (), hosted: Collection[int] = ()) -> None:
+        self._hosted = hosted
+        self._largest: Sized = ()
         self.snapshots: list[Snapshot] = []
         self.tensors: dict[int, TensorSnapshot] = {}
         self.seen: dict[int, tuple[object, str]] = {}  # each object by its id, with its path
@@ -78,11 +81,11 @@ class StateWalk:
         self._waiting: dict[tuple[int, str], list[Callable[[], object]]] = defaultdict(list)
         self._queue: deque[tuple[object, str]] = deque()
         self._everything = False
-        self._size = 0
+        self._size = self._most_items = 0
 
     def again(self, skipped: Collection[Identity] = ()) -> StateWalk:
         """Repeat the walk, with the same roots and names, over the state as it is now."""
-        walk = StateWalk(skipped)
+        walk = StateWalk(skipped, self._hosted)
         for action in self._history:
             walk._do(action)
         return walk
@@ -92,6 +95,7 @@ class StateWalk:
         for table in self._tables.values():
             table.trim()
         self._waiting.clear()
+        self._largest = ()
         self._unnamed = UnnamedReads(self._learn, self._open)
 
     @functools.cached_property
@@ -207,7 +211,7 @@ class StateWalk:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             while self._queue:
                 value, path = self._queue.popleft()
-                if id(value) not in self.seen and not is_proxy(value):
+                if id(value) not in self.seen and not issubclass(type(value), Proxy):
                     self._visit_new(value, path)
                 if issubclass(type(value), types.SimpleNamespace):
                     self._unnamed.add_namespace(value, path)
@@ -224,12 +228,15 @@ class StateWalk:
             self.seen[id(value)] = value, path
             self._table(mapping, path, self.names, value)
 
-    def _count(self, items: int, path: str) -> None:
+    def _count(self, container: Sized, items: int, path: str) -> None:
         self._size += items
+        if items > self._most_items:
+            self._largest, self._most_items = container, items
         if self._size > MAX_ITEMS:
-            raise RefusalError(
+            raise EffectError(
                 f"reaches over {MAX_ITEMS:,} Python objects, the last of them in `{path}`",
                 "Keep data in tensors, or pass the part that the step needs as an argument.",
+                self._largest,
             )
 
     def _when(self, names: set[str], name: str, resume: Callable[[], object]) -> None:
@@ -245,7 +252,7 @@ class StateWalk:
         """Snapshot a dict, and follow the keys in `names` now or when learnt. `None` means all."""
         table = self._tables.get(id(mapping))
         if table is None:
-            self._count(dict.__len__(mapping), path)
+            self._count(mapping, dict.__len__(mapping), path)
             table = self._tables[id(mapping)] = DictSnapshot(mapping, path, names, holder)
             table.skipped = self._skipped.get(id(mapping), table.skipped)
             self.snapshots.append(table)
@@ -275,7 +282,7 @@ class StateWalk:
                 self._queue.append((snapshot.saved, path))
 
     def _visit(self, value: Any, kind: type, path: str) -> None:
-        if str(kind.__module__).startswith("hotloop._fuse") and kind.__name__ != "Fused":
+        if str(kind.__module__).startswith("hotloop._fuse") and kind.__name__ not in _HOLDERS:
             return
         if issubclass(kind, types.ModuleType):
             self._table(vars(value), path, self.names, value)
@@ -291,11 +298,11 @@ class StateWalk:
         elif issubclass(kind, dict):
             self._table(value, path, None, None)
         elif base := next((x for x in (list, deque, set) if issubclass(kind, x)), None):
-            self._count(len(value), path)
+            self._count(value, len(value), path)
             self.snapshots.append(items := SequenceSnapshot(value, path, base))
             self._queue.extend((x, f"{path}[{i}]") for i, x in enumerate(items.saved))
         elif issubclass(kind, tuple | frozenset):
-            self._count(len(value), path)
+            self._count(value, len(value), path)
             self._queue.extend((x, f"{path}[{i}]") for i, x in enumerate(value))
         elif kind is types.FunctionType:
             self._visit_function(value, path)
@@ -367,7 +374,10 @@ class StateWalk:
 
     def _visit_function(self, function: types.FunctionType, path: str) -> None:
         self.codes.add(function.__code__)
-        if origin(function.__code__.co_filename) == "user":
+        source = origin(function.__code__.co_filename)
+        if source == "own" or id(function) in self._hosted:
+            return
+        if source == "user":
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
@@ -408,14 +418,17 @@ class StateWalk:
                 for name in vars(base):
                     if not name.startswith("__"):
                         self._when(
-                            self.names, name, functools.partial(_refuse_hidden, path, name, base)
+                            self.names,
+                            name,
+                            functools.partial(_refuse_hidden, value, path, name, base),
                         )
 
 
-def _refuse_hidden(path: str, name: str, kind: type) -> None:
-    raise RefusalError(
+def _refuse_hidden(value: object, path: str, name: str, kind: type) -> None:
+    raise EffectError(
         f"uses `{path}.{name}`, whose state is hidden in the extension type {kind.__name__}",
         "Read it outside the fused function, and pass the value as an argument.",
+        value,
     )
 
 

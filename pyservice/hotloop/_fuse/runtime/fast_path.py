@@ -42,6 +42,7 @@ class FastPath:
         if (
             isinstance(runner, NativeRunner)
             and variant.is_steady
+            and not variant.is_tentative
             and not (variant.matcher.slots or variant.other_stores)
             and all(len(made.ports) == 1 for made in interface.results)
             and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())

@@ -49,6 +49,8 @@ class Invocation:
         self._bind_arguments(lead)
         for made in variant.interface.results:
             self._allocate(made, lead)
+        for made in variant.interface.host_outputs.values():
+            self._allocate(made, lead)
         for _, port, like in variant.gradients:
             self.tensors[port] = torch.empty_like(like)
         for slot in variant.other_stores:

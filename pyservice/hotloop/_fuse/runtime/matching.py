@@ -60,6 +60,9 @@ class Matcher:
             pairs = zip(self._leaves, self._without_grad, strict=True)
             leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
             return CacheMiss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
+        for location, kind in needs.host_objects:
+            if type(location.get()) is not kind:
+                return CacheMiss(f"{location.path} changed its type")
         numbers = leaves[:]
         for location, spec, kinds in needs.symbolic:
             start = len(numbers)

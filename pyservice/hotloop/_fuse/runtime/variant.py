@@ -12,6 +12,7 @@ from hotloop._fuse import tree
 from hotloop._fuse.binding import BoundStep
 from hotloop._fuse.binding.outputs import describe
 from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.runtime.matching import Matcher
 from hotloop._fuse.runtime.runners import CopyingRunner, NativeRunner, Runner
@@ -69,6 +70,16 @@ class Variant:
         self.writes_arguments = any(x.new_values for x in interface.arguments.values())
         # Whether a step leaves its preconditions true, so that `run` can take many at once.
         self.is_steady = interface.counters.is_steady and all(x.is_steady for x in interface.slots)
+        self.outcomes = tuple(x.outcome for x in interface.branches)
+        # Whether a step may turn out to need another variant after it has begun.
+        self.is_tentative = bool(interface.script or interface.branches)
+        self.replay = Replay(
+            interface.script,
+            self.matcher.guards,
+            [x.location for x in step.preconditions.symbolic],
+            {x.identity for x in stores},
+            self.written.overlap,
+        )
 
     def new_runner(self, fixed: Mapping[str, torch.Tensor]) -> Runner:
         if self.backend.on_host:
@@ -82,7 +93,9 @@ class Variant:
         return Seeds(self.interface.generator or torch.default_generator, port, steps)
 
     def changes(self, value: object) -> bool:
-        """Whether a step stores in this dict or object, or writes to this tensor."""
+        """Whether a step may store in this dict or object, or write to this tensor."""
+        if any(x.is_opaque and x.name != "print" for x in self.interface.script.calls):
+            return True
         is_written = isinstance(value, torch.Tensor) and self.written.overlap(value)
         return is_written or id(value) in self.stores
 

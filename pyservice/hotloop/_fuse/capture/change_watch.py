@@ -1,0 +1,73 @@
+"""Tells which of a step's calls make each of some changes, while the step runs again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from types import FrameType
+
+from hotloop._fuse.host.snapshots import (
+    WHOLE,
+    Change,
+    ContentSnapshot,
+    SequenceSnapshot,
+    TensorSnapshot,
+)
+from hotloop._fuse.source import runs_for_user
+
+
+def can_be_host_call(frame: FrameType) -> bool:
+    """Of torch's own code, only a scheduler's can be, and of a library's only what the user calls."""
+    return runs_for_user(frame) or "lr_scheduler" in frame.f_code.co_filename
+
+
+@dataclasses.dataclass(eq=False)
+class ChangingCall:
+    frame: FrameType
+    parent: ChangingCall | None
+    was_stopped: bool = False  # before its end, so that its work may be unknown
+    # The locations that it changed with its callees, and those that its own code changed.
+    changed: dict[Hashable, Change] = dataclasses.field(default_factory=dict)
+    own: set[Hashable] = dataclasses.field(default_factory=set)
+
+
+class ChangeWatch:
+    """Call it as each frame starts and ends."""
+
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self._changes = [x for x in changes if not isinstance(x.snapshot, TensorSnapshot)]
+        self._states: list[object] = []
+        self._open: list[ChangingCall] = []
+        self.calls: list[ChangingCall] = []
+
+    def __call__(self, frame: FrameType, event: str, is_stopped: bool) -> None:
+        if not can_be_host_call(frame):
+            return
+        before, self._states = self._states, list(map(_state, self._changes))
+        for change, old, new in zip(self._changes, before, self._states, strict=False):
+            if self._open and not _is_same(change, old, new):
+                self._open[-1].own.add(identity := change.location.identity)
+                for call in self._open:
+                    call.changed[identity] = change
+        if event == "call":
+            self._open.append(ChangingCall(frame, self._open[-1] if self._open else None))
+            self.calls.append(self._open[-1])
+        elif self._open and self._open[-1].frame is frame:
+            self._open.pop().was_stopped = is_stopped
+
+
+def _state(change: Change) -> object:
+    snapshot = change.snapshot
+    if isinstance(snapshot, ContentSnapshot):
+        return snapshot.read()
+    if isinstance(snapshot, SequenceSnapshot):
+        return list(map(id, snapshot.base.__iter__(snapshot.owner)))
+    if change.key is WHOLE:
+        return list(map(id, dict.keys(snapshot.owner)))
+    return change.location.get()
+
+
+def _is_same(change: Change, old: object, new: object) -> bool:
+    if isinstance(change.snapshot, ContentSnapshot):
+        return change.snapshot.equal(new, old)
+    return old == new if change.key is WHOLE else old is new

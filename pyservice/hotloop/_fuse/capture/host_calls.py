@@ -1,0 +1,412 @@
+"""Records a step's host calls, without making any of them. `host.script` says how they run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.capture.dispatch_mode import Recorder
+from hotloop._fuse.capture.hints import HostHints, Locations, by_identity
+from hotloop._fuse.capture.result import DraftCall, ScriptTrace
+from hotloop._fuse.host import bytecode
+from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
+from hotloop._fuse.host.diversion import original_of
+from hotloop._fuse.host.numbers import Item, Symbol
+from hotloop._fuse.host.replay import changed_its_calls
+from hotloop._fuse.host.script import Call, Check, Outcome, Tape, register
+from hotloop._fuse.host.snapshots import (
+    WHOLE,
+    Change,
+    ContentSnapshot,
+    DictSnapshot,
+    Identity,
+    Location,
+    TensorSnapshot,
+)
+from hotloop._fuse.host.templates import Templates, has_marker
+from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, take_one
+from hotloop._fuse.refusal import EffectError, LoopError, RefusalError
+from hotloop._fuse.source import here, origin, step_frames
+
+MAX_CALLS = 4096
+
+
+class NeedsResult(BaseException):
+    """Unwinds the step at a call whose result can't be guessed, so that the call can be made."""
+
+
+class HostRecorder:
+    """`tape` has the results of the step's first calls."""
+
+    def __init__(
+        self, recorder: Recorder, hints: HostHints, tape: Tape, undo: contextlib.ExitStack
+    ) -> None:
+        self._recorder, self._hints, self._tape, self._undo = recorder, hints, tape, undo
+        self._templates = Templates(recorder.walk, self._note_stranger)
+        self._indices = itertools.count()
+        self._before: list[DraftCall | Check] = []
+        self._waiting: list[DraftCall] = []  # those that nothing so far needs before the program
+        self._samples: list[Outcome] = []
+        self._outputs: dict[int, torch.Tensor | Item] = {}
+        self._tensors: list[tuple[Formula, torch.Tensor]] = []
+        self._given: list[tuple[object, tree.Flat]] = []
+        self._rereads: dict[int, tuple[HostValue, DraftCall]] = {}
+        self._reread_at: set[Identity] = set()
+        self._site: Hashable = None
+        self._real: dict[int, tuple[HostValue, object]] = {}
+        self._thread, self._is_late = threading.get_ident(), False
+        self.strangers: dict[Hashable, object] = {}
+        self._undecided: set[Hashable] = set()
+        self.samplers: frozenset[Hashable] = frozenset()  # that the hints turn out to lack
+        self.is_stopped = self.has_guessed = False
+
+    def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Take the place of a host function, for the step's own call of it."""
+        if not self._recorder.tracer.is_active():
+            return function(*args, **kwargs)
+        is_needed = not self._is_late and not self._recorder.branches and _use() != "discarded"
+        return self._record(function, args, kwargs, "if early" if is_needed else "no", True)
+
+    def is_active(self) -> bool:
+        return self._recorder.tracer.is_active()
+
+    def lazy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._record(function, args, kwargs, "if early" if _use() == "tested" else "no")
+
+    def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._record(function, args, kwargs, "no" if _use() == "discarded" else "if early")
+
+    def now(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._record(function, args, kwargs, "yes")
+
+    def text(self, function: Callable[..., str], *args: Any) -> str | None:
+        if not self._hints.takes_text or not self._recorder.tracer.is_active():
+            return None
+        with self._recorder.unrecorded():
+            self._site = "text"
+            formula = combined(function, [self._formula(x) for x in args])
+            return self._templates.marker(formula)
+
+    def refuse_read(self, conversion: str | None = None) -> NoReturn:
+        self._recorder.refuse_read(conversion)
+
+    def held_at(self, location: Location) -> HostValue:
+        """Return the proxy for an object of the host's own, which is looked up on each use."""
+        proxy = HostValue(self, combined(location.get, []), type(value := location.get()))
+        self._real[id(proxy)] = proxy, value
+        return proxy
+
+    def _on_real_values(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Serve another thread, which has come across a proxy for a log or a buffer."""
+        function, *args = (self._real.get(id(x), (x, x))[1] for x in (function, *args))
+        return function(*args, **kwargs)
+
+    def check(self, line: Line) -> Formula:
+        """Add a line of arithmetic on numbers that host calls have returned."""
+        self._before.append(Check(index := next(self._indices), line))
+        return register(index)
+
+    def _record(
+        self, function: Any, args: Any, kwargs: Any, needs: str, is_whole: bool = False
+    ) -> Any:
+        """`needs` says whether the step must get a real result. A host function `is_whole`."""
+        if threading.get_ident() != self._thread:
+            return self._on_real_values(function, args, kwargs)
+        if self.is_stopped:  # a `finally` block of the step
+            raise NeedsResult
+        recorder = self._recorder
+        recorder.needs_host = True
+        with recorder.unrecorded():
+            draft = self._draft(function, args, kwargs, is_whole)
+            self._is_late |= bool(recorder.branches) or LATE in draft.sources
+            if self._is_late and needs == "yes":
+                raise _out_of_order()
+            # Once the weights have changed, a marked call may be an evaluation, which must see them.
+            if draft.is_marked and draft.writes and needs != "no" and _use() != "tested":
+                if draft.call.site not in self._hints.samplers:
+                    self._undecided.add(draft.call.site)
+                    needs = "no"
+            elif needs != "no" and self._undecided and not self._is_late:
+                self.samplers, self.is_stopped = frozenset(self._undecided), True
+                raise NeedsResult
+            self._waiting.append(draft)
+            outcome = None if self._is_late else self._assumed(draft, function, needs != "no")
+            if outcome is None:
+                kind = _kind_of_result(function, args)
+                result = HostValue(self, register(draft.call.index, self._is_late), kind)
+            else:
+                result = self._take(outcome)
+            self._reread(draft.changed)
+        if outcome is not None and outcome.error is not None:
+            raise outcome.error
+        return result
+
+    def _draft(self, function: Any, args: Any, kwargs: Any, is_whole: bool) -> DraftCall:
+        recorder, index, place = self._recorder, next(self._indices), here()
+        if index > MAX_CALLS:
+            raise LoopError(f"makes over {MAX_CALLS:,} host calls", "Mark fewer, wider ones.")
+        frames = _frames()
+        name = _name_of(self._real.get(id(function), (None, function))[1])
+        self._site = site = (name, *((x.f_code, x.f_lasti) for x in frames))
+        callee = function._formula if type(function) is HostValue else constant(function)
+        operands = combined(_operands, [callee, self._formula((args, kwargs))])
+        self._templates.used.add(id(function))
+        key = original_of(function).__code__ if type(function) is FunctionType else site
+        advances = function is NEXT or function is take_one
+        is_opaque = is_whole or advances
+        changed = {**self._hints.changes.get(key, {}), **(_rates(function, args) if is_whole else {})}
+        call = Call(
+            index,
+            operands.read,
+            name,
+            place,
+            site,
+            key,
+            is_opaque=is_opaque or (type(function) is HostValue and not _is_plain(function)),
+            may_be_tested=_use() in ("kept", "tested")
+            and any(bytecode.tests_for_none(x.f_code) for x in frames[:2]),
+            changes=frozenset(changed),
+        )
+        recorder.tracer.note_host_call(index, frames)
+        assigned = self._assigned() if call.is_opaque else []
+        is_marked = is_whole and id(function) not in self._hints.found
+        return DraftCall(
+            call, operands.sources, assigned, recorder.memory.writes, is_marked, advances, changed
+        )
+
+    def _formula(self, value: object) -> Formula:
+        return self._templates.formula(value, self._computed)
+
+    def keep(self, leaves: list[tree.Leaf]) -> None:
+        """Note the host's values that the step returns."""
+        self._templates.used.update(map(id, leaves))
+
+    def _computed(self, value: torch.Tensor | Item) -> Formula:
+        """A tensor is copied out of the program, unless the step hasn't made or changed it."""
+        memory = self._recorder.memory
+        if isinstance(value, torch.Tensor):
+            block = memory.block(value) if value.layout == torch.strided else None
+            is_guarded = id(value) in self._recorder.walk.seen and not value.requires_grad
+            if is_guarded and block and block.kind == "outside" and not block.written:
+                return constant(value)
+            value = value.detach().clone()
+        self._outputs[index := next(self._indices)] = value
+        return register(index, is_late=True)
+
+    def _note_stranger(self, value: object) -> None:
+        """An object that no guard reaches is a constant, if the last attempt had the same one."""
+        key = self._site, type(value), sum(type(x) is type(value) for x in self.strangers.values())
+        self.strangers[key] = value
+        if self._hints.strangers.get(key, value) is not value:
+            raise RefusalError(
+                f"passes a new {type(value).__name__} to a host call",
+                "Pass tensors, numbers and text, or make the object inside a function that "
+                "hotloop.host marks.",
+            )
+
+    def _assigned(self) -> list[Change]:
+        """Return what the step has assigned so far in Python."""
+        hidden = TensorSnapshot | ContentSnapshot
+        snapshots = (x for x in self._recorder.walk.snapshots if not isinstance(x, hidden))
+        changes = itertools.chain.from_iterable(x.changes() for x in snapshots)
+        return [x for x in changes if x.key is not WHOLE and not self.is_own(x)]
+
+    def is_own(self, change: Change) -> bool:
+        """Whether it is a proxy put there by `_reread`, or one that the optimisers' recorder did."""
+        return id(change.new) in self._rereads or type(change.new).__name__ == "_Groups"
+
+    def _assumed(self, draft: DraftCall, function: object, is_needed: bool) -> Outcome | None:
+        """Return what the call is taken to give, if the step needs to know."""
+        at, site = len(self._samples) + len(self._waiting) - 1, draft.call.site
+        if at < len(self._tape.calls):
+            if (outcome := self._tape.calls[at]).site != site:
+                raise changed_its_calls(draft.call)
+            self._recorder.tracer.note_work()  # a wider host call would make this one again
+            is_tested = outcome.result is None and draft.call.may_be_tested
+            return outcome if is_needed or is_tested or outcome.error else None
+        if not is_needed:
+            return None
+        # A loop that ends by a call's result would never end on guesses.
+        if function is not take_one and self._hints.guesses and site in self._hints.samples:
+            self.has_guessed = True
+            return self._hints.samples[site]
+        self._move_up(Outcome(site, None))
+        self.is_stopped = True
+        raise NeedsResult
+
+    def _move_up(self, outcome: Outcome) -> None:
+        """Put the waiting calls before the program. The last of them gives `outcome`."""
+        self._before += self._waiting
+        self._samples += [Outcome(x.call.site, ...) for x in self._waiting[:-1]]
+        self._samples.append(outcome)
+        self._waiting.clear()
+
+    def _take(self, outcome: Outcome) -> Any:
+        """Return the latest call's result, with the recorder's own values for its leaves."""
+        draft, (form, leaves) = self._waiting[-1], outcome.parts()
+        call = dataclasses.replace(draft.call, form=form)
+        self._waiting[-1] = draft._replace(call=call)
+        self._move_up(outcome)
+        if isinstance(form, type):
+            return None
+        if type(outcome.result) is not bool:
+            self._hints.samples[call.site] = outcome
+        held = register(call.index)
+        formulas = (combined(list.__getitem__, [held, constant(i)]) for i in range(len(leaves)))
+        flat = tree.Flat(form[0], list(map(self._leaf, formulas, leaves)))
+        self._given.append((result := flat.build(), flat))
+        return result
+
+    def _leaf(self, formula: Formula, value: Any) -> Any:
+        if type(value) in tree.NUMBERS:
+            return Symbol(self._recorder, formula, value)
+        if not isinstance(value, torch.Tensor):
+            return HostValue(self, formula, type(value))
+        if value.requires_grad:
+            raise RefusalError(
+                "gets a tensor that takes gradients from a host call",
+                "No gradient passes through one. Return it detached, or don't mark the function.",
+            )
+        with torch._C._DisableTorchDispatch():
+            copy = self._recorder.memory.argument(value)
+        self._tensors.append((formula, copy))
+        return copy
+
+    def _reread(self, locations: Locations) -> None:
+        """Let the rest of the step read anew the locations that a call is known to change."""
+        for change in self._assigned() if locations else ():
+            if change.location.identity in locations:
+                raise both_change(change.path)
+        self._reread_at.update(locations)
+        for location in locations.values():
+            draft = self._draft(location.get, (), {}, False)
+            draft = draft._replace(call=dataclasses.replace(draft.call, may_be_tested=False))
+            self._waiting.append(draft)
+            value = HostValue(self, register(draft.call.index, self._is_late))
+            self._rereads[id(value)] = value, draft
+            self._undo.callback(location.put, location.get())
+            location.put(value)
+
+    def store_values(self) -> set[Identity]:
+        """Add a last call for each assignment of a host's value, or to a location of the host's.
+
+        Returns those locations.
+        """
+        stored = set()
+        for change in (
+            self._assigned()
+            if self.has_calls or self._templates.unused_texts or self._hints.objects
+            else ()
+        ):
+            identity, leaves = change.location.identity, tree.flat(change.new).leaves
+            is_hosts = type(change.old) is HostValue or identity in self._reread_at
+            if is_hosts or HostValue in map(type, leaves) or has_marker(change.new):
+                self._site = identity
+                arguments = self._formula(((change.new,), {}))
+                operands = combined(_operands, [constant(change.location.put), arguments])
+                call = Call(next(self._indices), operands.read, "=", here(), identity, identity)
+                self._waiting.append(DraftCall(call, operands.sources))
+                stored.add(identity)
+        return stored
+
+    def require_same_results(self) -> None:
+        """The step got copies of the containers that host calls returned."""
+        for result, flat in self._given:
+            now = tree.flat(result, lambda x: True)
+            if now.spec != flat.spec or not all(map(tree.same, now.leaves, flat.leaves)):
+                raise RefusalError(
+                    "changes a list, dict or object that a host call returned",
+                    "Work on a copy, such as `batch = dict(batch)`.",
+                )
+
+    def finish(self) -> ScriptTrace:
+        used = self._templates.used
+        unread = {x.call.index for key, (_, x) in self._rereads.items() if key not in used}
+        return ScriptTrace(
+            before=tuple(self._before),
+            after=tuple(x for x in self._waiting if x.call.index not in unread),
+            samples=tuple(self._samples),
+            outputs=self._outputs,
+            tensors=tuple(self._tensors),
+            templates=self._templates,
+            writes=self._recorder.memory.writes,
+        )
+
+    @property
+    def has_unused_text(self) -> bool:
+        return bool(self._templates.unused_texts)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._before or self._waiting)
+
+
+def _operands(function: object, arguments: tuple[Any, Any]) -> tuple[object, ...]:
+    return function, *arguments
+
+
+def _rates(function: object, args: Sequence[object]) -> Locations:
+    """Return the learning rates that a call may set, though it may do so only once in a while."""
+    owner = args[0] if args else None
+    names = original_of(function).__code__.co_names if type(function) is FunctionType else ()
+    if "param_groups" not in names and not isinstance(owner, torch.optim.lr_scheduler.LRScheduler):
+        return {}
+    held = (*args, *(vars(owner).values() if type(owner).__dictoffset__ else ()))
+    optimisers = (x for x in held if isinstance(x, torch.optim.Optimizer))
+    groups = (group for x in optimisers for group in list.__iter__(x.param_groups) if "lr" in group)
+    return by_identity(Location(DictSnapshot(x, "param_group", None, None), "lr") for x in groups)
+
+
+def _kind_of_result(function: object, args: Any) -> type | None:
+    """A method of a list or an array is known to be a function in C."""
+    if function is GETATTR and args[0]._kind in (list, deque, set, dict, np.ndarray):
+        if type(getattr(args[0]._kind, args[1], None)) is MethodDescriptorType:
+            return BuiltinFunctionType
+    return None
+
+
+def _is_plain(value: HostValue) -> bool:
+    """Whether calling it is known to run nothing but C."""
+    return value._kind in (BuiltinFunctionType, np.ufunc)
+
+
+def _name_of(function: object) -> str:
+    if type(function) is HostValue:
+        return "a method"
+    return str(getattr(function, "__qualname__", type(function).__name__))
+
+
+def _frames() -> list[FrameType]:
+    """Return the step's own frames, the innermost first."""
+    return [x for x in step_frames(sys._getframe(1)) if origin(x.f_code.co_filename) != "own"]
+
+
+def _use() -> bytecode.Use:
+    """Say what the step does with the result of the call that it is making."""
+    uses = map(bytecode.use_of_result, _frames())
+    return next((x for x in uses if x != "returned"), "returned")
+
+
+def both_change(path: str) -> RefusalError:
+    return RefusalError(
+        f"changes `{path}`, and so does one of its host calls", "Change it in one of the two."
+    )
+
+
+def _out_of_order() -> EffectError:
+    return EffectError(
+        "needs the result of a host call that comes after a branch on a tensor, or after the host "
+        "has been given one of the step's values",
+        "Sample at the start of the step and log at its end, or fuse the two parts separately.",
+    )

@@ -1,0 +1,159 @@
+"""The host's part of a step: the calls that really run, before and after its program.
+
+A host call is one that a program can't repeat, such as sampling with NumPy or writing a log. Those
+whose results the program needs run before it, and all later ones after it, so their order is kept.
+Each leaves its result in a *register*. The registers are a dict at the end of the step's numbers
+(see `arithmetic`), so that a formula can read either.
+
+A recording makes no host call. It assumes what each returns, and the step then checks that. If the
+assumption was wrong, the step starts again with another variant. So that no call runs twice, the
+`Tape` keeps the results of those that have run, and hands them back.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.host.arithmetic import HOST, LATE, Formula, Line
+from hotloop._fuse.host.snapshots import Change, Identity, Location
+from hotloop._fuse.source import Place
+
+# All that a recording assumes of a result: its structure and its leaves' types and shapes, or else
+# the class of the exception that it raises.
+Form: TypeAlias = tuple[tree.Spec, list[object]] | type[BaseException]
+Read: TypeAlias = Callable[[Sequence[Any]], Any]
+
+
+def register(key: Hashable, is_late: bool = False) -> Formula:
+    """Read a register. A *late* one is filled only once the program has run."""
+    return Formula(lambda numbers: numbers[-1][key], frozenset([HOST, LATE][: 1 + is_late]))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """With a `form`, its register gets the result's leaves, and otherwise the result itself."""
+
+    index: int  # of its register, which also gives its place among the step's calls
+    operands: Read  # gives the function, its positional arguments and its named ones
+    name: str
+    place: Place
+    site: Hashable  # equal in every recording of the same call
+    key: Hashable  # under which the hints list what it changes
+    form: Form | None = None
+    # Whether it runs Python of the user's, which could read or change anything.
+    is_opaque: bool = False
+    # Whether the step might test its result with `is None`, which a proxy can't follow.
+    may_be_tested: bool = False
+    # Whether it may use the step's parameters: it was marked, and runs where they are up to date.
+    may_use_state: bool = False
+    # What the step had assigned by the time of the call, where that isn't so when it really runs.
+    visible: tuple[tuple[Location, Read], ...] = ()
+    changes: frozenset[Identity] = frozenset()  # that the recording expects it to make
+
+
+class Check(NamedTuple):
+    """A line of arithmetic on numbers that a host call returned."""
+
+    key: int
+    line: Line
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    before: tuple[Call | Check, ...] = ()
+    after: tuple[Call, ...] = ()
+    # The locations whose values at the step's start the calls in `after` are shown.
+    saved: tuple[Location, ...] = ()
+    # For a name, or an optimiser's setting: the last call after which the step may have read it.
+    last_read: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
+    samples: tuple[Outcome, ...] = ()  # what the recording assumed of each call in `before`
+
+    def __bool__(self) -> bool:
+        return bool(self.before or self.after)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [x for x in (*self.before, *self.after) if isinstance(x, Call)]
+
+
+class Outcome:
+    """What a host call returned or raised, and what it changed of the state that the step reads."""
+
+    __slots__ = ("_copies", "_parts", "changes", "error", "result", "site")
+
+    def __init__(self, site: Hashable, result: object, error: Exception | None = None) -> None:
+        self.site, self.result, self.error = site, result, error
+        self.changes: Sequence[Change] = ()
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._parts: tuple[Form, list[Any]] | None = None
+
+    def parts(self) -> tuple[Form, list[Any]]:
+        """Return the result's form, and its leaves: all but containers, classes, bools and `None`."""
+        if self._parts is None:
+            leaves: list[Any] = []
+            spec = tree.flatten(self.result, leaves, None, _always, 0, _is_leaf)
+            form = type(self.error) if self.error else (spec, list(map(_describe, leaves)))
+            self._parts = form, leaves
+        return self._parts
+
+    def keep_values(self) -> None:
+        """Copy the result's tensors, since a later call may refill the memory that they are in."""
+        leaves = self.parts()[1]
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                leaves[index] = leaf.clone()
+                self._copies.append((leaf, leaves[index]))
+
+    def write_back(self) -> None:
+        """Pass on what the step has written to those copies."""
+        for original, copy in self._copies:
+            if copy._version:
+                original.copy_(copy)
+
+
+def _always(value: object) -> bool:
+    return True
+
+
+def _is_leaf(value: object) -> bool:
+    is_fixed = value is None or issubclass(type(value), bool | type)
+    return not (is_fixed or tree.has_children(value))
+
+
+def _describe(leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return type(leaf), leaf.shape, leaf.dtype, leaf.device, leaf.layout, leaf.requires_grad
+    return type(leaf)
+
+
+class Tape:
+    """What is known so far of the step that is being taken."""
+
+    __slots__ = ("branches", "calls", "is_live", "reason", "rejected")
+
+    def __init__(self, is_live: bool = True) -> None:
+        self.is_live = is_live  # whether host calls may be made for it
+        self.calls: list[Outcome] = []
+        self.branches: tuple[bool, ...] = ()  # how its first tests of tensors come out
+        self.rejected: list[object] = []  # the variants that have turned out not to fit
+        self.reason = ""  # why the last of them didn't
+
+    def allows(self, variant: object, outcomes: tuple[bool, ...]) -> bool:
+        """Whether a variant whose branches have these `outcomes` may still fit."""
+        return variant not in self.rejected and outcomes[: len(self.branches)] == self.branches
+
+    def undo(self) -> None:
+        """Make Python's state look as at the step's start, for another variant or recording."""
+        for outcome in reversed(self.calls):
+            for change in outcome.changes:
+                change.location.put(change.old)
+
+    def redo(self) -> None:
+        for outcome in self.calls:
+            for change in outcome.changes:
+                change.location.put(change.new)

@@ -1,0 +1,84 @@
+"""Runs a rewritten function: its loop in plain Python, and the loop's body as a fused step."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotloop._fuse import tree
+from hotloop._fuse.host.diversion import diverted, with_code, with_constant
+from hotloop._fuse.host.snapshots import DictSnapshot, Location
+from hotloop._fuse.loops.rewriting import CALLBACK, Rewritten
+
+_DATA = (torch.Tensor, *tree.ATOMS)
+_CONTAINERS = (tuple, list, dict)
+
+
+class Variables:
+    """Holds those of the body's variables that are state, and not arguments: `self`, or a log."""
+
+    def __init__(self) -> None:
+        self._is_state = True  # an object with nothing but tensors would pass for a batch
+
+
+class Outline:
+    """`step` is the fused function, which is the rewritten one or else calls it.
+
+    `take` must be set to what takes a step of `body`, and `hand_to_host` to what makes a location's
+    object the host's own.
+    """
+
+    take: Callable[[tuple[object, ...], dict[str, object]], object]
+    hand_to_host: Callable[[Location], None]
+
+    def __init__(self, step: Callable[..., object], rewritten: Rewritten) -> None:
+        self._step, self.rewritten, function = step, rewritten, rewritten.function
+        self.body = with_code(function, rewritten.body)
+        self.body.__defaults__ = self.body.__kwdefaults__ = None
+        self._outer = with_code(function, with_constant(rewritten.outer, CALLBACK, self._iterate))
+        self._held, self._arrays = Variables(), set[str]()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        step, function = self._step, self.rewritten.function
+        self._outer.__defaults__ = function.__defaults__
+        self._outer.__kwdefaults__ = function.__kwdefaults__
+        if step is function:
+            return self._outer(*args, **kwargs)
+        if type(step) is MethodType and step.__func__ is function:
+            return self._outer(step.__self__, *args, **kwargs)
+        with diverted(function, self._outer):
+            return step(*args, **kwargs)
+
+    def _iterate(self) -> object:
+        found, held = sys._getframe(1).f_locals, vars(self._held)
+        given, names = {}, []
+        for name in self.rewritten.inputs:
+            if name not in found:
+                continue
+            if self._is_argument(name, value := found[name]):
+                given[name] = value
+                continue
+            held[name] = value
+            names.append(name)
+            if type(value) is np.ndarray and name not in self._arrays:
+                self._arrays.add(name)
+                self.hand_to_host(Location(DictSnapshot(held, "", None, self._held), name))
+        return self.take((given, tuple(names), self._held), {})
+
+    def _is_argument(self, name: str, value: object) -> bool:
+        if isinstance(value, _DATA):
+            return True
+        if name in self.rewritten.mutated and not isinstance(value, tuple):
+            return False
+        is_batch = name in self.rewritten.fresh and tree.has_children(value)
+        return (is_batch or isinstance(value, _CONTAINERS)) and not _holds_arrays(value)
+
+
+def _holds_arrays(value: object) -> bool:
+    items = value.values() if type(value) is dict else value if isinstance(value, tuple) else ()
+    return np.ndarray in map(type, items)

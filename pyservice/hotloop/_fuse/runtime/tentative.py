@@ -1,0 +1,52 @@
+"""Takes one step of a variant that has host calls or branches, and so may turn out not to fit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from hotloop._bridge import Failure
+from hotloop._fuse import tree
+from hotloop._fuse.host.script import Tape
+from hotloop._fuse.runtime import alias_checks
+from hotloop._fuse.runtime.invocation import Invocation
+from hotloop._fuse.runtime.matching import Match
+from hotloop._fuse.runtime.variant import Variant
+
+
+def take_tentative(
+    variant: Variant, leaves: list[Any], match: Match, tape: Tape
+) -> tree.Flat | Failure | None:
+    """Return the result, or `None` if the step needs another variant, of which `tape` tells."""
+    interface, numbers = variant.interface, match.numbers
+    if (reason := variant.replay.before(numbers, tape)) is not None:
+        tape.rejected.append(variant)
+        tape.reason = reason
+        return None
+    with torch._C.DisableTorchFunction():
+        leaves = [*leaves, *[x.read(numbers) for x in interface.host_tensors]]
+        invocation = Invocation(variant, leaves, match, None)
+        if (failure := invocation.run()) is not None:
+            return None if took_other_branch(variant, failure, tape) else failure
+        if interface.aliases:
+            alias_checks.remember(interface.aliases, leaves)
+        for outcome in tape.calls if variant.writes_arguments else ():
+            outcome.write_back()
+        registers: Any = numbers[-1]
+        for key, made in interface.host_outputs.items():
+            registers[key] = invocation.make(made)
+    tape.calls.clear()  # the step stands now, whatever its last calls do
+    variant.replay.after(numbers)
+    return invocation.result()
+
+
+def took_other_branch(variant: Variant, failure: Failure, tape: Tape) -> bool:
+    """Whether the check that failed is a branch's. If so, `tape` learns how the step goes."""
+    for at, branch in enumerate(variant.interface.branches):
+        if branch.message == failure.message:
+            tape.branches = (*variant.outcomes[:at], not branch.outcome)
+            tape.rejected.append(variant)
+            tape.reason = f"a branch on a tensor went the other way ({branch.place})"
+            return True
+    return False
