@@ -21,13 +21,15 @@ from hotloop._fuse.runtime.lookahead import Columns
 from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
 
+MAX_SET_UPS = 4
+
 
 class Driver:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self._function, self._options = function, options
         self._executor = Executor(function, options)
         self.cache = self._executor.cache
-        self._has_fallen_back = False
+        self._has_fallen_back, self._set_ups = False, 0
         self._state: list[object] | None = None  # the containers that the first call was given
         self._opens_containers = True
         self._holds_tensors: dict[type, bool] = {}
@@ -53,6 +55,8 @@ class Driver:
         except HasLoop as found:
             self._keep_loop(found.rewritten)
         except RefusalError as refusal:
+            if self._sets_up(refusal):
+                return self._function(*args, **kwargs)
             if refusal.allows_fallback and arguments.spec != tree.of_call(args, kwargs)[0].spec:
                 self._opens_containers = False  # the step may store in one, for instance
                 return self.call(args, kwargs)
@@ -87,6 +91,14 @@ class Driver:
         if type(value) not in self._holds_tensors:
             self._holds_tensors[type(value)] = stacking.holds_its_tensors(value)
         return self._holds_tensors[type(value)]
+
+    def _sets_up(self, refusal: RefusalError) -> bool:
+        """Whether to take one step eagerly, since it builds a part of the model."""
+        if not (refusal.is_set_up and refusal.allows_fallback and self._set_ups < MAX_SET_UPS):
+            return False
+        self._set_ups += 1
+        self.cache.history.append(f"One step was taken eagerly, since it {refusal.what}.")
+        return True
 
     def _falls_back(self, refusal: RefusalError) -> bool:
         if self._options.fallback and refusal.allows_fallback:
@@ -174,4 +186,10 @@ class Driver:
             return stacking.as_one_step(
                 verified_step(self._executor, stretch.first(), stretch.containers)
             ), 1
-        return self._executor.steps(stretch, done, sources)
+        try:
+            return self._executor.steps(stretch, done, sources)
+        except RefusalError as refusal:
+            if not self._sets_up(refusal):
+                raise
+        args, kwargs = stretch.first().build()
+        return stacking.as_one_step(self._function(*args, **kwargs)), 1

@@ -21,13 +21,13 @@ from hotloop._fuse.binding.counters import CounterError
 from hotloop._fuse.binding.script import calls_before, host_objects
 from hotloop._fuse.capture import Capture, Hints, capture, discovery
 from hotloop._fuse.capture.attempt import Request
-from hotloop._fuse.capture.blame import line_of
+from hotloop._fuse.capture.blame import line_of, other_blockers
 from hotloop._fuse.capture.change_watch import ChangeWatch
 from hotloop._fuse.capture.hints import RetryError
 from hotloop._fuse.capture.optimisers import advise
 from hotloop._fuse.capture.result import DraftCall
 from hotloop._fuse.graph import Unsupported
-from hotloop._fuse.host.effects import ChangeError, faults, line_that_names
+from hotloop._fuse.host.effects import ChangeError, line_that_names, makes_state, refusals
 from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.host.script import Script
@@ -107,6 +107,9 @@ class _Recording:
             is_final = isinstance(refusal, CounterError | LoopError) or refusal.lost_items
             if hints.has_symbols and not is_final:
                 return hints.with_fewer_symbols()
+            if not (refusal.fails_eagerly or refusal.lost_items or refusal.is_set_up):
+                survey = request._replace(consider_loops=lambda seen: None)
+                refusal.others = other_blockers(refusal, survey, hints)
             raise
         finally:
             _recording_threads.discard(threading.get_ident())
@@ -114,7 +117,7 @@ class _Recording:
     def _finish(self, captured: Capture) -> BoundStep | Capture:
         try:
             with torch._C.DisableTorchFunction():
-                changes = faults(captured.host)
+                changes = [x.change for x in refusals(captured.host)]
             self._find_host_calls(captured, changes)
             if captured.is_partial and not changes:
                 return captured
@@ -137,12 +140,13 @@ class _Recording:
                     or captured.definition
                 )
             refusal.lost_items |= captured.host.lost_items
+            refusal.is_set_up |= isinstance(refusal, ChangeError) and makes_state(captured.host)
             advise(refusal, captured.optimisers)
             raise
 
     def _find_host_calls(self, captured: Capture, changes: Sequence[Change]) -> None:
         """Start again with wider hints, if host calls could make `changes` that a program can't."""
-        if not changes or captured.host.lost_items:
+        if not changes or captured.host.lost_items or makes_state(captured.host):
             return
         hints, watch = captured.hints, ChangeWatch(captured.host.changes)
         self._request.consider_loops(captured.evidence)

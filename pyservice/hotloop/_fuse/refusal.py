@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
@@ -14,6 +15,8 @@ class RefusalError(Exception):
     `fails_eagerly` marks an error that the step would raise without `fuse` too.
     """
 
+    others: Sequence[RefusalError] = ()  # further blockers in the same step
+    is_set_up = False  # whether it is about something that a step does only once
     lost_items = False  # whether the attempt took items from an iterator, which can't be undone
     allows_fallback = False  # whether running the function eagerly would now be right
 
@@ -27,6 +30,7 @@ class RefusalError(Exception):
     def public(self, name: str) -> HotloopError:
         """Return the error that the caller of the function `name` gets."""
         text = f"{name}() {self.what} ({self.place}). {self.remedy}"
+        text += "".join(f"\nIt also {x.what} ({x.place}). {x.remedy}" for x in self.others)
         return InputError(text) if self.fails_eagerly else HotloopError(text)
 
 

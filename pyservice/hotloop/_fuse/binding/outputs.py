@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.capture.memory import Memory, memory_shape
+from hotloop._fuse.capture.memory import Memory, held_as, memory_shape
 from hotloop._fuse.graph import Value
 from hotloop._fuse.host.arithmetic import Formula
 from hotloop._fuse.host.numbers import Item, dtype_for, formula_of
@@ -63,7 +63,7 @@ def output(memory: Memory, leaf: tree.Leaf, port: str, stored: bool) -> tuple[Ou
     if type(leaf) is Item:
         made, (value,) = output(memory, leaf._tensor, port, False)
         dtype = dtype_for(leaf._kind) if stored else made.dtype
-        return made._replace(number=leaf._kind, dtype=dtype), [value.to(dtype)]
+        return made._replace(number=leaf._kind, dtype=dtype), [value.to(held_as(dtype))]
     if not isinstance(leaf, torch.Tensor):
         dtype, cpu = dtype_for(leaf.__class__), torch.device("cpu")
         return Output((), torch.Size(), (), dtype, cpu, leaf.__class__, formula_of(leaf)), []

@@ -79,7 +79,8 @@ class SlotBinder:
             if not is_dense(leaf) or not memory.knows(leaf):
                 continue
             key, is_used = storage_id(leaf), id(leaf) in memory.used
-            if memory_shape(leaf) is not None and self._found[key] == 1 and key not in self._static:
+            is_whole = memory_shape(leaf) is not None and not memory.block(leaf).is_packed
+            if is_whole and self._found[key] == 1 and key not in self._static:
                 block = draft.dynamic[index] = memory.block(leaf)
                 self.dynamic.add(block)
                 if draft.new is not None:

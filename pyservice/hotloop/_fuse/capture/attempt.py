@@ -24,6 +24,7 @@ from hotloop._fuse.capture.interception import can_hold_proxy, intercept
 from hotloop._fuse.capture.interrupts import Abandoned, Interrupts
 from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, advise
 from hotloop._fuse.capture.result import Capture, DraftCall, NumberTrace, ScriptTrace
+from hotloop._fuse.host.effects import without_scratch
 from hotloop._fuse.host.guards import Modes, changed_mode, modes
 from hotloop._fuse.host.script import Tape
 from hotloop._fuse.host.snapshots import Change, Identity
@@ -56,8 +57,12 @@ def capture(
     hints: Hints,
     line_tracer: LineTracer | None = None,
     watch: ChangeWatch | None = None,
+    blockers: list[RefusalError] | None = None,
 ) -> Capture:
     """Make one attempt at recording the step. Signals must be held meanwhile.
+
+    The last three arguments are for finding things out about a step that has been refused. With a
+    list of `blockers`, it goes on past all that it can, and the capture is of no other use.
 
     Raises:
         RetryError: The step needs proxies or host calls that `hints` lacks, or imported a module.
@@ -69,6 +74,7 @@ def capture(
     recorder = Recorder(
         tracer, poll, request.draws_are_inputs, hints.numbers_per_step, request.tape.branches
     )
+    recorder.blockers = blockers
     optimisers = OptimiserRecorder(recorder, request.pending, _limit_of(hints))
     result, loses_history, is_long = tree.flat(None), False, False
     stored: set[Identity] = set()
@@ -114,10 +120,12 @@ def capture(
         finally:
             changes = _undo(recorder, optimisers, before)
             kept = (x for x in changes if x.location.identity not in stored and not calls.is_own(x))
-            host = tracer.finish(tuple(kept))
+            host = tracer.finish(without_scratch(list(kept)))
 
     if request.interrupts.abandoned:  # the step may have caught it
         raise Abandoned
+    if blockers is not None and tracer.refusal is not None and not tracer.refusal.fails_eagerly:
+        blockers.append(tracer.refusal)
     evidence = Evidence(walk, tracer.working, tracer.packages, tracer.looping)
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
@@ -196,6 +204,8 @@ def _configure_torch(undo: contextlib.ExitStack) -> None:
     if gc.isenabled():  # a finalizer would be taken for part of the step
         undo.callback(gc.enable)
         gc.disable()
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        undo.enter_context(torch.compiler.set_stance("force_eager"))  # for torch.compile's modules
     undo.enter_context(torch.autograd.set_multithreading_enabled(False))
     # oneDNN dispatches one opaque operation for a whole layer.
     undo.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())

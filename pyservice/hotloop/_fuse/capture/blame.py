@@ -1,4 +1,4 @@
-"""Finds the line at which a step changes a piece of Python state, for the error that refuses it."""
+"""Runs a refused step again, to find the line at fault and what else would be refused."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from types import FrameType
 import torch
 
 from hotloop._fuse.capture.attempt import LineTracer, Request, capture
+from hotloop._fuse.capture.discovery import is_container
 from hotloop._fuse.capture.hints import Hints, RetryError
+from hotloop._fuse.host.effects import line_that_names, refusals
 from hotloop._fuse.host.snapshots import Change, TensorSnapshot
-from hotloop._fuse.refusal import RefusalError
+from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import Place, here, origin
 
 
@@ -37,3 +39,28 @@ def line_of(change: Change, request: Request, hints: Hints) -> Place | None:
     with contextlib.suppress(RefusalError, RetryError):
         capture(request, hints, trace)
     return found[0] if found else None
+
+
+def other_blockers(first: RefusalError, request: Request, hints: Hints) -> list[RefusalError]:
+    """Run a refused step again, past each blocker, and return those on other lines."""
+    found: list[RefusalError] = []
+    with contextlib.suppress(RefusalError, RetryError):
+        host = capture(request, hints, blockers=found).host
+        for error in refusals(host):
+            # Most changes could be left to the host, once the step had got that far.
+            if not is_container(error.change):
+                error.place = line_that_names(host, error.change.path) or first.place
+                found.append(error)
+    seen, others = {first.place, (first.what, first.remedy)}, []
+    for each in found:
+        keys = each.place, (each.what, each.remedy)
+        if seen.isdisjoint(keys) and not _may_be_hosted(each):
+            others.append(each)
+            seen.update(keys)
+    return others
+
+
+def _may_be_hosted(error: RefusalError) -> bool:
+    return isinstance(error, EffectError) and (
+        error.culprit is not None or any(origin(x.f_code.co_filename) == "library" for x in error.frames)
+    )

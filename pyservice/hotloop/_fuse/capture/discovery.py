@@ -94,7 +94,7 @@ def for_changes(
             hosted.add(call)
         else:
             inline += [wanted[x] for x in wanted.keys() & call.own]
-    owners = [x.snapshot.owner for x in inline if _is_container(x)]
+    owners = [x.snapshot.owner for x in inline if is_container(x)]
     wider = with_objects(wider, seen.walk, owners) or wider
     return None if wider is hints else wider
 
@@ -112,7 +112,7 @@ def for_surprise(
     return with_objects(hints, walk, owners) or hints
 
 
-def _is_container(change: Change) -> bool:
+def is_container(change: Change) -> bool:
     snapshot = change.snapshot
     return change.key is WHOLE or (isinstance(snapshot, DictSnapshot) and snapshot.holder is None)
 

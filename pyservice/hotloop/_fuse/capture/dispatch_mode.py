@@ -21,7 +21,7 @@ from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
 from hotloop._fuse.capture.memory import Block, Memory, require_supported
 from hotloop._fuse.capture.result import Branch, NumberInput
-from hotloop._fuse.graph import Graph, Sparse, Unsupported, Value, ops
+from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value, ops
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
 from hotloop._fuse.host.bytecode import asserted, is_subscript
 from hotloop._fuse.host.conversions import is_math
@@ -36,20 +36,15 @@ from hotloop._fuse.source import caller, here, origin, stack
 aten = torch.ops.aten
 _SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "detach")
 _RESHAPING = ("set_", "resize_", "resize_as_")
-_QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned")
+_QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned", "_has_same_storage_numel")
 _READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
 _COPYING = ("clone", "_to_copy")
 MAX_BRANCHES = 64
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _CONSTRAINTS = "torch.distributions.constraints"
-# Where torch itself reads a value, the user can't just keep it a tensor.
-_REWRITES = {
-    "torch.optim.swa_utils": "Average in place: for each pair of parameters, under "
-    "torch.no_grad(), average.lerp_(parameter, 1 - decay).",
-    "torch.nn.modules.batchnorm": "Give the layer a momentum other than None.",
-    "torch.nn.init": "Draw with torch.randn or torch.rand, and clamp() if need be.",
-}
+_BATCH_NORM = "torch.nn.modules.batchnorm"  # whose cumulative average takes float() of its count
+_BYTE_MASKS = "indexes with a mask of uint8, which torch has deprecated"
 
 
 class Recorder(TorchDispatchMode):
@@ -79,6 +74,7 @@ class Recorder(TorchDispatchMode):
         self._outcomes = outcomes
         # Whether the step is more than one straight program, so that a loop in it is best kept.
         self.needs_host = False
+        self.blockers: list[RefusalError] | None = None  # a list, to go on past them
         self.item_kinds: set[type] = set()
         self.number_inputs: dict[str, NumberInput] = {}
         self._numbers_per_step = numbers_per_step
@@ -130,8 +126,8 @@ class Recorder(TorchDispatchMode):
         The next attempt then replaces that function with one that returns a proxy.
         """
         frame = caller()
-        if name is not None and origin(frame.f_code.co_filename) == "user":
-            scope, names = frame.f_globals, frame.f_code.co_names
+        scope, names = frame.f_globals, frame.f_code.co_names
+        if name and (origin(frame.f_code.co_filename) == "user" or scope.get("__name__") == _BATCH_NORM):
             self.conversions += [(scope, x) for x in names if x == name or is_math(scope.get(x))]
 
     def peek(self, tensor: torch.Tensor) -> Any:
@@ -162,8 +158,7 @@ class Recorder(TorchDispatchMode):
         self.tracer.refuse(
             EffectError(
                 "reads a tensor's value into Python, so its later steps could differ from this one",
-                _REWRITES.get(frame.f_globals.get("__name__", ""))
-                or "Keep it a tensor, pass it to a function that hotloop.host marks, or return it.",
+                "Keep it a tensor, pass it to a function that hotloop.host marks, or return it.",
                 function if at is frame and is_numeric(function) else other,
             )
         )
@@ -172,12 +167,38 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         self._poll()
+        operation = Operation(op, args, kwargs or {})
         with self.unrecorded():
-            return self._record(Operation(op, args, kwargs or {}))
+            try:
+                return self._record(operation)
+            except (RefusalError, Unsupported) as error:
+                if self.blockers is None or operation.is_random or operation.written():
+                    raise
+                return self._skip(operation, error)
+
+    def _skip(self, operation: Operation, error: Exception) -> Any:
+        """Note a blocker, and go on with the operation's real result to look for more."""
+        self.note_blocker(error)
+        result = operation.run()
+        for tensor in tensors_in(result):
+            if tensor.layout == torch.strided and tensor.dtype in DTYPES:
+                self.memory.define(tensor, self.graph.full(tensor.shape, 0, tensor.dtype))
+        return result
+
+    def note_blocker(self, error: Exception) -> None:
+        assert self.blockers is not None
+        self.tracer.refusal = None
+        if not isinstance(error, RefusalError):
+            error = RefusalError("can't be compiled", str(error))
+        # What a backward pass can't do mostly follows from what the forward pass couldn't.
+        if not self.blockers or torch._C._current_graph_task_id() < 0:
+            self.blockers.append(error)
 
     def _record(self, operation: Operation) -> Any:
         (op, args, kwargs), name, memory = operation, operation.name, self.memory
         if op.namespace == "profiler" or name in _QUERIES:
+            return operation.run()
+        if _is_on_meta(operation):
             return operation.run()
         place = here()
         self.graph.place = f"{place.file}:{place.line}"
@@ -263,6 +284,8 @@ class Recorder(TorchDispatchMode):
                 if argument.name in self.bounds:
                     formula = self.bounds[argument.name]._formula
                     values[index] = weak(self.number(formula, torch.int64))
+        if name in _INDEXING and any(x is not None and x.dtype == torch.uint8 for x in args[1]):
+            raise RefusalError(_BYTE_MASKS, "Convert it with .bool().")
         if name in _INDEXING and (name == "index" or args[2].dim()):
             values[1] = [x for index in args[1] for x in self._positions(index)]
         return tuple(values)
@@ -307,6 +330,8 @@ class Recorder(TorchDispatchMode):
     def _symbolic(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return self.memory.read(value)
+        if value is torch.uint8:
+            return torch.int32
         return [self._symbolic(x) for x in value] if isinstance(value, list | tuple) else value
 
     def _define(self, real: object, value: Any) -> None:
@@ -385,3 +410,11 @@ def _sized_like(real: torch.Tensor, value: Sparse) -> torch.Tensor:
     ids = real._indices().new_zeros((1, *value.ids.shape))
     rows = real._values().new_zeros(value.rows.shape)
     return torch.sparse_coo_tensor(ids, rows, real.shape, check_invariants=False)
+
+
+def _is_on_meta(operation: Operation) -> bool:
+    """Forward mode works out some shapes on tensors that have no values."""
+    device = operation.kwargs.get("device")
+    if device is not None:
+        return bool(device.type == "meta")
+    return any(x.is_meta for x in operation.tensors())

@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hotloop._fuse.capture import dynamic_indices
 from hotloop._fuse.capture.dispatch_mode import Recorder
+from hotloop._fuse.capture.expansions import expanded
 from hotloop._fuse.host.native_calls import OUTSIDE, READ
 from hotloop._fuse.host.numbers import Item, Number, Symbol, dtype_for, is_proxy, resolve
 from hotloop._fuse.host.values import first_host_value, settled
 from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import caller, origin
+from hotloop._fuse.tree import Proxy
 
 _COPIES = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
 # These read their arguments' memory without dispatching anything.
@@ -56,7 +59,19 @@ class FunctionMode(TorchFunctionMode):
             autograd._engine_run_backward = original
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self.recorder, kwargs or {}
+        if self.recorder.blockers is None:
+            return self._call(func, types, args, kwargs or {})
+        try:
+            return self._call(func, types, args, kwargs or {})
+        except EffectError as error:  # it only reads, so the real value will do for a survey
+            self.recorder.note_blocker(error)
+            if any(issubclass(type(x), Proxy) for x in args):
+                raise
+            with self.recorder.unrecorded(), _disable_current_modes():
+                return func(*args, **kwargs or {})
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
         name = getattr(func, "__name__", "")
         if first_host_value((*args, *kwargs.values())) is not None:
             if name in _CONSTRUCTORS and not name.startswith("new"):
@@ -66,6 +81,8 @@ class FunctionMode(TorchFunctionMode):
             recorder.tracer.note_work()
         if self._strided.unused:
             self._strided.note_use(name, [*args, *kwargs.values()])
+        if (result := expanded(name, args, kwargs)) is not None:
+            return result[0]
         if name in _CONSTRUCTORS and (made := _assembled(name, args, kwargs)) is not None:
             return made
         if name in ("tensor", "as_tensor") and args and _is_plain_symbol(args[0]):

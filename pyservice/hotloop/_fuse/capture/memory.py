@@ -3,6 +3,8 @@
 A tensor is a strided window on a storage. Reading one takes that window of the storage's current
 value, and writing one replaces it. So views, aliases, `.data` and in-place operations need no rules
 of their own. The step really runs while it is recorded, so what it overwrites is backed up too.
+
+Programs have no type for bytes, so a uint8 tensor's value is of int32, and is wrapped at each write.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import Any, Literal
 
 import torch
 
-from hotloop._fuse.graph import DTYPES, Graph, Sparse, Value
+from hotloop._fuse.graph import DTYPES, Graph, Sparse, Value, ops
 from hotloop._fuse.lowering import read_strided, write_strided
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import Place, here
@@ -21,6 +23,11 @@ from hotloop._fuse.source import Place, here
 # Made by an operation of the step, an argument's copy, made from Python numbers, or there before.
 Kind = Literal["made", "argument", "constant", "outside"]
 Window = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
+
+
+def held_as(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a program holds values of `dtype`."""
+    return torch.int32 if dtype == torch.uint8 else dtype
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -77,8 +84,19 @@ class Block:
         self.copy_of: RowCopy | None = None  # if it holds rows of another tensor
         self.row_copies: list[Block] = []  # the blocks that hold rows of this one
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it holds bytes that the program reads in place, four to a word."""
+        return self.dtype == torch.uint8 and self.kind == "outside"
+
     def tensor(self) -> torch.Tensor:
         """Return the whole storage as a tensor of its port's shape."""
+        if self.is_packed:
+            # The last word may end past the storage, but being aligned, not past its page.
+            size = -(-self.nbytes // 4) * 4
+            address = self.storage.data_ptr()
+            padded = torch._C._construct_storage_from_data_pointer(address, self.device, size)
+            return torch.empty(0, dtype=torch.int32, device=self.device).set_(padded)
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
         return empty.set_(self.storage).view(self.shape or ())
 
@@ -120,7 +138,13 @@ class Memory:
         assert block.shape is not None
         block.port, block.place = f"in.{self._ports}", here()
         self._ports += 1
-        block.value = self.graph.input(block.port, role, block.shape, block.dtype)
+        if not block.is_packed:
+            block.value = self.graph.input(block.port, role, block.shape, held_as(block.dtype))
+        elif block.storage.data_ptr() % 4:
+            raise RefusalError("uses bytes at an address that isn't aligned", "Use a clone().")
+        else:
+            words = self.graph.input(block.port, role, block.tensor().shape, torch.int32)
+            block.value = ops.unpack(words, block.shape)
         return block.value
 
     def argument(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -148,9 +172,9 @@ class Memory:
         block = self.block(tensor, "constant")
         block.initial, block.is_constant = block.tensor().clone(), True
         if block.initial.dim() == 0 and block.dtype != torch.bool:
-            block.value = self.graph.number(block.initial.item(), block.dtype)
+            block.value = self.graph.number(block.initial.item(), held_as(block.dtype))
         else:
-            block.value = self.graph.constant(block.initial.cpu())
+            block.value = self.graph.constant(block.initial.to("cpu", held_as(block.dtype)))
 
     def read(self, tensor: torch.Tensor) -> Any:
         """Return the tensor's current value: a `Value`, or a `Sparse` for a sparse tensor."""
@@ -165,7 +189,7 @@ class Memory:
             ids, rows = self.read(tensor._indices()[0]), self.read(tensor._values())
             return Sparse(tuple(tensor.shape), ids, rows)
         if tensor.numel() == 0 or tensor._is_zerotensor():
-            return self.graph.full(tuple(tensor.shape), 0, tensor.dtype)
+            return self.graph.full(tuple(tensor.shape), 0, held_as(tensor.dtype))
         block, window = self._typed(tensor), _window(tensor)
         if block.initial is not None and not block.storage.resizable():
             now, before = block.tensor().nan_to_num(), block.initial.nan_to_num()
@@ -214,13 +238,15 @@ class Memory:
         self._store(block, tensor, value)
 
     def _store(self, block: Block, tensor: torch.Tensor, value: Value) -> None:
+        if block.dtype == torch.uint8:
+            value = value.to(torch.int32) & 255
         if tuple(value.shape) == block.shape and tensor.is_contiguous():
             block.value = value
         else:
             assert block.shape is not None
             before = block.value
             if before is None:
-                before = self.graph.full(block.shape, 0, block.dtype)
+                before = self.graph.full(block.shape, 0, held_as(block.dtype))
             block.value = write_strided(before, value, *_window(tensor)[1:])
         block.windows = {_window(tensor): value}
 
@@ -229,6 +255,11 @@ class Memory:
         if tensor.is_sparse:
             return
         block = self.block(tensor)
+        if block.is_packed:
+            raise RefusalError(
+                "writes to a uint8 tensor from before the step",
+                "Write it outside the step, or in a function that hotloop.host marks.",
+            )
         if block.kind == "constant" and not block.storage.resizable():
             raise _shares_with_numpy()
         if block.kind == "outside" and block.backup is None:
@@ -267,10 +298,10 @@ def _outdate(block: Block) -> None:
 
 
 def require_supported(tensor: torch.Tensor) -> None:
-    if tensor.dtype not in DTYPES and tensor.numel():
+    if held_as(tensor.dtype) not in DTYPES and tensor.numel():
         raise RefusalError(
             f"uses a tensor of {tensor.dtype}",
-            "Use float32, float64, int32, int64 or bool: convert it outside the fused function, "
+            "Use float32, float64, int32, int64, uint8 or bool: convert it outside the fused function, "
             "and turn autocast off.",
         )
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

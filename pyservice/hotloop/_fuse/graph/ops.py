@@ -144,8 +144,34 @@ def _as_rows(x: Value, count: int) -> Value:
     return reshape(x, (count, x.size // count))
 
 
+def unpack(words: Value, shape: Sequence[int]) -> Value:
+    """Read a vector of int32 as bytes, each in an int32 of its own. The last word may be partial."""
+    parts = [unsqueeze(_byte(words, 8 * i), 1) for i in range(4)]
+    flat = narrow(flatten(concatenate(parts, 1)), 0, 0, math.prod(shape))
+    words.graph.packed[flat.args[0] if flat.op == "reshape" else flat] = words
+    return reshape(flat, shape)
+
+
+def _byte(words: Value, shift: Value | int) -> Value:
+    return apply("shift_right", words, shift) & 255
+
+
+def _gather_bytes(words: Value, table: Value, ids: Value) -> Value:
+    """Gather before unpacking, so that a step reads only the rows that it needs."""
+    shape, width = (*ids.shape, *table.shape[1:]), math.prod(table.shape[1:])
+    if width % 4 == 0:
+        return unpack(flatten(gather(reshape(words, (table.shape[0], width // 4)), ids)), shape)
+    at = reshape(ids.to(torch.int64), (ids.size, 1)) * width
+    at += positions(at, (ids.size, width), 1)
+    picked = gather(words, apply("shift_right", at, 2))
+    return reshape(_byte(picked, ((at & 3) * 8).to(torch.int32)), shape)
+
+
 def gather(table: Value, ids: Value) -> Value:
     """`table[ids]`. An id out of range reads the nearest row."""
+    words = table.graph.packed.get(table.args[0] if table.op == "reshape" else table)
+    if words is not None and ids.size:
+        return _gather_bytes(words, table, ids)
     shape = (*ids.shape, *table.shape[1:])
     if table.size == 0 or ids.size == 0:
         return table.graph.full(shape, 0, table.dtype)

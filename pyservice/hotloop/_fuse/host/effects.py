@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.host.bytecode import instructions
+from hotloop._fuse.host.bytecode import instructions, tests_for_none
 from hotloop._fuse.host.native_calls import ITERATOR, RANDOM
 from hotloop._fuse.host.native_state import CACHE
 from hotloop._fuse.host.numbers import Item, Symbol
@@ -87,15 +88,34 @@ def classify(trace: HostTrace) -> Effects:
     return effects
 
 
-def faults(trace: HostTrace) -> list[Change]:
-    """Return every change that `classify` would refuse."""
+def refusals(trace: HostTrace) -> list[ChangeError]:
+    """Return an error for every change that `classify` would refuse."""
     found = []
     for change in trace.changes:
         try:
             classify(dataclasses.replace(trace, changes=(change,)))
-        except ChangeError:
-            found.append(change)
+        except ChangeError as error:
+            found.append(error)
     return found
+
+
+def without_scratch(changes: list[Change]) -> tuple[Change, ...]:
+    """Leave out a dict that the step finds empty, and replaces with another empty one.
+
+    Call it once the changes are undone. What such a dict held meanwhile is of no later use.
+    """
+    dicts = (x for x in changes if type(x.old) is type(x.new) and type(x.new) in (dict, defaultdict))
+    scratch = {id(x.old) for x in dicts if not x.old and not x.new and id(x.new) != id(x.old)}
+    return tuple(x for x in changes if not scratch & {id(x.old), id(x.snapshot.owner)})
+
+
+def makes_state(trace: HostTrace) -> bool:
+    """Whether the step builds a layer, an optimiser or a parameter where there was none."""
+    made = [type(x.new) for x in trace.changes if x.old is None or x.old is MISSING]
+    if any(issubclass(x, torch.nn.Module | torch.optim.Optimizer) for x in made):
+        return True
+    is_tested = any(tests_for_none(x) or "hasattr" in x.co_names for x in trace.user_codes)
+    return is_tested and torch.nn.Parameter in made
 
 
 def _is_slot(trace: HostTrace, change: Change) -> bool:

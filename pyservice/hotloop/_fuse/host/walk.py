@@ -208,7 +208,7 @@ class StateWalk:
             self._unnamed.add_escaping(table.saved)
 
     def _drain(self) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
             while self._queue:
                 value, path = self._queue.popleft()
                 if id(value) not in self.seen and not issubclass(type(value), Proxy):
@@ -385,10 +385,14 @@ class StateWalk:
 
     def _visit_tensor(self, tensor: torch.Tensor, path: str) -> None:
         if torch.nn.parameter.is_lazy(tensor):
-            raise RefusalError(
+            refusal = RefusalError(
                 f"reaches `{path}`, a lazy parameter that has no shape yet",
                 "Call the module once before the first fused step.",
             )
+            refusal.is_set_up = True
+            raise refusal
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return  # vmap's own, which a module holds only for the length of a call
         snapshot = self.tensors[id(tensor)] = TensorSnapshot(tensor, path)
         snapshot.skipped = self._skipped.get(id(tensor), snapshot.skipped)
         self.snapshots.append(snapshot)

@@ -47,6 +47,7 @@ class FastPath:
             and all(len(made.ports) == 1 for made in interface.results)
             and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
             and all(type(x) is torch.Tensor and x.layout == torch.strided for x in leaves)
+            and all(x.dtype != torch.uint8 for x in (*leaves, *interface.results))
             and all(x.is_contiguous() and not x.is_neg() for x in leaves)
         ):
             return cls(variant, runner, leaves)

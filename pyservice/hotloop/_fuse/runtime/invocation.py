@@ -11,6 +11,7 @@ from hotloop._errors import InputError
 from hotloop._fuse import tree
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.capture.memory import held_as
 from hotloop._fuse.host.arithmetic import Formula
 from hotloop._fuse.host.numbers import dtype_for
 from hotloop._fuse.runtime.matching import Match
@@ -86,6 +87,7 @@ class Invocation:
                     "A tensor argument shares its memory with another tensor of the step, and the "
                     f"step changes one of them ({here()}). Pass a clone()."
                 )
+            leaf = leaf.int() if leaf.dtype == torch.uint8 else leaf
             self.tensors[port] = (leaf.clone() if leaf.is_neg() else leaf).contiguous()
             if new_values is not None:
                 self._allocate(new_values, lead)
@@ -106,6 +108,7 @@ class Invocation:
 
     def _allocate(self, made: Output, lead: tuple[int, ...]) -> None:
         ports, shape, strides, dtype, device = made[:5]
+        dtype = held_as(dtype)
         if len(ports) == 2:
             ids, rows = (*lead, made.rows), (*lead, made.rows, *shape[1:])
             self.tensors[ports[0]] = torch.empty(ids, dtype=torch.int64, device=device)
@@ -180,7 +183,7 @@ class Invocation:
         tensor = self.tensors[made.ports[0]]
         if len(made.ports) == 2:
             return _sparse(tensor, self.tensors[made.ports[1]], made.shape)
-        return tensor if made.number is None else tensor.item()
+        return tensor.to(made.dtype) if made.number is None else tensor.item()
 
     def result(self) -> tree.Flat:
         """Return the function's result. Over several steps, its numbers become tensors too."""
@@ -199,7 +202,7 @@ class Invocation:
         if len(made.ports) == 2:
             pairs = zip(*(self.tensors[port] for port in made.ports), strict=True)
             return torch.stack([_sparse(ids, rows, made.shape) for ids, rows in pairs])
-        return self.tensors[made.ports[0]]
+        return self.tensors[made.ports[0]].to(made.dtype)
 
 
 def _sparse(ids: torch.Tensor, rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:
