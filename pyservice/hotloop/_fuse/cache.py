@@ -91,6 +91,8 @@ class _Bucket:
         """Return the arrays, and lists of plain data, that have now changed a second time."""
         wholes = (x for x in miss.changes if x.key is WHOLE and _holds_data(x.snapshot.owner))
         found = [x.snapshot.owner for x in wholes if self._again(x.location.identity)]
+        replaced = (x for x in miss.changes if type(x.old) is type(x.new) is np.ndarray)
+        found += [x.old for x in replaced if self._again(x.location.identity)]
         return [x for x in found if id(x) not in self.hints.constant]
 
     def learn(self, miss: CacheMiss) -> None:
@@ -148,7 +150,7 @@ class VariantCache:
         self._cause, self._has_warned = "", False
         self._buckets: dict[Hashable, _Bucket] = {}
         self.host = marked_functions(options.host)  # what all signatures leave to the host
-        self.may_keep_loop = True
+        self._may_keep_loop = True
 
     def find(self, call: Lookup) -> tuple[Entry, Match]:
         """Return a variant that fits the call, recorded now if need be, and audited if due."""
@@ -177,6 +179,11 @@ class VariantCache:
             "Pass such values as arguments.",
             first_line(self.function),
         )
+
+    def serve_loop(self, name: str) -> None:
+        """Note that the function is the body of a loop in `name`, whose own code may refill arrays."""
+        self.name, self._may_keep_loop = name, False
+        self.host = dataclasses.replace(self.host, takes_arrays=not self.options.verify)
 
     def hand_to_host(self, location: Location) -> None:
         """Leave the object at `location` to the host, from the next recording on."""
@@ -280,8 +287,8 @@ class VariantCache:
 
     def _request(self, call: Lookup, tape: Tape) -> Request:
         def consider_loops(seen: Evidence) -> None:
-            if self.may_keep_loop and tape.is_live and not tape.calls:
-                if (found := find_loop(seen.looping, seen.walk)) is not None:
+            if self._may_keep_loop and tape.is_live and not tape.calls:
+                if (found := find_loop(seen.callers, seen.walk)) is not None:
                     raise HasLoop(found)
 
         arguments, verify = call.first_step(), self.options.verify

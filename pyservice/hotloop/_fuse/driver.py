@@ -67,7 +67,8 @@ class Driver:
     def _keep_loop(self, rewritten: Rewritten) -> None:
         outline = Outline(self._function, rewritten)
         body = self.body = Driver(outline.body, self._options)
-        body.cache.may_keep_loop, body.cache.name, body._state = False, self.cache.name, []
+        body.cache.serve_loop(self.cache.name)
+        body._state = []
         outline.take, outline.hand_to_host = body._iterate, body.cache.hand_to_host
         self.outline = outline
 

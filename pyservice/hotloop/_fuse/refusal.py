@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
+from types import FrameType
 
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
+
+_NAMES_A_PROXY = re.compile(r"\b(HostValue|Symbol|Item)\b")
 
 
 class RefusalError(Exception):
@@ -70,7 +74,13 @@ def located(error: Exception) -> RefusalError:
     if isinstance(error, RefusalError):
         return error
     refusal, traceback = failed(error), error.__traceback__
+    frames: list[FrameType] = []
+    if isinstance(error, TypeError | RuntimeError) and _NAMES_A_PROXY.search(str(error)):
+        what = "passes a value that changes on each step to a function that needs the real one"
+        refusal = EffectError(what, "Call that in a function that hotloop.host marks.")
+        refusal.frames = frames
     while traceback is not None:
+        frames.insert(0, traceback.tb_frame)
         if origin(file := traceback.tb_frame.f_code.co_filename) == "user":
             refusal.place = Place(file, traceback.tb_lineno)
         traceback = traceback.tb_next

@@ -10,7 +10,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType
 from typing import Any, Literal, NamedTuple
 
@@ -88,6 +88,11 @@ def run_step(function: Callable[..., object], args: Any, kwargs: dict[str, Any])
 def step_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield `frame` and its callers, up to the step that is being recorded."""
     return itertools.takewhile(lambda x: x.f_code is not run_step.__code__, stack(frame))
+
+
+def users_frames(frames: Iterable[FrameType]) -> list[FrameType]:
+    """Return the user's among a stack of frames, the outermost first."""
+    return [x for x in frames if origin(x.f_code.co_filename) == "user"][::-1]
 
 
 def runs_for_user(frame: FrameType | None) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
-from hotloop._fuse.capture.discovery import Evidence, for_effect
+from hotloop._fuse.capture.discovery import Evidence, for_effect, with_large_arrays
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.function_mode import FunctionMode
 from hotloop._fuse.capture.hints import Hints, RetryError, by_identity
@@ -32,7 +32,7 @@ from hotloop._fuse.host.templates import has_marker
 from hotloop._fuse.host.tracer import HostTrace, PythonTracer
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError, RefusalError, located
-from hotloop._fuse.source import first_line, run_step
+from hotloop._fuse.source import first_line, run_step, users_frames
 
 LineTracer: TypeAlias = Callable[[FrameType, str, object], "LineTracer | None"]
 MAX_UNROLLED = 32  # optimisers' steps, beyond which a loop is looked for
@@ -106,7 +106,7 @@ def capture(
                 recorder.memory.used.update(map(id, result.leaves))
                 calls.keep(result.leaves)
                 tensors = (x for x in result.leaves if isinstance(x, torch.Tensor))
-                loses_history = any(x.grad_fn for x in tensors) and not recorder.ran_backward
+                loses_history = any(x.grad_fn for x in tensors) and tracer.training is None
                 result = result.with_tensors(torch.Tensor.detach)
                 calls.require_same_results()
             _require_same_modes(before)
@@ -126,7 +126,8 @@ def capture(
         raise Abandoned
     if blockers is not None and tracer.refusal is not None and not tracer.refusal.fails_eagerly:
         blockers.append(tracer.refusal)
-    evidence = Evidence(walk, tracer.working, tracer.packages, tracer.looping)
+    last = tracer.refusal.frames if isinstance(tracer.refusal, EffectError) else calls.stopped_in
+    evidence = Evidence(walk, tracer.working, tracer.packages, tracer.training or users_frames(last))
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
         request.consider_loops(evidence)
@@ -149,6 +150,9 @@ def capture(
         raise RetryError(hints.with_host(takes_text=False))
     if host.imported:
         raise RetryError(hints)
+    has_host = calls.has_calls or hints.host.takes_arrays
+    if has_host and (wider := with_large_arrays(hints.host, walk)):
+        raise RetryError(dataclasses.replace(hints, host=wider))
     _require_host_locations(hints, [x for x in changes if x.location.identity in stored])
     numbers = NumberTrace(
         inputs=recorder.number_inputs,

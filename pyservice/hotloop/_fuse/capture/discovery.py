@@ -34,6 +34,7 @@ from hotloop._fuse.source import function_of, origin, package_of
 
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter)
+_SMALL_ARRAY_BYTES = 1024
 _WORK = frozenset({"backward", "zero_grad"})
 
 
@@ -46,7 +47,9 @@ class Evidence:
     # and the top-level packages that it belongs to.
     working: Set[CodeType]
     packages: Set[str]
-    looping: Sequence[FrameType]  # a frame of each function of the user's that has a loop
+    # The user's calls, the outermost first, within which every backward pass ran. If the attempt
+    # ended before any did, those within which it ended.
+    callers: Sequence[FrameType]
 
 
 def marked_functions(marked: Iterable[object]) -> HostHints:
@@ -110,6 +113,16 @@ def for_surprise(
     wholes = (x.snapshot for x in changes if x.key is WHOLE)
     owners = [x.owner for x in wholes if not getattr(x, "generator", False)]
     return with_objects(hints, walk, owners) or hints
+
+
+def with_large_arrays(hints: HostHints, walk: StateWalk) -> HostHints | None:
+    """Leave large arrays to the host, which saves comparing them on each call.
+
+    Most are a buffer's, and are reached only since a batch has attributes of the same names.
+    """
+    owners = (x.owner for x in walk.snapshots if isinstance(x, ContentSnapshot))
+    large = [x for x in owners if isinstance(x, np.ndarray) and x.nbytes > _SMALL_ARRAY_BYTES]
+    return with_objects(hints, walk, [*large])
 
 
 def is_container(change: Change) -> bool:

@@ -78,7 +78,6 @@ class Recorder(TorchDispatchMode):
         self.item_kinds: set[type] = set()
         self.number_inputs: dict[str, NumberInput] = {}
         self._numbers_per_step = numbers_per_step
-        self.ran_backward = False
         self.generators: set[torch.Generator | None] = set()
         self.conversions: list[tuple[dict[str, Any], str]] = []  # that the step turned out to need
         self.bounds: dict[str, Symbol] = {}  # of the randint call under way

@@ -47,7 +47,8 @@ class FunctionMode(TorchFunctionMode):
         original, thread = autograd._engine_run_backward, threading.get_ident()
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            self.recorder.ran_backward |= threading.get_ident() == thread
+            if threading.get_ident() == thread:
+                self.recorder.tracer.note_backward()
             with self if threading.get_ident() == thread else contextlib.nullcontext():
                 return original(*args, **kwargs)
 

@@ -36,6 +36,8 @@ class HostHints:
     samplers: frozenset[Hashable] = frozenset()
     # Whether text made of a changing number may be left for a host call to fill in.
     takes_text: bool = True
+    # Whether large arrays are the host's even if the step makes no host call.
+    takes_arrays: bool = False
     guesses: bool = True  # whether a recording may use `samples`
     # A result from each site, which a recording takes for the next. Every recording adds to it.
     samples: dict[Hashable, Outcome] = dataclasses.field(default_factory=dict, compare=False)

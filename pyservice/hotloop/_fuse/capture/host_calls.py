@@ -69,6 +69,7 @@ class HostRecorder:
         self.strangers: dict[Hashable, object] = {}
         self._undecided: set[Hashable] = set()
         self.samplers: frozenset[Hashable] = frozenset()  # that the hints turn out to lack
+        self.stopped_in: list[FrameType] = []
         self.is_stopped = self.has_guessed = False
 
     def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -242,7 +243,7 @@ class HostRecorder:
             self.has_guessed = True
             return self._hints.samples[site]
         self._move_up(Outcome(site, None))
-        self.is_stopped = True
+        self.is_stopped, self.stopped_in = True, _frames()
         raise NeedsResult
 
     def _move_up(self, outcome: Outcome) -> None:

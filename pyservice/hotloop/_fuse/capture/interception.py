@@ -30,8 +30,7 @@ def intercept(calls: HostRecorder, hints: HostHints, undo: contextlib.ExitStack)
     undo.callback(marks.handlers.pop, thread, None)
     marks.handlers[thread] = calls.intercept
     _replace(builtins, "print", marks.host(builtins.print), undo)
-    if hints.functions or hints.objects:
-        _replace(torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy), undo)
+    _replace(torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy), undo)
     for function in hints.functions.values():
         undo.enter_context(diverted(function, _in_place_of(function, calls)))
     for location in hints.objects.values():

@@ -24,7 +24,7 @@ from hotloop._fuse.host.native_state import CACHE
 from hotloop._fuse.host.snapshots import Change, ContentSnapshot
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError, RefusalError
-from hotloop._fuse.source import Origin, Place, here, is_library, origin, package_of, step_frames
+from hotloop._fuse.source import Origin, Place, here, is_library, origin, package_of, step_frames, users_frames
 
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _ORIGINALS = {name: getattr(builtins, name) for name in (*_BY_NAME, "vars", "dir", "next")}
@@ -63,7 +63,8 @@ class PythonTracer:
         # The code that has been running during the step's tensor work, and its packages.
         self.working: set[CodeType] = set()
         self.packages: set[str] = set()
-        self.looping: list[FrameType] = []
+        # The user's frames that were running at every backward pass, the outermost first.
+        self.training: list[FrameType] | None = None
         self.refusal: RefusalError | None = None  # the first is kept, since the step may catch it
         self._user_codes: set[CodeType] = set()
         self._imported = False
@@ -102,6 +103,11 @@ class PythonTracer:
             if frame.f_code not in self.working:
                 self.working.add(frame.f_code)
                 self.packages.add(package_of(frame))
+
+    def note_backward(self) -> None:
+        frames = users_frames(step_frames(sys._getframe(1)))
+        codes = {x.f_code for x in frames}
+        self.training = [x for x in self.training or frames if x.f_code in codes]
 
     def refuse(self, error: RefusalError) -> NoReturn:
         self.refusal = self.refusal or error
@@ -202,6 +208,7 @@ class PythonTracer:
         code, walk = frame.f_code, self.walk
         if source == "library" and self._enter_library(frame):
             return
+        walk.enter(code)
         if frame in walk.generators:
             what = f"takes an item from the generator `{walk.generators[frame]}`"
             refusal = RefusalError(what, ITERATOR, here(frame.f_back))
@@ -250,8 +257,6 @@ class PythonTracer:
     def _enter_user(self, frame: FrameType, reads: bytecode.Reads) -> None:
         code, walk = frame.f_code, self.walk
         self._user_codes.add(code)
-        if reads.has_loop:
-            self.looping.append(frame)
         walk.codes.update(x for x in code.co_consts if isinstance(x, CodeType))
         walk.learn_globals(frame.f_globals, reads.globals)
         for name in reads.globals.intersection(("type", "len", *REDUCTIONS)):

@@ -80,6 +80,8 @@ class StateWalk:
         self._tables: dict[int, DictSnapshot] = {}
         self._waiting: dict[tuple[int, str], list[Callable[[], object]]] = defaultdict(list)
         self._queue: deque[tuple[object, str]] = deque()
+        self._entered: set[types.CodeType] = set()
+        self._idle: dict[types.CodeType, list[tuple[types.FunctionType, str]]] = defaultdict(list)
         self._everything = False
         self._size = self._most_items = 0
 
@@ -95,6 +97,7 @@ class StateWalk:
         for table in self._tables.values():
             table.trim()
         self._waiting.clear()
+        self._idle.clear()
         self._largest = ()
         self._unnamed = UnnamedReads(self._learn, self._open)
 
@@ -132,6 +135,11 @@ class StateWalk:
         """Go on through the attributes with these names."""
         if new := set(names) - (self.all_names if by_torch else self.names):
             self._do(lambda walk: walk._learn(new, by_torch))
+
+    def enter(self, code: types.CodeType) -> None:
+        """Go on through the functions that have this code, which is about to run."""
+        if code not in self._entered:
+            self._do(lambda walk: walk._enter(code))
 
     def learn_escaping(self, names: Collection[str]) -> None:
         """Like `learn`, for attributes whose values may be used in any way."""
@@ -348,7 +356,7 @@ class StateWalk:
         self._attribute(value, "__class__", f"type({path})")
         for base in filter(_is_python_class, kind.__mro__):
             for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(member) is types.MemberDescriptorType:
+                if type(member) is types.MemberDescriptorType and getattr(kind, name, None) is member:
                     resume = functools.partial(self._attribute, value, name, f"{path}.{name}")
                     self._when(names, name, resume)
 
@@ -373,11 +381,22 @@ class StateWalk:
                     self._follow(table, key)
 
     def _visit_function(self, function: types.FunctionType, path: str) -> None:
-        self.codes.add(function.__code__)
-        source = origin(function.__code__.co_filename)
-        if source == "own" or id(function) in self._hosted:
+        """A function's code, defaults and closure matter only if it runs, and most never do."""
+        self.codes.add(code := function.__code__)
+        if origin(code.co_filename) == "own" or id(function) in self._hosted:
             return
-        if source == "user":
+        if code in self._entered or "__code__" in self.names:
+            self._visit_insides(function, path)
+        else:
+            self._idle[code].append((function, path))
+
+    def _enter(self, code: types.CodeType) -> None:
+        self._entered.add(code)
+        for function, path in self._idle.pop(code, ()):
+            self._visit_insides(function, path)
+
+    def _visit_insides(self, function: types.FunctionType, path: str) -> None:
+        if origin(function.__code__.co_filename) == "user":
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from types import MethodType
@@ -60,7 +61,10 @@ class Outline:
         for name in self.rewritten.inputs:
             if name not in found:
                 continue
-            if self._is_argument(name, value := found[name]):
+            value = found[name]
+            if name in self.rewritten.fresh and _is_record(value):
+                value = _as_dataclass(value)
+            if self._is_argument(name, value):
                 given[name] = value
                 continue
             held[name] = value
@@ -82,3 +86,25 @@ class Outline:
 def _holds_arrays(value: object) -> bool:
     items = value.values() if type(value) is dict else value if isinstance(value, tuple) else ()
     return np.ndarray in map(type, items)
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is an object of a plain class that only carries a batch."""
+    maker: object = type(value).__new__
+    if maker is not object.__new__ or tree.has_children(value) or not hasattr(value, "__dict__"):
+        return False
+    spec, leaves = tree.flat(vars(value), lambda x: True)
+    is_data = all(isinstance(x, type) for x in tree.objects(spec))
+    return is_data and any(isinstance(x, torch.Tensor) and not x.requires_grad for x in leaves)
+
+
+def _as_dataclass(value: object) -> object:
+    """Return a copy that `tree` takes apart, so that a new one needs no new recording."""
+    copy: object = object.__new__(_dataclass_of(type(value)))
+    vars(copy).update(vars(value))
+    return copy
+
+
+@functools.cache
+def _dataclass_of(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__dataclass_fields__": {}, "__module__": kind.__module__})

@@ -45,7 +45,10 @@ def rewrite(function: FunctionType, trains: Callable[[str], bool]) -> Rewritten 
     if code.co_flags & _NOT_PLAIN or (found := _parsed(function)) is None:
         return None
     module, definition = found
-    if (loop := _training_loop(definition, trains)) is None:
+    # A call of `backward` itself is surer than a guess at what other calls do.
+    is_direct = any(x.endswith("backward") for x in code.co_names)
+    loop = _training_loop(definition, (lambda x: x.endswith("backward")) if is_direct else trains)
+    if loop is None:
         return None
     body, own = loop.body, {*code.co_varnames, *code.co_cellvars}
     loop.body = []

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from types import FrameType, FunctionType
 
+from hotloop._fuse.host.bytecode import reads
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.loops.rewriting import Rewritten, rewrite
 from hotloop._fuse.source import function_of, origin
@@ -24,7 +25,9 @@ class HasLoop(Exception):  # noqa: N818
 
 
 def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
-    """`frames` have run loops, the outermost first. Their functions must be ones that last."""
+    """`frames` are those that may hold it, the outermost first."""
+    if not (frames := [x for x in frames if reads(x.f_code).has_loop]):
+        return None
     functions: dict[str, list[FunctionType]] = defaultdict(list)
     for value, _ in walk.seen.values():
         for member in vars(value).values() if issubclass(type(value), type) else [value]:
@@ -46,7 +49,7 @@ def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
         return name.endswith("backward") or (depth > 0 and any(trains(x, depth - 1) for x in inner))
 
     for frame in frames:
-        function = function_of(frame)
+        function = function_of(frame)  # one that the walk has found is not made anew by each call
         if function is not None and id(function) in walk.seen:
             if (found := rewrite(function, trains)) is not None:
                 return found
