@@ -2,10 +2,8 @@
 
 import io
 import itertools
-import logging
 import random
 import sys
-import time
 import types
 import warnings
 import weakref
@@ -28,7 +26,7 @@ def test_a_refusal_after_a_first_step_says_that_it_stands():
     s = SimpleNamespace(total=torch.zeros(()), started=False)
 
     def step():
-        s.total.add_(bool(s.total) if s.started else 1)
+        s.total.add_(len(range(s.total.long())) if s.started else 1)
         s.started = True
 
     with pytest.raises(hotloop.HotloopError, match="at step 1; the steps before it stand"):
@@ -39,9 +37,6 @@ def test_a_refusal_after_a_first_step_says_that_it_stands():
 X, Y = batches(8)
 
 
-COUNT = 0
-
-
 def with_batch_norm():
     s = regression()
     s.model.insert(2, nn.BatchNorm1d(8, affine=False))
@@ -50,30 +45,11 @@ def with_batch_norm():
 
 
 # Each of these runs after a step has been taken, which must then be undone.
-def branch(s, loss):
-    if loss > 1:  # here
-        s.optimizer.step()
-
-
-def branch_on_item(s, loss):
-    value = loss.item()
-    return min(value, 1.0)  # here
-
-
-def branch_on_float(s, loss):
-    value = float(loss)
-    return 1 if value > 1 else 0  # here
-
-
-def caught_branch(s, loss):
+def caught_read(s, loss):
     try:
-        return loss if loss > 1 else -loss  # here
+        return [0, 1][loss.long()]  # here
     except Exception:
         return loss
-
-
-def item_to_numpy(s, loss):
-    return np.mean([loss.item()])  # here
 
 
 def detour(s, loss):
@@ -107,68 +83,18 @@ def counted_size(s, loss):
     return loss * torch.ones(s.count).sum()  # here
 
 
-def counted_text(s, loss):
-    global COUNT
-    COUNT += 1
-    return f"step {COUNT}"  # here
-
-
-def appended(s, loss):
-    s.log.append(loss)  # here
-
-
-def array_changed(s, loss):
-    s.array[0] += 1  # here
-
-
-def printed(s, loss):
-    print("done")  # here
-
-
 def formatted(s, loss):
     return f"{loss:.3f}"  # here
-
-
-def logged(s, loss):
-    logging.getLogger("fused").error("done")  # here
-
-
-def clock(s, loss):
-    return loss * time.time()  # here
-
-
-def python_random(s, loss):
-    return loss * random.uniform(0, 1)  # here
-
-
-def numpy_random(s, loss):
-    return loss * np.random.rand()  # here
-
-
-def numpy_generator(s, loss):
-    return loss * s.rng.normal()  # here
-
-
-def new_numpy_generator(s, loss):
-    return loss * np.random.default_rng().normal()  # here
 
 
 def seeded(s, loss):
     torch.manual_seed(0)  # here
 
 
-def next_batch(s, loss):
-    return next(s.loader)  # here
-
-
 def looped_iterator(s, loss):
     for index in s.indices:  # here
         return loss * index
     return None
-
-
-def scheduled(s, loss):
-    s.scheduler.step()  # here
 
 
 def masked(s, loss):
@@ -224,19 +150,13 @@ def own_mistake(s, loss):
 @pytest.mark.parametrize(
     ("hazard", "rewrite"),
     [
-        *((x, "torch.where") for x in (branch, branch_on_item, branch_on_float, caught_branch)),
-        *((x, "return it") for x in (item_to_numpy, indexed_by_a_list_of_tensors)),
+        *((x, "return it") for x in (caught_read, indexed_by_a_list_of_tensors)),
         *((x, "return it") for x in (split_at_a_tensor, old_constructor)),
-        (saved, "outside the fused"),
-        *((x, "Keep to torch") for x in (detour, detour_in_a_hook)),
-        *((x, "keep it in a tensor") for x in (counted_size, counted_text)),
-        (appended, r"`s.log`.*Return the value"),
-        (array_changed, "Make it a tensor"),
-        *((x, "outside the fused") for x in (printed, formatted, logged, clock, seeded)),
-        *((x, "Draw with torch") for x in (python_random, numpy_random, numpy_generator)),
-        (new_numpy_generator, "Draw with torch"),
-        *((x, "pass it as an argument") for x in (next_batch, looped_iterator)),
-        (scheduled, "outside the fused"),
+        (saved, "new BytesIO"),
+        *((x, "Sample at the start") for x in (detour, detour_in_a_hook)),
+        (counted_size, "keep it in a tensor"),
+        *((x, "outside the fused") for x in (formatted, seeded)),
+        (looped_iterator, "pass it as an argument"),
         (masked, "shape"),
         (unknown_operation, "eig|complex"),
         *((x, "float32") for x in (half, autocast)),
@@ -245,7 +165,7 @@ def own_mistake(s, loss):
         (two_names_for_one_tensor, "clone"),
         (old_history, "detach"),
         (hook_added, "Register it once"),
-        (unknown_optimiser, "LBFGS, use one of SGD"),
+        (unknown_optimiser, "steps LBFGS"),
         (out_of_range, "out of bounds"),
         (own_mistake, "AttributeError"),
     ],
@@ -255,9 +175,6 @@ def test_what_cannot_be_repeated_is_refused_and_nothing_changes(hazard, rewrite,
     s.count, s.log, s.array = 0, [], np.zeros(2)
     s.rng, s.loader, s.indices = np.random.default_rng(0), (x for x in X), itertools.count()
     s.seen, s.derived = torch.zeros(1), s.model[0].bias.exp()
-    s.scheduler = optim.lr_scheduler.MultiStepLR(s.optimizer, [5])
-    s.optimizer.step()
-    s.scheduler.step()
     s.other = optim.LBFGS(s.model.parameters())
     draws = random.getstate(), np.random.get_state()[1:3], s.rng.bit_generator.state
 
@@ -267,18 +184,18 @@ def test_what_cannot_be_repeated_is_refused_and_nothing_changes(hazard, rewrite,
     refused(step, s, X[0], Y[0], match=rewrite)
     after = random.getstate(), np.random.get_state()[1:3], s.rng.bit_generator.state
     np.testing.assert_equal(after, draws)
-    assert (COUNT, s.array[0], capsys.readouterr().out) == (0, 0, "")
+    assert (s.array[0], capsys.readouterr().out) == (0, "")
     assert_same(next(s.loader), X[0])
     assert sys.getprofile() is None
     assert type(getattr) is types.BuiltinFunctionType
 
 
 def test_recording_on_every_call_warns():
-    values = [0.0]
+    values = [torch.zeros(())]
     fused = hotloop.fuse(lambda x: x * sum(values))
     with pytest.warns(RuntimeWarning, match="recorded anew.*values changed"):
         for _ in range(5):
-            values.append(1.0)
+            values.append(torch.ones(()))
             fused(X)
 
 
@@ -291,20 +208,16 @@ class Config:
     [
         (lambda s: X * ((s.model(X).sum() > 0).item() is True), "without `is`"),  # here
         (lambda s: X * s.model[0].bias._version, "outside"),  # here
-        (lambda s: s.average.update_parameters(s.model), "lerp_"),  # here
         (lambda s: X * __import__("math").pi, "import_module"),  # here
-        (lambda s: s.norm(X[0]), "momentum"),  # here
         (lambda s: checkpoint(s.model, X, use_reentrant=False), "directly"),  # here
-        (lambda s: setattr(s.proxy, "value", "three"), "outside"),  # here
+        (lambda s: setattr(s.proxy, "value", str(s.model(X).shape)), "outside"),  # here
         (lambda s: X[torch.rand(8) > 0.5], "shape"),  # here
         (lambda s: X[torch.ones(8).mul_(X[:, 0, 0]) > 0], "shape"),  # here
         (lambda s: X[torch.zeros(8).index_fill_(0, Y.argmax() % 8, 1) > 0], "shape"),  # here
-        (lambda s: 1 if torch.zeros(2).copy_(X[0, 0, :2])[0] else 2, "torch.where"),  # here
     ],
 )
 def test_a_refusal_has_the_line_and_a_rewrite(step, rewrite):
     s, config = regression(), Config()
-    s.average, s.norm = optim.swa_utils.AveragedModel(s.model), nn.BatchNorm1d(4, momentum=None)
     s.proxy = weakref.proxy(config)
     refused(lambda: step(s), s, match=rewrite)
     assert config.value == 2
@@ -316,3 +229,28 @@ def test_a_loss_without_its_backward_pass_warns():
         hotloop.fuse(lambda x: model(x).sum())(X[0])
     with warnings.catch_warnings(action="error"), torch.no_grad():
         hotloop.fuse(lambda x: model(x).sum())(X[0])
+
+
+def test_one_error_lists_every_blocker_with_its_line():
+    s = regression()
+
+    def step(x, y):
+        errors = (s.model(x) - y)[y > 0]
+        s.log = torch.linalg.eigvals(x[:4]).numel()
+        sizes = range(int(errors.sum().abs()))
+        s.descend(errors.mean() + x.half().sum())
+        return len(sizes)
+
+    with pytest.raises(hotloop.HotloopError) as caught:
+        hotloop.fuse(step)(X[0], Y[0])
+    lines = str(caught.value).splitlines()
+    for line, source in zip(lines, ["[y > 0]", "eigvals", "range(int(", "half()"], strict=False):
+        assert source in line
+    assert len(lines) == 4
+
+
+def test_a_blocker_in_an_optimiser_is_named_by_its_class():
+    weight = nn.Parameter(torch.ones(4, 4))
+    optimizer = optim.Muon([weight])
+    with pytest.raises(hotloop.HotloopError, match="steps Muon"):
+        hotloop.fuse(lambda: (weight.sum().backward(), optimizer.step()))()

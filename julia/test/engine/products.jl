@@ -125,15 +125,19 @@ function test_rounding_at_any_thread_count(width)
     end
 end
 
+function assuming(action, processor)
+    Engine.ASSUMED_PROCESSOR[] = processor
+    try
+        return action()
+    finally
+        Engine.ASSUMED_PROCESSOR[] = nothing
+    end
+end
+
 function on_each_processor(test, width)
     kinds = [(32, true), (48, true), (48, false)]
     @testset "$kib KiB, $keeps_pace" for (kib, keeps_pace) in (width == 16 ? kinds : kinds[1:1])
-        Engine.ASSUMED_PROCESSOR[] = Engine.Processor(1024kib, keeps_pace)
-        try
-            test()
-        finally
-            Engine.ASSUMED_PROCESSOR[] = nothing
-        end
+        assuming(test, Engine.Processor(1024kib, keeps_pace))
     end
 end
 
@@ -152,7 +156,10 @@ end
     xs[:, 1:70, 3] .= 0
     results = map((1, 3)) do threads
         options = (; data = xs, hyper = weights)
-        loop = compile_loop((_, x, w) -> ((;), w * x), (;); options..., threads, width)
+        # Where loads are slow, a product of this height isn't worth skipping in.
+        loop = assuming(Engine.Processor(48 * 1024, true)) do
+            compile_loop((_, x, w) -> ((;), w * x), (;); options..., threads, width)
+        end
         @test all(kernel -> kernel.zeros === Engine.SAMPLED, tiled_kernels(loop))
         return run!(loop, (;); options...)
     end

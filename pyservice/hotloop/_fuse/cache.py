@@ -82,9 +82,9 @@ class Entry(NamedTuple):
 class _Bucket:
     """The variants for one signature, the latest used first, and what their misses have taught."""
 
-    def __init__(self, columns: frozenset[int]) -> None:
+    def __init__(self, hints: Hints) -> None:
         self.entries: list[Entry] = []
-        self.hints = Hints(arguments=columns, columns=columns)
+        self.hints = hints
         self._misses: Counter[Hashable] = Counter()
 
     def changing_containers(self, miss: CacheMiss) -> list[object]:
@@ -150,7 +150,7 @@ class VariantCache:
         self._cause, self._has_warned = "", False
         self._buckets: dict[Hashable, _Bucket] = {}
         self.host = marked_functions(options.host)  # what all signatures leave to the host
-        self._may_keep_loop = True
+        self._is_body = False  # of a loop
 
     def find(self, call: Lookup) -> tuple[Entry, Match]:
         """Return a variant that fits the call, recorded now if need be, and audited if due."""
@@ -182,7 +182,7 @@ class VariantCache:
 
     def serve_loop(self, name: str) -> None:
         """Note that the function is the body of a loop in `name`, whose own code may refill arrays."""
-        self.name, self._may_keep_loop = name, False
+        self.name, self._is_body = name, True
         self.host = dataclasses.replace(self.host, takes_arrays=not self.options.verify)
 
     def hand_to_host(self, location: Location) -> None:
@@ -199,28 +199,30 @@ class VariantCache:
             bucket.entries = [x for x in bucket.entries if x.variant is not variant]
 
     def _search(self, signature: Hashable, call: Lookup) -> tuple[Entry, Match] | list[CacheMiss]:
-        misses, tape = [], call.tape
+        """Return the variant that fits, or else why each one doesn't."""
         entries = bucket.entries if (bucket := self._buckets.get(signature)) else []
+        leaves, tape = call.arguments.leaves, call.tape
         for index, entry in enumerate(entries):
-            if tape.rejected and not tape.allows(entry.variant, entry.variant.outcomes):
-                misses.append(CacheMiss(tape.reason))
+            variant = entry.variant
+            if tape.rejected and not tape.allows(variant, variant.outcomes):
                 continue
-            match = entry.variant.matcher.match(call.arguments.leaves, call.modes)
-            if isinstance(match, Match):
+            if entries[1:] and not variant.matcher.may_match(leaves):
+                continue
+            if isinstance(match := variant.matcher.match(leaves, call.modes), Match):
                 if index:
                     entries.insert(0, entries.pop(index))
-                self.latest = entry.variant
-                self.repeats *= entry.variant.is_tentative  # it may yet turn out not to fit
+                self.latest = variant
+                self.repeats *= variant.is_tentative  # it may yet turn out not to fit
                 return entry, match
-            misses.append(match)
-        return misses
+        matches = (x.variant.matcher.match(leaves, call.modes) for x in entries)
+        return [x if isinstance(x, CacheMiss) else CacheMiss(tape.reason) for x in matches]
 
     def _record(self, signature: Hashable, call: Lookup, misses: list[CacheMiss]) -> Entry:
         require_no_arrays(call.arguments.spec)
         if Each in map(type, tree.objects(call.arguments.spec)):
             raise InputTypeError("hotloop.each is for run(). Pass a single call its own value.")
         self._on_change()
-        bucket = self._buckets.get(signature) or _Bucket(call.columns)
+        bucket = self._buckets.get(signature) or _Bucket(self._first_hints(call))
         host, changing = self.host, []
         if call.tape.rejected:
             misses = [CacheMiss(call.tape.reason, is_branch=True)]
@@ -268,6 +270,16 @@ class VariantCache:
             )
         return entry
 
+    def _first_hints(self, call: Lookup) -> Hints:
+        if not self._is_body:
+            return Hints(arguments=call.columns, columns=call.columns)
+        # A loop's numbers are likely to vary, and its state is the same whatever their types.
+        numbers = (i for i, x in enumerate(call.arguments.leaves) if type(x) in tree.NUMBERS)
+        last = self.latest.hints if self.latest else Hints()
+        return Hints(
+            frozenset(numbers), last.numbers, counters=last.counters, conversions=last.conversions
+        )
+
     def _record_with(
         self, bucket: _Bucket, call: Lookup, host: HostHints, changing: list[object]
     ) -> pipeline.Recorded:
@@ -287,7 +299,7 @@ class VariantCache:
 
     def _request(self, call: Lookup, tape: Tape) -> Request:
         def consider_loops(seen: Evidence) -> None:
-            if self._may_keep_loop and tape.is_live and not tape.calls:
+            if not self._is_body and tape.is_live and not tape.calls:
                 if (found := find_loop(seen.callers, seen.walk)) is not None:
                     raise HasLoop(found)
 

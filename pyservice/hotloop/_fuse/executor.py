@@ -120,7 +120,7 @@ class Executor:
                 alias_checks.require_unchanged(variant, containers)
             if variant.is_tentative:
                 (runner := variant.runner).reset()
-                result = self._tentative(variant, call, match, done if stretch else None)
+                result = self._tentative(variant, call, match, done, () if stretch else containers)
                 entry.clock.left -= perf_counter() - start
                 if result is None:
                     return None
@@ -152,15 +152,15 @@ class Executor:
                 to_completion(pending.remove)
 
     def _tentative(
-        self, variant: Variant, call: Lookup, match: Match, done: int | None
+        self, variant: Variant, call: Lookup, match: Match, done: int, containers: Sequence[object]
     ) -> tree.Flat | None:
         try:
-            outcome = take_tentative(variant, call.first_step().leaves, match, call.tape)
+            outcome = take_tentative(variant, call.first_step().leaves, match, call.tape, containers)
         finally:
             if variant.replay.surprises:
                 self.cache.learn(variant)
         if isinstance(outcome, Failure):
-            raise _failed(self.cache.name, outcome, done)
+            raise _failed(self.cache.name, outcome, done if call.is_stacked else None)
         return outcome
 
     def _warn_of_held_branch(self, variant: Variant, steps: int) -> None:

@@ -54,6 +54,10 @@ def origin(file: str) -> Origin:
     return "library" if file.startswith(_STANDARD) and "-packages" not in file else "user"
 
 
+def is_installed(file: str) -> bool:
+    return "-packages" in file
+
+
 def is_library(module: object) -> bool:
     """Whether the module of this name is torch's, NumPy's, hotloop's or Python's own."""
     top = str(module).partition(".")[0]

@@ -142,7 +142,7 @@ def flatten(
     """
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        if containers is not None and (value.requires_grad or kind is torch.nn.Parameter):
+        if containers is not None and is_leaf is None and (value.requires_grad or kind is torch.nn.Parameter):
             return Opaque(value)
         leaves.append(value)
         return LEAF

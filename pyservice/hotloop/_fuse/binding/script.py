@@ -17,7 +17,7 @@ from hotloop._fuse.capture.interception import can_hold_proxy
 from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host.arithmetic import LATE, Formula, constant
 from hotloop._fuse.host.script import Call, Check, Read, Script, register
-from hotloop._fuse.host.snapshots import Change, Identity, Location
+from hotloop._fuse.host.snapshots import Change, Identity, Location, TensorSnapshot
 from hotloop._fuse.host.templates import Unavailable
 from hotloop._fuse.refusal import RefusalError
 
@@ -39,7 +39,7 @@ def finish_script(
 
     `changes` are all that the step has made by its end, which is how later calls find Python.
     """
-    trace = capture.script
+    trace, changes = capture.script, [x for x in changes if not isinstance(x.snapshot, TensorSnapshot)]
     outputs, indices = dict(trace.outputs), itertools.count(-1, -1)
     saved: dict[Identity, Location] = {}
 

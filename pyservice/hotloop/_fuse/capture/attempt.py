@@ -16,6 +16,7 @@ from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
 from hotloop._fuse.capture.discovery import Evidence, for_effect, with_large_arrays
 from hotloop._fuse.capture.dispatch_mode import Recorder
+from hotloop._fuse.capture.edits import GivenTree
 from hotloop._fuse.capture.function_mode import FunctionMode
 from hotloop._fuse.capture.hints import Hints, RetryError, by_identity
 from hotloop._fuse.capture.host_calls import HostRecorder, NeedsResult
@@ -26,7 +27,7 @@ from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, ad
 from hotloop._fuse.capture.result import Capture, DraftCall, NumberTrace, ScriptTrace
 from hotloop._fuse.host.effects import without_scratch
 from hotloop._fuse.host.guards import Modes, changed_mode, modes
-from hotloop._fuse.host.script import Tape
+from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.host.snapshots import Change, Identity
 from hotloop._fuse.host.templates import has_marker
 from hotloop._fuse.host.tracer import HostTrace, PythonTracer
@@ -89,6 +90,10 @@ def capture(
         intercept(calls, hints.host, undo)
         given = tree.Flat(arguments.spec, inputs.leaves)
         args, kwargs = given.build()
+        opaque = set(map(id, tree.objects(given.spec)))
+        with torch._C.DisableTorchFunction():
+            copies = GivenTree((args, kwargs), lambda x: id(x) not in opaque)
+        calls.given.append((CONTAINERS, copies, "it was given as an argument"))
         undo.enter_context(optimisers.hooked())
         before = modes()
 
@@ -96,6 +101,7 @@ def capture(
             returned = run_step(function, args, kwargs)
             with recorder.unrecorded():
                 stored.update(calls.store_values())
+                calls.repeat_edits(first_line(function))
             return returned
 
         try:
@@ -108,9 +114,7 @@ def capture(
                 tensors = (x for x in result.leaves if isinstance(x, torch.Tensor))
                 loses_history = any(x.grad_fn for x in tensors) and tracer.training is None
                 result = result.with_tensors(torch.Tensor.detach)
-                calls.require_same_results()
             _require_same_modes(before)
-            _require_same_arguments(function, (args, kwargs), given)
         except NeedsResult:
             pass
         except _TooLong:
@@ -260,22 +264,6 @@ def _require_same_modes(before: Modes) -> None:
     if (after := modes()) != before:
         what = f"leaves {changed_mode(before, after)} changed"
         raise RefusalError(what, "Set it in a `with` block.")
-
-
-def _require_same_arguments(function: object, arguments: object, given: tree.Flat) -> None:
-    """The step got copies of the caller's containers, so a change to one would be lost."""
-    opaque = set(map(id, tree.objects(given.spec)))
-    with torch._C.DisableTorchFunction():
-        # Both are taken apart as results, since the step may have made a batch take gradients.
-        (spec, leaves), expected = (
-            tree.flat(each, lambda x: id(x) not in opaque) for each in (arguments, given.build())
-        )
-    if spec != expected.spec or not all(map(tree.same, leaves, expected.leaves)):
-        raise RefusalError(
-            "changes a list, dict or object that it was given as an argument",
-            "Work on a copy, such as `batch = dict(batch)`, and return what you want to keep.",
-            first_line(function),
-        )
 
 
 def _require_enough_hints(

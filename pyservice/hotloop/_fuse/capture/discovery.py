@@ -30,7 +30,7 @@ from hotloop._fuse.host.snapshots import (
 )
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError
-from hotloop._fuse.source import function_of, origin, package_of
+from hotloop._fuse.source import function_of, is_installed, origin, package_of
 
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter)
@@ -133,7 +133,7 @@ def is_container(change: Change) -> bool:
 def _is_foreign(frame: FrameType, seen: Evidence) -> bool:
     file = frame.f_code.co_filename
     return origin(file) != "user" or (
-        "-packages" in file and package_of(frame) not in seen.packages
+        is_installed(file) and package_of(frame) not in seen.packages
     )
 
 

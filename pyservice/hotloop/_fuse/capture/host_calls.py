@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from hotloop._fuse import tree
+from hotloop._fuse.capture import edits
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.hints import HostHints, Locations, by_identity
 from hotloop._fuse.capture.result import DraftCall, ScriptTrace
@@ -24,7 +25,7 @@ from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constan
 from hotloop._fuse.host.diversion import original_of
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.replay import changed_its_calls
-from hotloop._fuse.host.script import Call, Check, Outcome, Tape, register
+from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Tape, register
 from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
@@ -37,7 +38,7 @@ from hotloop._fuse.host.snapshots import (
 from hotloop._fuse.host.templates import Templates, has_marker
 from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, take_one
 from hotloop._fuse.refusal import EffectError, LoopError, RefusalError
-from hotloop._fuse.source import here, origin, step_frames
+from hotloop._fuse.source import Place, here, origin, step_frames
 
 MAX_CALLS = 4096
 
@@ -60,7 +61,8 @@ class HostRecorder:
         self._samples: list[Outcome] = []
         self._outputs: dict[int, torch.Tensor | Item] = {}
         self._tensors: list[tuple[Formula, torch.Tensor]] = []
-        self._given: list[tuple[object, tree.Flat]] = []
+        # The containers of which the step has copies, by the register that lists the real ones.
+        self.given: list[tuple[Hashable, edits.GivenTree, str]] = []
         self._rereads: dict[int, tuple[HostValue, DraftCall]] = {}
         self._reread_at: set[Identity] = set()
         self._site: Hashable = None
@@ -83,6 +85,9 @@ class HostRecorder:
         return self._recorder.tracer.is_active()
 
     def lazy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is GETATTR and _is_builtin_method(*args) and self.is_active():
+            formula = combined(GETATTR, [self._formula(args[0]), constant(args[1])])
+            return HostValue(self, formula, BuiltinFunctionType)
         return self._record(function, args, kwargs, "if early" if _use() == "tested" else "no")
 
     def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,8 +149,7 @@ class HostRecorder:
             self._waiting.append(draft)
             outcome = None if self._is_late else self._assumed(draft, function, needs != "no")
             if outcome is None:
-                kind = _kind_of_result(function, args)
-                result = HostValue(self, register(draft.call.index, self._is_late), kind)
+                result = HostValue(self, register(draft.call.index, self._is_late))
             else:
                 result = self._take(outcome)
             self._reread(draft.changed)
@@ -161,7 +165,7 @@ class HostRecorder:
         name = _name_of(self._real.get(id(function), (None, function))[1])
         self._site = site = (name, *((x.f_code, x.f_lasti) for x in frames))
         callee = function._formula if type(function) is HostValue else constant(function)
-        operands = combined(_operands, [callee, self._formula((args, kwargs))])
+        operands = _operands(callee, list(map(self._formula, args)), self._formula(kwargs) if kwargs else None)
         self._templates.used.add(id(function))
         key = original_of(function).__code__ if type(function) is FunctionType else site
         advances = function is NEXT or function is take_one
@@ -266,7 +270,9 @@ class HostRecorder:
         held = register(call.index)
         formulas = (combined(list.__getitem__, [held, constant(i)]) for i in range(len(leaves)))
         flat = tree.Flat(form[0], list(map(self._leaf, formulas, leaves)))
-        self._given.append((result := flat.build(), flat))
+        result = flat.build()
+        given = edits.GivenTree(result, lambda x: True)
+        self.given.append(((call.index, CONTAINERS), given, "a host call returned"))
         return result
 
     def _leaf(self, formula: Formula, value: Any) -> Any:
@@ -314,22 +320,27 @@ class HostRecorder:
             is_hosts = type(change.old) is HostValue or identity in self._reread_at
             if is_hosts or HostValue in map(type, leaves) or has_marker(change.new):
                 self._site = identity
-                arguments = self._formula(((change.new,), {}))
-                operands = combined(_operands, [constant(change.location.put), arguments])
-                call = Call(next(self._indices), operands.read, "=", here(), identity, identity)
-                self._waiting.append(DraftCall(call, operands.sources))
+                self._add_last(_operands(constant(change.location.put), [self._formula(change.new)]))
                 stored.add(identity)
         return stored
 
-    def require_same_results(self) -> None:
-        """The step got copies of the containers that host calls returned."""
-        for result, flat in self._given:
-            now = tree.flat(result, lambda x: True)
-            if now.spec != flat.spec or not all(map(tree.same, now.leaves, flat.leaves)):
+    def repeat_edits(self, place: Place) -> None:
+        """Add last calls that repeat the step's assignments in its arguments and its samples."""
+        for key, given, whose in self.given:
+            if (found := given.edits()) is None:
                 raise RefusalError(
-                    "changes a list, dict or object that a host call returned",
-                    "Work on a copy, such as `batch = dict(batch)`.",
+                    f"changes a list, or a dict or object without tensors, that {whose}",
+                    "Work on a copy, or keep it in an attribute or a global, where it may change.",
+                    place,
                 )
+            for edit in found:
+                self._site = key, edit.container, edit.key
+                parts = [register(key), *map(constant, edit[:2]), self._formula(edit.value)]
+                self._add_last(_operands(constant(edits.apply), parts))
+
+    def _add_last(self, operands: Formula) -> None:
+        call = Call(next(self._indices), operands.read, "=", here(), self._site, self._site)
+        self._waiting.append(DraftCall(call, operands.sources))
 
     def finish(self) -> ScriptTrace:
         used = self._templates.used
@@ -353,8 +364,10 @@ class HostRecorder:
         return bool(self._before or self._waiting)
 
 
-def _operands(function: object, arguments: tuple[Any, Any]) -> tuple[object, ...]:
-    return function, *arguments
+def _operands(callee: Formula, args: list[Formula], kwargs: Formula | None = None) -> Formula:
+    function, reads, named = callee.read, [x.read for x in args], (kwargs or constant({})).read
+    sources = callee.sources.union(*(x.sources for x in (*args, kwargs or callee)))
+    return Formula(lambda x: (function(x), [read(x) for read in reads], named(x)), sources)
 
 
 def _rates(function: object, args: Sequence[object]) -> Locations:
@@ -369,12 +382,10 @@ def _rates(function: object, args: Sequence[object]) -> Locations:
     return by_identity(Location(DictSnapshot(x, "param_group", None, None), "lr") for x in groups)
 
 
-def _kind_of_result(function: object, args: Any) -> type | None:
-    """A method of a list or an array is known to be a function in C."""
-    if function is GETATTR and args[0]._kind in (list, deque, set, dict, np.ndarray):
-        if type(getattr(args[0]._kind, args[1], None)) is MethodDescriptorType:
-            return BuiltinFunctionType
-    return None
+def _is_builtin_method(owner: HostValue, name: str) -> bool:
+    """Looking up a method of a list or an array needs no call of its own."""
+    is_builtin = owner._kind in (list, deque, set, dict, np.ndarray)
+    return is_builtin and type(getattr(owner._kind, name, None)) is MethodDescriptorType
 
 
 def _is_plain(value: HostValue) -> bool:

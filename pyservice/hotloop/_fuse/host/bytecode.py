@@ -31,6 +31,8 @@ class Reads(NamedTuple):
 
     globals: frozenset[str]
     attributes: frozenset[str]
+    # Those attributes that may be a module's: in a dotted name that starts at a global or an import.
+    dotted: frozenset[str]
     imports: frozenset[str]
     # Names whose value is passed on, stored or compared, and not just asked for an attribute.
     escaping: frozenset[str]
@@ -71,6 +73,7 @@ def reads(code: CodeType) -> Reads:
     return Reads(
         globals=named(*_GLOBAL_OPS),
         attributes=named(*_ATTRIBUTE_OPS, "IMPORT_FROM"),
+        dotted=frozenset(_dotted(steps)),
         imports=named("IMPORT_NAME"),
         escaping=frozenset(_escaping(steps)),
         strings=tuple(_strings(code.co_consts)),
@@ -80,6 +83,18 @@ def reads(code: CodeType) -> Reads:
         has_loop=any("BACKWARD" in x.opname for x in steps),
         identity_test=line,
     )
+
+
+def _dotted(steps: list[dis.Instruction]) -> Iterator[str]:
+    pairs = itertools.pairwise(steps)
+    imported = {after.argval for each, after in pairs if each.opname.startswith("IMPORT_")}
+    is_dotted = False
+    for each in steps:
+        if each.opname == "IMPORT_FROM" or (is_dotted and each.opname.endswith(_ATTRIBUTE_OPS)):
+            yield each.argval
+        else:
+            is_local = each.opname.startswith("LOAD_FAST") and each.argval in imported
+            is_dotted = is_local or each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 
 def _strings(constants: Iterable[object]) -> Iterator[str]:

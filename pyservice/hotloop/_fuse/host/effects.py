@@ -27,6 +27,7 @@ from hotloop._fuse.host.snapshots import (
     Change,
     ContentSnapshot,
     TensorSnapshot,
+    layout_of,
 )
 from hotloop._fuse.host.tracer import HostTrace
 from hotloop._fuse.refusal import RefusalError
@@ -110,12 +111,26 @@ def without_scratch(changes: list[Change]) -> tuple[Change, ...]:
 
 
 def makes_state(trace: HostTrace) -> bool:
-    """Whether the step builds a layer, an optimiser or a parameter where there was none."""
-    made = [type(x.new) for x in trace.changes if x.old is None or x.old is MISSING]
+    """Whether the step builds a part of the model where there was none.
+
+    That is a layer, an optimiser, a parameter, or a cache of views of the parameters.
+    """
+    new = [x.new for x in trace.changes if x.old is None or x.old is MISSING]
+    made = list(map(type, new))
+    if any(_caches_views(x, trace) for x in new):
+        return True
     if any(issubclass(x, torch.nn.Module | torch.optim.Optimizer) for x in made):
         return True
     is_tested = any(tests_for_none(x) or "hasattr" in x.co_names for x in trace.user_codes)
     return is_tested and torch.nn.Parameter in made
+
+
+def _caches_views(value: object, trace: HostTrace) -> bool:
+    if not list(new_objects(trace, tree.flat(value).spec)):
+        return False
+    tensors = [x for x in tree.flat(value, lambda x: True).leaves if isinstance(x, torch.Tensor)]
+    state = {x.layout[0] for x in trace.walk.tensors.values()}
+    return bool(tensors) and all(layout_of(x)[0] in state for x in tensors)
 
 
 def _is_slot(trace: HostTrace, change: Change) -> bool:

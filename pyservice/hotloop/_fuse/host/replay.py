@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,16 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop._fuse import tree
 from hotloop._fuse.host.guards import Guards
-from hotloop._fuse.host.script import Call, Check, Outcome, Script, Tape
-from hotloop._fuse.host.snapshots import WHOLE, Change, Identity, Location, TensorSnapshot
+from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Script, Tape
+from hotloop._fuse.host.snapshots import (
+    WHOLE,
+    Change,
+    DictSnapshot,
+    Identity,
+    Location,
+    Snapshot,
+    TensorSnapshot,
+)
 from hotloop._fuse.refusal import RefusalError
 from hotloop._lock import to_completion
 
@@ -47,6 +56,8 @@ class Replay:
         self._has_run: set[Hashable] = set()
         opaque = [x for x in script.before if isinstance(x, Call) and x.is_opaque]
         self._last_opaque = opaque[-1].index if opaque else -1
+        # A call after the program can do harm only through what the step reads later, which is little.
+        self._later = {x.index: _read_after(x, script, guards) for x in script.after if x.is_opaque}
         self.surprises: list[Surprise] = []  # of the latest step
         self._known: dict[Identity, object] = {}  # the values that its calls have left so far
 
@@ -56,7 +67,8 @@ class Replay:
         Returns why the step doesn't fit the script, if it doesn't. Unless the script `is_whole`,
         more calls may follow.
         """
-        numbers.append(registers := {})
+        registers: dict[Hashable, object] = {}
+        numbers.append(registers)
         self.surprises, self._known, count = [], {}, 0
         for step in self._script.before:
             if isinstance(step, Check):
@@ -79,6 +91,7 @@ class Replay:
                 registers[step.index] = outcome.result
             elif (parts := outcome.parts())[0] == step.form:
                 registers[step.index] = parts[1]
+                registers[step.index, CONTAINERS] = outcome.containers
             else:
                 return f"what {step.name}() gives has a new form, shape or dtype ({step.place})"
         if count < len(tape.calls):
@@ -103,17 +116,13 @@ class Replay:
             registers[call.index] = outcome.result
         for call, changes in self.surprises:
             for change in changes:
-                if self._is_read_after(call, change):
+                if _is_read_after(call, change.location, self._script):
                     raise RefusalError(
                         f"may have used the old value of `{change.path}`, which {call.name}() "
                         "changes in the middle of the step",
                         "This step has been taken. Make that call at its end, or outside it.",
                         call.place,
                     )
-
-    def _is_read_after(self, call: Call, change: Change) -> bool:
-        names = (change.location.identity, *re.findall(r"\w+", change.path)[-1:])
-        return any(self._script.last_read.get(x, -1) >= call.index for x in names)
 
     def _hand_back(self, call: Call, outcome: Outcome) -> Outcome:
         if outcome.site != call.site:
@@ -143,7 +152,8 @@ class Replay:
             if shown:
                 to_completion(_put_back, shown)
         with torch._C.DisableTorchFunction():
-            changes += filter(self._is_news, self._guards.broken())
+            later = self._later.get(call.index)
+            changes += filter(self._is_news, self._guards.broken() if later is None else later())
         if changes:
             self._known |= {x.location.identity: x.new for x in changes}
             outcome.changes = [x for x in changes if _can_undo(x)]
@@ -161,6 +171,35 @@ class Replay:
     def _note(self, call: Call, changes: Sequence[Change]) -> None:
         if unexpected := [x for x in changes if x.location.identity not in call.changes]:
             self.surprises.append(Surprise(call, unexpected))
+
+
+def _is_read_after(call: Call, location: Location, script: Script) -> bool:
+    """Go by names, as the guards do: that of an attribute, or of the container of an item."""
+    key = location.key
+    name = key if type(key) is str else [None, *re.findall(r"[^\W\d]\w*", location.snapshot.path)][-1]
+    return any(script.last_read.get(x, -1) >= call.index for x in (location.identity, name))
+
+
+def _read_after(call: Call, script: Script, guards: Guards) -> Callable[[], list[Change]]:
+    """Return a function that lists the changes to the guarded state that is read after a call."""
+    wholes: list[Snapshot] = []
+    items: list[tuple[Location, object]] = []
+    for snapshot in guards.snapshots:
+        if isinstance(snapshot, DictSnapshot):
+            places = ((Location(snapshot, key), x) for key, x in snapshot.saved.items() if snapshot.watches(key))
+            items += [x for x in places if not callable(x[1]) and _is_read_after(call, x[0], script)]
+        elif not isinstance(snapshot, TensorSnapshot) and not snapshot.path.endswith(("__", ")")):
+            wholes += [snapshot] * _is_read_after(call, Location(snapshot, WHOLE), script)
+    owners, keys = [x.snapshot.owner for x, _ in items], [x.key for x, _ in items]
+    values = [value for _, value in items]
+
+    def changes() -> list[Change]:
+        found = [change for snapshot in wholes for change in snapshot.changes()]
+        if all(map(operator.is_, map(dict.get, owners, keys), values)):
+            return found
+        return found + [Change(*x, old, x.get()) for x, old in items if not tree.same(x.get(), old)]
+
+    return changes
 
 
 def changed_its_calls(call: Call) -> RefusalError:

@@ -27,6 +27,8 @@ from hotloop._fuse.source import Place
 # the class of the exception that it raises.
 Form: TypeAlias = tuple[tree.Spec, list[object]] | type[BaseException]
 Read: TypeAlias = Callable[[Sequence[Any]], Any]
+# The register that lists the containers among the arguments, and with a call's index, its result's.
+CONTAINERS = "containers"
 
 
 def register(key: Hashable, is_late: bool = False) -> Formula:
@@ -84,11 +86,12 @@ class Script:
 class Outcome:
     """What a host call returned or raised, and what it changed of the state that the step reads."""
 
-    __slots__ = ("_copies", "_parts", "changes", "error", "result", "site")
+    __slots__ = ("_copies", "_parts", "changes", "containers", "error", "result", "site")
 
     def __init__(self, site: Hashable, result: object, error: Exception | None = None) -> None:
         self.site, self.result, self.error = site, result, error
         self.changes: Sequence[Change] = ()
+        self.containers: list[object] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._parts: tuple[Form, list[Any]] | None = None
 
@@ -96,7 +99,7 @@ class Outcome:
         """Return the result's form, and its leaves: all but containers, classes, bools and `None`."""
         if self._parts is None:
             leaves: list[Any] = []
-            spec = tree.flatten(self.result, leaves, None, _always, 0, _is_leaf)
+            spec = tree.flatten(self.result, leaves, self.containers, _always, 0, _is_leaf)
             form = type(self.error) if self.error else (spec, list(map(_describe, leaves)))
             self._parts = form, leaves
         return self._parts

@@ -24,7 +24,16 @@ from hotloop._fuse.host.native_state import CACHE
 from hotloop._fuse.host.snapshots import Change, ContentSnapshot
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError, RefusalError
-from hotloop._fuse.source import Origin, Place, here, is_library, origin, package_of, step_frames, users_frames
+from hotloop._fuse.source import (
+    Origin,
+    Place,
+    here,
+    is_library,
+    origin,
+    package_of,
+    step_frames,
+    users_frames,
+)
 
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _ORIGINALS = {name: getattr(builtins, name) for name in (*_BY_NAME, "vars", "dir", "next")}
@@ -208,7 +217,7 @@ class PythonTracer:
         code, walk = frame.f_code, self.walk
         if source == "library" and self._enter_library(frame):
             return
-        walk.enter(code)
+        walk.enter(frame)
         if frame in walk.generators:
             what = f"takes an item from the generator `{walk.generators[frame]}`"
             refusal = RefusalError(what, ITERATOR, here(frame.f_back))
@@ -233,6 +242,7 @@ class PythonTracer:
             return
         reads = bytecode.reads(code)
         walk.learn(reads.attributes | {code.co_name})
+        walk.learn_dotted(reads.dotted | (reads.attributes & {"random", "environ"}))
         walk.learn_uses(reads.escaping, reads.strings, reads.compares_or_prints)
         # The methods that a dataclass is given have no file, so their module tells whose they are.
         generated = code.co_filename == "<string>" and is_library(frame.f_globals.get("__name__"))

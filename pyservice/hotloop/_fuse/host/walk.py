@@ -13,6 +13,7 @@ import contextvars
 import functools
 import gc
 import operator
+import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -36,7 +37,7 @@ from hotloop._fuse.host.snapshots import (
 )
 from hotloop._fuse.host.unnamed_reads import UnnamedReads
 from hotloop._fuse.refusal import EffectError, RefusalError
-from hotloop._fuse.source import is_library, origin
+from hotloop._fuse.source import is_installed, is_library, origin
 from hotloop._fuse.tree import ATOMS, Proxy
 
 MAX_ITEMS = 200_000
@@ -71,6 +72,8 @@ class StateWalk:
         self.generators: dict[types.FrameType, str] = {}
         self.names: set[str] = set()  # those in code that is not torch's
         self.all_names: set[str] = set()  # with torch's, whose code reads only torch's objects
+        # Installed packages are large, and lead to each other, so fewer names count in their modules.
+        self._dotted: set[str] = set()
         self._unnamed = UnnamedReads(self._learn, self._open)
         self.escaping = self._unnamed.escaping
         self._history: list[Callable[[StateWalk], None]] = []
@@ -80,8 +83,8 @@ class StateWalk:
         self._tables: dict[int, DictSnapshot] = {}
         self._waiting: dict[tuple[int, str], list[Callable[[], object]]] = defaultdict(list)
         self._queue: deque[tuple[object, str]] = deque()
-        self._entered: set[types.CodeType] = set()
-        self._idle: dict[types.CodeType, list[tuple[types.FunctionType, str]]] = defaultdict(list)
+        self._entered: set[Hashable] = set()
+        self._idle: dict[Hashable, list[tuple[types.FunctionType, str]]] = defaultdict(list)
         self._everything = False
         self._size = self._most_items = 0
 
@@ -136,14 +139,22 @@ class StateWalk:
         if new := set(names) - (self.all_names if by_torch else self.names):
             self._do(lambda walk: walk._learn(new, by_torch))
 
-    def enter(self, code: types.CodeType) -> None:
-        """Go on through the functions that have this code, which is about to run."""
-        if code not in self._entered:
-            self._do(lambda walk: walk._enter(code))
+    def learn_dotted(self, names: Iterable[str]) -> None:
+        """Go on through the attributes of installed modules that have these names."""
+        if new := set(names) - self._dotted:
+            self._do(lambda walk: walk._learn_in(walk._dotted, new))
+
+    def enter(self, frame: types.FrameType) -> None:
+        """Go on through the function that is about to run in `frame`."""
+        code = frame.f_code
+        key = _function_key(code, (frame.f_locals.get(x) for x in code.co_freevars))
+        if key not in self._entered:
+            self._do(lambda walk: walk._enter(key))
 
     def learn_escaping(self, names: Collection[str]) -> None:
         """Like `learn`, for attributes whose values may be used in any way."""
         self.learn(names)
+        self.learn_dotted(names)
         self.learn_uses(names, (), False)
 
     def learn_uses(
@@ -185,10 +196,13 @@ class StateWalk:
 
     def _learn(self, names: Iterable[str], by_torch: bool = False) -> None:
         for known in (self.all_names,) if by_torch else (self.all_names, self.names):
-            known.update(names)
-            for name in names:
-                for resume in self._waiting.pop((id(known), name), ()):
-                    resume()
+            self._learn_in(known, names)
+
+    def _learn_in(self, known: set[str], names: Iterable[str]) -> None:
+        known.update(names)
+        for name in names:
+            for resume in self._waiting.pop((id(known), name), ()):
+                resume()
 
     def _learn_globals(self, mapping: dict[str, Any], names: Iterable[str]) -> None:
         table = self._tables.get(id(mapping)) or self._table(mapping, "", set(), mapping)
@@ -271,7 +285,7 @@ class StateWalk:
             for key in table.saved:
                 if key in names:
                     self._follow(table, key)
-                elif names is self.names or names is self.all_names:
+                elif names is self.names or names is self.all_names or names is self._dotted:
                     self._waiting[id(names), key].append(
                         functools.partial(self._follow, table, key)
                     )
@@ -292,8 +306,12 @@ class StateWalk:
     def _visit(self, value: Any, kind: type, path: str) -> None:
         if str(kind.__module__).startswith("hotloop._fuse") and kind.__name__ not in _HOLDERS:
             return
+        if kind.__module__ == "torch._ops":  # operators, which fill caches as they are recorded
+            return
         if issubclass(kind, types.ModuleType):
-            self._table(vars(value), path, self.names, value)
+            is_random = vars(value).get("__name__") in ("random", "numpy.random")
+            names = self.names if is_random or _is_own_module(value) else self._dotted
+            self._table(vars(value), path, names, value)
             return
         if issubclass(kind, type):
             self._visit_class(value)
@@ -303,6 +321,8 @@ class StateWalk:
             return
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(value, path)
+        elif value is sys.modules:  # every installed package is in it
+            self._table(value, path, {k for k, x in dict(value).items() if _is_own_module(x)}, value)
         elif issubclass(kind, dict):
             self._table(value, path, None, None)
         elif base := next((x for x in (list, deque, set) if issubclass(kind, x)), None):
@@ -314,6 +334,7 @@ class StateWalk:
             self._queue.extend((x, f"{path}[{i}]") for i, x in enumerate(value))
         elif kind is types.FunctionType:
             self._visit_function(value, path)
+            return
         elif kind in _BOUND or kind.__name__ == "builtin_method":
             self._visit_method(value, path)
         elif kind in _DESCRIPTORS:
@@ -385,14 +406,17 @@ class StateWalk:
         self.codes.add(code := function.__code__)
         if origin(code.co_filename) == "own" or id(function) in self._hosted:
             return
-        if code in self._entered or "__code__" in self.names:
+        key = _function_key(code, map(_contents, function.__closure__ or ()))
+        if key is code:  # the user's own may have attributes that are read though it never runs
+            self._visit_attributes(function, types.FunctionType, path)
+        if key in self._entered:
             self._visit_insides(function, path)
         else:
-            self._idle[code].append((function, path))
+            self._idle[key].append((function, path))
 
-    def _enter(self, code: types.CodeType) -> None:
-        self._entered.add(code)
-        for function, path in self._idle.pop(code, ()):
+    def _enter(self, key: Hashable) -> None:
+        self._entered.add(key)
+        for function, path in self._idle.pop(key, ()):
             self._visit_insides(function, path)
 
     def _visit_insides(self, function: types.FunctionType, path: str) -> None:
@@ -401,6 +425,8 @@ class StateWalk:
                 self._attribute(function, name, f"{path}.{name}", follow=name != "__code__")
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
         self._queue.extend(cells)
+        if vars(function) and id(vars(function)) not in self._tables:
+            self._visit_attributes(function, types.FunctionType, path)
 
     def _visit_tensor(self, tensor: torch.Tensor, path: str) -> None:
         if torch.nn.parameter.is_lazy(tensor):
@@ -436,15 +462,13 @@ class StateWalk:
             self._open_all()
         elif kind.__name__ == "Fused" and is_library(kind.__module__):
             self._queue.append((value.__wrapped__, path))
+        if content is not None or kind.__name__ == "cython_function_or_method":
+            return
         for base in kind.__mro__:
-            if not _is_python_class(base) and not is_library(base.__module__) and content is None:
-                for name in vars(base):
-                    if not name.startswith("__"):
-                        self._when(
-                            self.names,
-                            name,
-                            functools.partial(_refuse_hidden, value, path, name, base),
-                        )
+            if not _is_python_class(base) and not is_library(base.__module__):
+                for name in (x for x in vars(base) if not x.startswith("__")):
+                    refuse = functools.partial(_refuse_hidden, value, path, name, base)
+                    self._when(self.names, name, refuse)
 
 
 def _refuse_hidden(value: object, path: str, name: str, kind: type) -> None:
@@ -453,6 +477,34 @@ def _refuse_hidden(value: object, path: str, name: str, kind: type) -> None:
         "Read it outside the fused function, and pass the value as an argument.",
         value,
     )
+
+
+def _is_own_module(module: object) -> bool:
+    """Whether it is of the user's project, as a script, a notebook or a made-up module is."""
+    names = _attributes(module) or {}
+    file = names.get("__file__")
+    if type(file) is not str:
+        return not is_library(names.get("__name__")) and "__path__" not in names
+    return origin(file) == "user" and not is_installed(file)
+
+
+def _is_installed_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return is_library(kind.__module__) or (module is not None and not _is_own_module(module))
+
+
+def _function_key(code: types.CodeType, cells: Iterable[object]) -> Hashable:
+    """A decorator gives many functions the same code. What each wraps tells them apart."""
+    if is_installed(code.co_filename) or origin(code.co_filename) != "user":
+        return code, *(id(x) for x in cells if type(x) is types.FunctionType)
+    return code
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
 
 
 def _attributes(value: object) -> Any:
@@ -466,5 +518,5 @@ def _attributes(value: object) -> Any:
 def _can_open(table: DictSnapshot) -> bool:
     """Whether `open_all` takes a table whole: an instance's attributes, or a user's class's."""
     if isinstance(table.holder, type):
-        return not is_library(table.holder.__module__)
+        return not _is_installed_class(table.holder)
     return table.holder is not table.owner and not isinstance(table.holder, types.ModuleType)

@@ -50,6 +50,10 @@ class Matcher:
         self._parameters = [snapshot.owner for snapshot in self._leaves]
         self._without_grad = [snapshot.grad is None for snapshot in self._leaves]
 
+    def may_match(self, leaves: list[tree.Leaf]) -> bool:
+        """Check only the numbers, which is quick, and tells apart the variants of a branch."""
+        return isinstance(self._numbers(leaves), list)
+
     def match(self, leaves: list[tree.Leaf], modes: Modes) -> Match | CacheMiss:
         needs = self._needs
         if modes != needs.modes:
@@ -63,18 +67,21 @@ class Matcher:
         for location, kind in needs.host_objects:
             if type(location.get()) is not kind:
                 return CacheMiss(f"{location.path} changed its type")
-        numbers = leaves[:]
-        for location, spec, kinds in needs.symbolic:
-            start = len(numbers)
-            found = tree.flatten(location.get(), numbers)
-            if found != spec or [*map(type, numbers[start:])] != kinds:
-                return CacheMiss(f"{location.path} changed its type")
-        if (miss := self.check_numbers(numbers)) is not None:
-            return miss
+        if isinstance(numbers := self._numbers(leaves), CacheMiss):
+            return numbers
         for counts in self._counts:
             if len(set(map(_item, counts))) > 1:
                 return CacheMiss("the step counts of an optimiser's parameters now differ")
         return self._match_slots(numbers) if self.slots else Match(numbers, [])
+
+    def _numbers(self, leaves: list[tree.Leaf]) -> list[tree.Leaf] | CacheMiss:
+        numbers = leaves[:]
+        for location, spec, kinds in self._needs.symbolic:
+            start = len(numbers)
+            found = tree.flatten(location.get(), numbers)
+            if found != spec or [*map(type, numbers[start:])] != kinds:
+                return CacheMiss(f"{location.path} changed its type")
+        return self.check_numbers(numbers) or numbers
 
     def check_numbers(self, numbers: list[tree.Leaf]) -> CacheMiss | None:
         """Check a step's inputs of the arithmetic, and append its results to them."""

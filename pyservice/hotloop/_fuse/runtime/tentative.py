@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from hotloop._bridge import Failure
 from hotloop._fuse import tree
-from hotloop._fuse.host.script import Tape
+from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
@@ -16,7 +17,7 @@ from hotloop._fuse.runtime.variant import Variant
 
 
 def take_tentative(
-    variant: Variant, leaves: list[Any], match: Match, tape: Tape
+    variant: Variant, leaves: list[Any], match: Match, tape: Tape, containers: Sequence[object]
 ) -> tree.Flat | Failure | None:
     """Return the result, or `None` if the step needs another variant, of which `tape` tells."""
     interface, numbers = variant.interface, match.numbers
@@ -34,6 +35,7 @@ def take_tentative(
         for outcome in tape.calls if variant.writes_arguments else ():
             outcome.write_back()
         registers: Any = numbers[-1]
+        registers[CONTAINERS] = containers
         for key, made in interface.host_outputs.items():
             registers[key] = invocation.make(made)
     tape.calls.clear()  # the step stands now, whatever its last calls do
