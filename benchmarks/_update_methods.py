@@ -25,14 +25,16 @@ class Case:
     script: Callable[[Callable[[Any], Any]], object] | None = None
 
 
-def stable_baselines(name: str, hidden: int | None, **options: Any) -> Case:
+def stable_baselines(
+    name: str, hidden: int | None, policy: dict[str, Any] | None = None, **options: Any
+) -> Case:
     import sb3_contrib
     import stable_baselines3
     from stable_baselines3.common.logger import Logger
 
     kind = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
     task = "CartPole-v1" if name in ("DQN", "A2C") else "Pendulum-v1"
-    policy = {} if hidden is None else {"net_arch": [hidden, hidden]}
+    policy = (policy or {}) | ({} if hidden is None else {"net_arch": [hidden, hidden]})
     model = kind("MlpPolicy", task, policy_kwargs=policy, seed=0, device="cpu", **options)
     model.set_logger(Logger(None, []))
     is_on_policy = name in ("PPO", "A2C")
@@ -142,7 +144,9 @@ def skrl_sac(hidden: int | None) -> Case:
 
 CASES: dict[str, Callable[[int | None], Case]] = {
     **{
-        f"{'sb3-contrib' if x in ('TQC', 'CrossQ') else 'SB3'} {x}": functools.partial(stable_baselines, x)
+        f"{'sb3-contrib' if x in ('TQC', 'CrossQ') else 'SB3'} {x}": functools.partial(
+            stable_baselines, x
+        )
         for x in ("SAC", "TD3", "DQN", "PPO", "A2C", "TQC", "CrossQ")
     },
     "rsl_rl PPO": rsl_rl_ppo,

@@ -20,14 +20,14 @@ def test_a_refused_step_runs_eagerly_with_one_warning(first_logged):
             s.count += 1
             loss = s.descend(s.error(x, y))
             if s.count >= first_logged:
-                s.log.append(loss.item())
+                s.log.append(len(x[y[:, 0] > 0]))
             return loss
 
         s.step = step
         return s
 
     twins = Twins(make, fallback=True)
-    with pytest.warns(RuntimeWarning, match=r"Running eagerly.*`s\.log`") as caught:
+    with pytest.warns(RuntimeWarning, match=r"Running eagerly.*depends on the data") as caught:
         twins.exercise(X, Y)
     assert len(caught) == 1
     assert len(twins.ours.log) == 9 - first_logged

@@ -16,6 +16,10 @@ from benchmarks._update_methods import CASES, stable_baselines
 pytestmark = [pytest.mark.host_independent, pytest.mark.filterwarnings("error::RuntimeWarning")]
 SMALL = {
     "SB3 TD3": lambda x: stable_baselines("TD3", x, target_policy_noise=0),
+    # A bias before a batch norm has a gradient of nothing but rounding, which Adam would scale up.
+    "sb3-contrib CrossQ": lambda x: stable_baselines(
+        "CrossQ", x, {"optimizer_kwargs": {"eps": 1e-3}}
+    ),
     "SB3 PPO": lambda x: stable_baselines("PPO", x, n_steps=160, n_epochs=3, target_kl=0.001),
 }
 
@@ -28,6 +32,7 @@ def fixed_draws(monkeypatch):
         return torch.arange(np.prod(shape).item(), dtype=dtype).sin().reshape(shape)
 
     monkeypatch.setattr(torch.distributions.normal, "_standard_normal", noise)
+    monkeypatch.setattr(torch, "randperm", lambda n, **options: torch.arange(n).flip(0))
     monkeypatch.setattr(torch, "randint", lambda low, high, size: torch.arange(*size) * 5 % high)
 
 
@@ -38,9 +43,14 @@ def test_weights_counters_and_logs_match_eager(name):
         torch.manual_seed(0), np.random.seed(0)
         case = SMALL.get(name, CASES[name])(16)
         update = wrap(case.update)
-        results = [update(*copy.deepcopy(case.args), **case.kwargs) for _ in range(1 if "rsl" in name else 5)]
+        results = [
+            update(*copy.deepcopy(case.args), **case.kwargs)
+            for _ in range(1 if "rsl" in name else 5)
+        ]
         results = [x.to_dict() if hasattr(x, "to_dict") else x for x in results]
-        states = [{k: v for k, v in x.state_dict().items() if torch.is_tensor(v)} for x in case.modules]
+        states = [
+            {k: v for k, v in x.state_dict().items() if torch.is_tensor(v)} for x in case.modules
+        ]
         outcomes.append((results, states, case.logged(), np.random.rand()))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=2e-3, atol=5e-5)
     assert "Updated in place" in update.explain() or "branch" in update.explain().lower()
@@ -54,7 +64,7 @@ def test_lightnings_manual_optimisation_keeps_its_step_count_and_logs():
         def __init__(self, wrap):
             super().__init__()
             self.net, self.automatic_optimization = torch.nn.Linear(4, 1), False
-            self.fused = wrap(self.update)
+            self.fused = wrap(self.update, host=[self.log])
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.1)
@@ -70,7 +80,7 @@ def test_lightnings_manual_optimisation_keeps_its_step_count_and_logs():
             self.fused(x)
 
     outcomes = []
-    for wrap in (lambda x: x, hotloop.fuse):
+    for wrap in (lambda x, host: x, hotloop.fuse):
         torch.manual_seed(0)
         off = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "logger"], False)
         trainer = lightning.Trainer(max_epochs=2, enable_model_summary=False, **off)

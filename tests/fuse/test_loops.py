@@ -26,7 +26,9 @@ def looping(body):
 
 
 def drive(step, s):
-    return [step(X[i:], Y[i:]) for i in range(3)], step.run(X.view(2, 10, 6, 4), Y.view(2, 10, 6, 1))
+    return [step(X[i:], Y[i:]) for i in range(3)], step.run(
+        X.view(2, 10, 6, 4), Y.view(2, 10, 6, 1)
+    )
 
 
 def many_updates(s, xs, ys):
@@ -146,7 +148,9 @@ def test_a_method_keeps_its_private_names_and_closure():
 
 
 def test_a_file_that_was_edited_since_its_import_is_not_used(tmp_path):
-    source = "def body(s, xs, ys):\n  for i in range(40):\n    s.descend(s.error(xs[0], ys[0] + 1))\n"
+    source = (
+        "def body(s, xs, ys):\n  for i in range(40):\n    s.descend(s.error(xs[0], ys[0] + 1))\n"
+    )
     (file := tmp_path / "edited.py").write_text(source)
     spec = importlib.util.spec_from_file_location("edited", file)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -158,7 +162,7 @@ def test_a_file_that_was_edited_since_its_import_is_not_used(tmp_path):
 def test_a_refusal_in_the_body_names_its_line():
     def body(s, xs, ys):
         for x, y in zip(xs, ys, strict=True):
-            print("next")
+            print(s.descend(s.error(x, y)))
             s.descend(s.error(x, y)[None][y[0] > 0])
 
     with pytest.raises(hotloop.HotloopError, match=r"`s.descend\(s.error.*body of a loop"):

@@ -47,12 +47,12 @@ def cumulative_norm(s):
 
 
 def scaled(s):
-    """Its gradients overflow now and then, so that it both grows and backs off."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**124, growth_interval=2)
+    """Its gradients are infinite now and then, so that it both grows and backs off."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
 
     def step(x, y):
         s.optimizer.zero_grad()
-        scaler.scale(loss := s.error(x, y) * 3).backward()
+        scaler.scale((loss := s.error(x, y)) / (y[0, 0] > -0.5)).backward()
         scaler.unscale_(s.optimizer)
         nn.utils.clip_grad_value_(s.model.parameters(), 1)
         scaler.step(s.optimizer)
@@ -179,10 +179,12 @@ class Fields:
 @pytest.mark.parametrize("is_sampled", [False, True])
 @pytest.mark.parametrize("kind", [dict, Fields, lambda **x: TensorDict(x, batch_size=[6])])
 def test_what_a_step_assigns_in_its_batch_reaches_the_caller(kind, is_sampled):
+    given = []
+
     def make():
         s = regression()
-        s._batches = iter(given := [kind(x=x, y=y) for x, y in zip(X[:6], Y, strict=False)])
-        s._given, sample = given, hotloop.host(lambda: next(s._batches))
+        given[:] = [kind(x=x, y=y) for x, y in zip(X[:6], Y, strict=False)]
+        sample = hotloop.host(iter(given).__next__)
 
         def step(batch=None):
             batch = sample() if is_sampled else batch
@@ -194,7 +196,8 @@ def test_what_a_step_assigns_in_its_batch_reaches_the_caller(kind, is_sampled):
         return s
 
     def drive(step, s):
-        losses = [step() if is_sampled else step(x) for x in s._given]
-        return losses, [(x["x"], x["error"]) for x in s._given]
+        losses = [step() if is_sampled else step(x) for x in given]
+        return losses, [(x["x"], x["error"]) for x in given]
 
-    assert matches_eager(make, drive).recordings <= 3
+    fused = matches_eager(make, drive)
+    assert fused.recordings <= 4, fused.explain()

@@ -51,6 +51,8 @@ def difference(old: Variant, new: BoundStep, numbers: Sequence[tree.Leaf]) -> st
     Recordings of the same function may differ for two harmless reasons: the new one needed other
     proxies, or two step counts of an optimiser have become equal. Those are not compared.
     """
+    if new.interface.script and not old.interface.script:
+        return "it makes other host calls"
     counts = (old.preconditions.equal_counts, new.preconditions.equal_counts)
     groups = [[[x.data_ptr() for x in group] for group in each] for each in counts]
     if not old.hints.same_proxies(new.hints) or groups[0] != groups[1]:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
-from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from hotloop import _backend
@@ -18,14 +16,15 @@ from hotloop._each import Each
 from hotloop._errors import InputError, InputTypeError
 from hotloop._fuse import audit, pipeline, tree
 from hotloop._fuse.binding import BoundStep
+from hotloop._fuse.bucket import Bucket, Entry, may_return
 from hotloop._fuse.capture.attempt import Request
 from hotloop._fuse.capture.discovery import Evidence, for_surprise, marked_functions, with_objects
-from hotloop._fuse.capture.hints import SETTINGS, Hints, HostHints
+from hotloop._fuse.capture.hints import Hints, HostHints
 from hotloop._fuse.capture.interrupts import Interrupts
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import Modes
 from hotloop._fuse.host.script import Tape
-from hotloop._fuse.host.snapshots import WHOLE, Change, Location, TensorSnapshot
+from hotloop._fuse.host.snapshots import Location
 from hotloop._fuse.loops.search import HasLoop, find_loop
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.matching import CacheMiss, Match
@@ -74,66 +73,6 @@ class Lookup(NamedTuple):
         return spec, tuple(described), self.columns
 
 
-class Entry(NamedTuple):
-    variant: Variant
-    clock: audit.AuditClock
-
-
-class _Bucket:
-    """The variants for one signature, the latest used first, and what their misses have taught."""
-
-    def __init__(self, hints: Hints) -> None:
-        self.entries: list[Entry] = []
-        self.hints = hints
-        self._misses: Counter[Hashable] = Counter()
-
-    def changing_containers(self, miss: CacheMiss) -> list[object]:
-        """Return the arrays, and lists of plain data, that have now changed a second time."""
-        wholes = (x for x in miss.changes if x.key is WHOLE and _holds_data(x.snapshot.owner))
-        found = [x.snapshot.owner for x in wholes if self._again(x.location.identity)]
-        replaced = (x for x in miss.changes if type(x.old) is type(x.new) is np.ndarray)
-        found += [x.old for x in replaced if self._again(x.location.identity)]
-        return [x for x in found if id(x) not in self.hints.constant]
-
-    def learn(self, miss: CacheMiss) -> None:
-        """Make what keeps changing an input. That may cost a compile, so once is not enough."""
-        hints = self.hints
-        arguments = {x for x in miss.arguments if self._again(x) and x not in hints.constant}
-        numbers, tensors = dict(hints.numbers), dict(hints.tensors)
-        for change in miss.changes:
-            snapshot, key, old, new = change
-            if key is WHOLE or isinstance(snapshot, TensorSnapshot):
-                continue
-            identity = change.location.identity
-            if _is_numeric(old) and _is_numeric(new) and identity not in hints.constant:
-                if self._again(identity) or key in SETTINGS:
-                    numbers[identity] = change.location
-            elif type(old) is type(new) is torch.Tensor and self._again(identity):
-                tensors[identity] = change.location
-        self.hints = dataclasses.replace(
-            hints, arguments=hints.arguments | arguments, numbers=numbers, tensors=tensors
-        )
-
-    def _again(self, what: Hashable) -> bool:
-        self._misses[what] += 1
-        return self._misses[what] > 1
-
-
-def _is_numeric(value: object) -> bool:
-    return tree.NUMBERS.issuperset(map(type, value if type(value) is tuple else [value]))
-
-
-def _holds_data(value: object) -> bool:
-    if type(value) is list or type(value) is deque:
-        return not any(isinstance(x, torch.Tensor | torch.nn.Module) for x in islice(value, 100))
-    return type(value) is np.ndarray
-
-
-def _may_return(change: Change) -> bool:
-    """A variant is kept for a flag or a number to come back, but not for a replaced object."""
-    return change.key == "requires_grad" or isinstance(change.old, tree.ATOMS)
-
-
 class VariantCache:
     """`on_change` is called whenever a variant may be dropped."""
 
@@ -148,7 +87,7 @@ class VariantCache:
         self.latest: Variant | None = None
         self.repeats = 0  # calls in a row that have recorded for the last `_cause`
         self._cause, self._has_warned = "", False
-        self._buckets: dict[Hashable, _Bucket] = {}
+        self._buckets: dict[Hashable, Bucket] = {}
         self.host = marked_functions(options.host)  # what all signatures leave to the host
         self._is_body = False  # of a loop
 
@@ -222,7 +161,7 @@ class VariantCache:
         if Each in map(type, tree.objects(call.arguments.spec)):
             raise InputTypeError("hotloop.each is for run(). Pass a single call its own value.")
         self._on_change()
-        bucket = self._buckets.get(signature) or _Bucket(self._first_hints(call))
+        bucket = self._buckets.get(signature) or Bucket(self._first_hints(call))
         host, changing = self.host, []
         if call.tape.rejected:
             misses = [CacheMiss(call.tape.reason, is_branch=True)]
@@ -231,9 +170,12 @@ class VariantCache:
             reason = misses[0].reason
             bucket.learn(misses[0])
             if not self.options.verify and (changing := bucket.changing_containers(misses[0])):
-                host = with_objects(host, bucket.entries[0].variant.preconditions.walk, changing) or host
+                host = (
+                    with_objects(host, bucket.entries[0].variant.preconditions.walk, changing)
+                    or host
+                )
             pairs = zip(bucket.entries, misses, strict=True)
-            bucket.entries = [x for x, miss in pairs if all(map(_may_return, miss.changes))]
+            bucket.entries = [x for x, miss in pairs if all(map(may_return, miss.changes))]
         elif signature in self._buckets:
             reason = "the optimiser now has its state, or an audit dropped the program"
         elif self._buckets and (opaque := self._new_objects(call.arguments.spec)):
@@ -281,7 +223,7 @@ class VariantCache:
         )
 
     def _record_with(
-        self, bucket: _Bucket, call: Lookup, host: HostHints, changing: list[object]
+        self, bucket: Bucket, call: Lookup, host: HostHints, changing: list[object]
     ) -> pipeline.Recorded:
         """`host` may leave some `changing` containers to the host. If that fails, they are guarded."""
         request = self._request(call, call.tape)
@@ -292,7 +234,9 @@ class VariantCache:
                 raise
         call.tape.calls.clear()
         constant = bucket.hints.constant | set(map(id, changing))
-        return pipeline.record(request, dataclasses.replace(bucket.hints, host=self.host, constant=constant))
+        return pipeline.record(
+            request, dataclasses.replace(bucket.hints, host=self.host, constant=constant)
+        )
 
     def _has_host_calls(self) -> bool:
         return self.latest is not None and bool(self.latest.interface.script)
@@ -315,7 +259,7 @@ class VariantCache:
         new = (x for x in tree.objects(spec) if id(x) not in known and not isinstance(x, type))
         return " or ".join(dict.fromkeys(type(x).__name__ for x in new))
 
-    def _audit(self, bucket: _Bucket, call: Lookup, entry: Entry, match: Match) -> Entry | None:
+    def _audit(self, bucket: Bucket, call: Lookup, entry: Entry, match: Match) -> Entry | None:
         """Record the step again, and if nothing differs, let that replace the bucket's first entry.
 
         Returns `None` if the step fails on this batch, which the program will report better.

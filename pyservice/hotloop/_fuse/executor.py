@@ -12,7 +12,8 @@ from hotloop._bridge import Failure
 from hotloop._errors import InputError
 from hotloop._fuse import tree
 from hotloop._fuse.audit import AuditClock
-from hotloop._fuse.cache import Entry, Lookup, Options, VariantCache
+from hotloop._fuse.bucket import Entry
+from hotloop._fuse.cache import Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.script import Tape
@@ -155,7 +156,9 @@ class Executor:
         self, variant: Variant, call: Lookup, match: Match, done: int, containers: Sequence[object]
     ) -> tree.Flat | None:
         try:
-            outcome = take_tentative(variant, call.first_step().leaves, match, call.tape, containers)
+            outcome = take_tentative(
+                variant, call.first_step().leaves, match, call.tape, containers
+            )
         finally:
             if variant.replay.surprises:
                 self.cache.learn(variant)

@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,7 +33,7 @@ ATOMS = (
 
 
 class Proxy:
-    """Base of the objects that take the place of a number or a host's value while a step is recorded."""
+    """Base of the stand-ins for numbers and for the host's values, while a step is recorded."""
 
     __slots__ = ()
 
@@ -96,6 +96,8 @@ def same(a: object, b: object) -> bool:
     """Whether no step could tell two values apart. `repr` separates -0.0 from 0.0."""
     if a is b:
         return True
+    if type(a) is MethodType and type(b) is MethodType:  # each lookup of a method makes a new one
+        return a.__func__ is b.__func__ and a.__self__ is b.__self__
     return type(a) is type(b) and issubclass(type(a), ATOMS) and a == b and repr(a) == repr(b)
 
 
@@ -142,7 +144,11 @@ def flatten(
     """
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        if containers is not None and is_leaf is None and (value.requires_grad or kind is torch.nn.Parameter):
+        if (
+            containers is not None
+            and is_leaf is None
+            and (value.requires_grad or kind is torch.nn.Parameter)
+        ):
             return Opaque(value)
         leaves.append(value)
         return LEAF

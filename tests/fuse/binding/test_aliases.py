@@ -117,7 +117,7 @@ def test_memory_shared_with_numpy_is_not_changed_behind_its_back():
     def step():
         return s.total.add_(1) * view[0]  # here
 
-    refused(step, s, match="`view`.*Make it a tensor")
+    refused(step, s, match="also reaches through a NumPy array")
 
 
 @pytest.mark.parametrize("many", [False, True])

@@ -51,7 +51,7 @@ def bind(capture: Capture) -> BoundStep:
     live = graph.reads(binder.stored_values()) | updated
     slots = binder.finish(live)
     _require_guarded(memory, live, static, binder.dynamic)
-    _require_one_name(memory, live, walk)
+    _require_one_name(capture, live, walk)
 
     key = graph.key()
     ports = set(key.names)
@@ -234,16 +234,16 @@ def _require_guarded(memory: Memory, live: Set[str], static: Set[int], dynamic: 
             )
 
 
-def _require_one_name(memory: Memory, live: Set[str], walk: StateWalk) -> None:
+def _require_one_name(capture: Capture, live: Set[str], walk: StateWalk) -> None:
     """The graph takes storages to be separate, so none that is written may overlap another."""
-    blocks = _live_blocks(memory, live).values()
+    blocks = _live_blocks(capture.memory, live).values()
     ranges: list[tuple[int, int, Block | None]] = [
         (x.storage.data_ptr(), x.storage.data_ptr() + x.nbytes, x) for x in blocks
     ]
-    for snapshot in walk.snapshots:
-        owner = snapshot.owner
-        if isinstance(snapshot, ContentSnapshot) and isinstance(owner, np.ndarray) and owner.size:
-            ranges.append((*np.lib.array_utils.byte_bounds(owner), None))
+    arrays = [x.owner for x in walk.snapshots if isinstance(x, ContentSnapshot)]
+    for array in (*arrays, *(x.get() for x in host_objects(capture).values())):
+        if isinstance(array, np.ndarray) and array.size:
+            ranges.append((*np.lib.array_utils.byte_bounds(array), None))
     ranges.sort(key=lambda x: x[0])
     # In this order, a range overlaps another if an earlier one reaches it, or it reaches the next.
     reach = 0

@@ -39,7 +39,10 @@ def finish_script(
 
     `changes` are all that the step has made by its end, which is how later calls find Python.
     """
-    trace, changes = capture.script, [x for x in changes if not isinstance(x.snapshot, TensorSnapshot)]
+    trace, changes = (
+        capture.script,
+        [x for x in changes if not isinstance(x.snapshot, TensorSnapshot)],
+    )
     outputs, indices = dict(trace.outputs), itertools.count(-1, -1)
     saved: dict[Identity, Location] = {}
 

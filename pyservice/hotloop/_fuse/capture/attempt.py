@@ -131,7 +131,9 @@ def capture(
     if blockers is not None and tracer.refusal is not None and not tracer.refusal.fails_eagerly:
         blockers.append(tracer.refusal)
     last = tracer.refusal.frames if isinstance(tracer.refusal, EffectError) else calls.stopped_in
-    evidence = Evidence(walk, tracer.working, tracer.packages, tracer.training or users_frames(last))
+    evidence = Evidence(
+        walk, tracer.working, tracer.packages, tracer.training or users_frames(last)
+    )
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
         request.consider_loops(evidence)
@@ -142,7 +144,9 @@ def capture(
     _require_enough_hints(hints, recorder, calls, optimisers, host)
     if (refusal := tracer.refusal or _identity_refusal(recorder, host)) is not None:
         refusal.lost_items |= host.lost_items
-        is_hostable = isinstance(refusal, EffectError) and not refusal.lost_items
+        is_hostable = isinstance(refusal, EffectError) and not (
+            refusal.lost_items or refusal.is_set_up
+        )
         if is_hostable and (wider := for_effect(refusal, hints.host, evidence)):
             raise RetryError(dataclasses.replace(hints, host=wider))
         if calls.has_guessed and refusal.fails_eagerly:  # a guess may not fit the real results

@@ -62,5 +62,6 @@ def other_blockers(first: RefusalError, request: Request, hints: Hints) -> list[
 
 def _may_be_hosted(error: RefusalError) -> bool:
     return isinstance(error, EffectError) and (
-        error.culprit is not None or any(origin(x.f_code.co_filename) == "library" for x in error.frames)
+        error.culprit is not None
+        or any(origin(x.f_code.co_filename) == "library" for x in error.frames)
     )

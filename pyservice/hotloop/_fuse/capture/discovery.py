@@ -88,7 +88,11 @@ def for_changes(
     inline = [] if calls else list(faults)
     for call in calls:  # a caller comes before its callees
         code, changed = call.frame.f_code, call.changed
-        is_free = call.parent is not None and code not in seen.working and not (call.was_stopped and _may_work(call.frame))
+        is_free = (
+            call.parent is not None
+            and code not in seen.working
+            and not (call.was_stopped and _may_work(call.frame))
+        )
         if call.parent in hosted:
             hosted.add(call)
         elif is_free and wanted.keys() & changed and _can_divert(hints, call.frame):
@@ -132,9 +136,7 @@ def is_container(change: Change) -> bool:
 
 def _is_foreign(frame: FrameType, seen: Evidence) -> bool:
     file = frame.f_code.co_filename
-    return origin(file) != "user" or (
-        is_installed(file) and package_of(frame) not in seen.packages
-    )
+    return origin(file) != "user" or (is_installed(file) and package_of(frame) not in seen.packages)
 
 
 def _may_work(frame: FrameType) -> bool:
@@ -214,5 +216,3 @@ def _places(walk: StateWalk) -> Iterator[tuple[Location, object]]:
                 is_internal = is_torchs and str(key).startswith(("_", "state", "param_groups"))
                 if snapshot.watches(key) and not is_internal:
                     yield Location(snapshot, key), value
-
-

@@ -36,7 +36,15 @@ from hotloop._fuse.source import caller, here, origin, stack
 aten = torch.ops.aten
 _SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "detach")
 _RESHAPING = ("set_", "resize_", "resize_as_")
-_QUERIES = ("is_coalesced", "_nnz", "sparse_dim", "dense_dim", "is_same_size", "is_pinned", "_has_same_storage_numel")
+_QUERIES = (
+    "is_coalesced",
+    "_nnz",
+    "sparse_dim",
+    "dense_dim",
+    "is_same_size",
+    "is_pinned",
+    "_has_same_storage_numel",
+)
 _READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
 _COPYING = ("clone", "_to_copy")
 MAX_BRANCHES = 64
@@ -126,7 +134,9 @@ class Recorder(TorchDispatchMode):
         """
         frame = caller()
         scope, names = frame.f_globals, frame.f_code.co_names
-        if name and (origin(frame.f_code.co_filename) == "user" or scope.get("__name__") == _BATCH_NORM):
+        if name and (
+            origin(frame.f_code.co_filename) == "user" or scope.get("__name__") == _BATCH_NORM
+        ):
             self.conversions += [(scope, x) for x in names if x == name or is_math(scope.get(x))]
 
     def peek(self, tensor: torch.Tensor) -> Any:

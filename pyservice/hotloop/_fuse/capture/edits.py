@@ -25,12 +25,16 @@ class GivenTree:
         self._containers: list[object] = []
         tree.flatten(value, [], self._containers, opens)
         self._before = list(map(_contents, self._containers))
-        self._is_batch = [any(map(torch.is_tensor, tree.flat(x, opens).leaves)) for x in self._containers]
+        self._is_batch = [
+            any(map(torch.is_tensor, tree.flat(x, opens).leaves)) for x in self._containers
+        ]
 
     def edits(self) -> list[Edit] | None:
         """Return `None` if a list has changed, or anything that holds no tensor, such as a log."""
         found = []
-        for index, (container, before) in enumerate(zip(self._containers, self._before, strict=True)):
+        for index, (container, before) in enumerate(
+            zip(self._containers, self._before, strict=True)
+        ):
             changed = list(_changed(before, _contents(container)))
             if changed and (isinstance(container, list) or not self._is_batch[index]):
                 return None

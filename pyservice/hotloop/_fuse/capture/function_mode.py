@@ -64,12 +64,13 @@ class FunctionMode(TorchFunctionMode):
             return self._call(func, types, args, kwargs or {})
         try:
             return self._call(func, types, args, kwargs or {})
-        except EffectError as error:  # it only reads, so the real value will do for a survey
+        except EffectError as error:  # to look for more blockers, a copy of the real value will do
             self.recorder.note_blocker(error)
             if any(issubclass(type(x), Proxy) for x in args):
                 raise
             with self.recorder.unrecorded(), _disable_current_modes():
-                return func(*args, **kwargs or {})
+                copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
+                return func(*copies, **kwargs or {})
 
     def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
@@ -117,7 +118,7 @@ class FunctionMode(TorchFunctionMode):
                 return marker
             recorder.tracer.refuse(EffectError("turns a tensor into text", OUTSIDE))
         elif name in _COPIES or (name in _ADDRESSES and _called_by_user()):
-            if name in ("numpy", "tolist") and _called_by_user():
+            if name in ("numpy", "tolist") and _called_by_user() and self._is_computed(args[0]):
                 return self._take_out(func, args[0], kwargs)
             what = f"takes a tensor's values out of torch with .{name}()"
             recorder.tracer.refuse(EffectError(what, READ))
@@ -129,6 +130,12 @@ class FunctionMode(TorchFunctionMode):
         elif func is torch.nn.functional.embedding and kwargs.get("sparse"):
             return _sparse_embedding(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        """An array of other memory may be meant to write to it, which a copy wouldn't."""
+        with self.recorder.unrecorded():
+            memory = self.recorder.memory
+            return memory.is_work(tensor) or memory.block(tensor).kind == "made"
 
     def _take_out(self, func: Any, tensor: torch.Tensor, options: dict[str, Any]) -> Any:
         is_array = func.__name__ == "numpy"

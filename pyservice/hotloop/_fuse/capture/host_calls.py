@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType
+from collections.abc import Callable, Hashable
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.capture import edits
+from hotloop._fuse.capture import callees, edits
 from hotloop._fuse.capture.dispatch_mode import Recorder
-from hotloop._fuse.capture.hints import HostHints, Locations, by_identity
+from hotloop._fuse.capture.hints import HostHints, Locations
 from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
@@ -30,7 +27,6 @@ from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
     ContentSnapshot,
-    DictSnapshot,
     Identity,
     Location,
     TensorSnapshot,
@@ -38,7 +34,7 @@ from hotloop._fuse.host.snapshots import (
 from hotloop._fuse.host.templates import Templates, has_marker
 from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, take_one
 from hotloop._fuse.refusal import EffectError, LoopError, RefusalError
-from hotloop._fuse.source import Place, here, origin, step_frames
+from hotloop._fuse.source import Place, here
 
 MAX_CALLS = 4096
 
@@ -78,20 +74,31 @@ class HostRecorder:
         """Take the place of a host function, for the step's own call of it."""
         if not self._recorder.tracer.is_active():
             return function(*args, **kwargs)
-        is_needed = not self._is_late and not self._recorder.branches and _use() != "discarded"
+        is_needed = (
+            not self._is_late
+            and not self._recorder.branches
+            and callees.use_of_result() != "discarded"
+        )
+        if callees.returns_nothing(function):
+            self._record(function, args, kwargs, "never", True)
+            return None
         return self._record(function, args, kwargs, "if early" if is_needed else "no", True)
 
     def is_active(self) -> bool:
         return self._recorder.tracer.is_active()
 
     def lazy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if function is GETATTR and _is_builtin_method(*args) and self.is_active():
+        if function is GETATTR and callees.is_builtin_method(*args) and self.is_active():
             formula = combined(GETATTR, [self._formula(args[0]), constant(args[1])])
             return HostValue(self, formula, BuiltinFunctionType)
-        return self._record(function, args, kwargs, "if early" if _use() == "tested" else "no")
+        return self._record(
+            function, args, kwargs, "if early" if callees.use_of_result() == "tested" else "no"
+        )
 
     def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._record(function, args, kwargs, "no" if _use() == "discarded" else "if early")
+        return self._record(
+            function, args, kwargs, "no" if callees.use_of_result() == "discarded" else "if early"
+        )
 
     def now(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._record(function, args, kwargs, "yes")
@@ -135,11 +142,18 @@ class HostRecorder:
         recorder.needs_host = True
         with recorder.unrecorded():
             draft = self._draft(function, args, kwargs, is_whole)
+            if needs == "never":
+                draft, needs = _untested(draft), "no"
             self._is_late |= bool(recorder.branches) or LATE in draft.sources
             if self._is_late and needs == "yes":
                 raise _out_of_order()
             # Once the weights have changed, a marked call may be an evaluation, which must see them.
-            if draft.is_marked and draft.writes and needs != "no" and _use() != "tested":
+            if (
+                draft.is_marked
+                and draft.writes
+                and needs != "no"
+                and callees.use_of_result() != "tested"
+            ):
                 if draft.call.site not in self._hints.samplers:
                     self._undecided.add(draft.call.site)
                     needs = "no"
@@ -161,16 +175,21 @@ class HostRecorder:
         recorder, index, place = self._recorder, next(self._indices), here()
         if index > MAX_CALLS:
             raise LoopError(f"makes over {MAX_CALLS:,} host calls", "Mark fewer, wider ones.")
-        frames = _frames()
-        name = _name_of(self._real.get(id(function), (None, function))[1])
+        frames = callees.own_frames()
+        name = callees.name_of(self._real.get(id(function), (None, function))[1])
         self._site = site = (name, *((x.f_code, x.f_lasti) for x in frames))
         callee = function._formula if type(function) is HostValue else constant(function)
-        operands = _operands(callee, list(map(self._formula, args)), self._formula(kwargs) if kwargs else None)
+        operands = _operands(
+            callee, list(map(self._formula, args)), self._formula(kwargs) if kwargs else None
+        )
         self._templates.used.add(id(function))
         key = original_of(function).__code__ if type(function) is FunctionType else site
         advances = function is NEXT or function is take_one
         is_opaque = is_whole or advances
-        changed = {**self._hints.changes.get(key, {}), **(_rates(function, args) if is_whole else {})}
+        changed = {
+            **self._hints.changes.get(key, {}),
+            **(callees.rates_set_by(function, args) if is_whole else {}),
+        }
         call = Call(
             index,
             operands.read,
@@ -178,8 +197,9 @@ class HostRecorder:
             place,
             site,
             key,
-            is_opaque=is_opaque or (type(function) is HostValue and not _is_plain(function)),
-            may_be_tested=_use() in ("kept", "tested")
+            is_opaque=is_opaque
+            or (type(function) is HostValue and not callees.runs_only_c(function)),
+            may_be_tested=callees.use_of_result() in ("kept", "tested")
             and any(bytecode.tests_for_none(x.f_code) for x in frames[:2]),
             changes=frozenset(changed),
         )
@@ -247,7 +267,7 @@ class HostRecorder:
             self.has_guessed = True
             return self._hints.samples[site]
         self._move_up(Outcome(site, None))
-        self.is_stopped, self.stopped_in = True, _frames()
+        self.is_stopped, self.stopped_in = True, callees.own_frames()
         raise NeedsResult
 
     def _move_up(self, outcome: Outcome) -> None:
@@ -297,8 +317,7 @@ class HostRecorder:
                 raise both_change(change.path)
         self._reread_at.update(locations)
         for location in locations.values():
-            draft = self._draft(location.get, (), {}, False)
-            draft = draft._replace(call=dataclasses.replace(draft.call, may_be_tested=False))
+            draft = _untested(self._draft(location.get, (), {}, False))
             self._waiting.append(draft)
             value = HostValue(self, register(draft.call.index, self._is_late))
             self._rereads[id(value)] = value, draft
@@ -320,7 +339,9 @@ class HostRecorder:
             is_hosts = type(change.old) is HostValue or identity in self._reread_at
             if is_hosts or HostValue in map(type, leaves) or has_marker(change.new):
                 self._site = identity
-                self._add_last(_operands(constant(change.location.put), [self._formula(change.new)]))
+                self._add_last(
+                    _operands(constant(change.location.put), [self._formula(change.new)])
+                )
                 stored.add(identity)
         return stored
 
@@ -370,44 +391,8 @@ def _operands(callee: Formula, args: list[Formula], kwargs: Formula | None = Non
     return Formula(lambda x: (function(x), [read(x) for read in reads], named(x)), sources)
 
 
-def _rates(function: object, args: Sequence[object]) -> Locations:
-    """Return the learning rates that a call may set, though it may do so only once in a while."""
-    owner = args[0] if args else None
-    names = original_of(function).__code__.co_names if type(function) is FunctionType else ()
-    if "param_groups" not in names and not isinstance(owner, torch.optim.lr_scheduler.LRScheduler):
-        return {}
-    held = (*args, *(vars(owner).values() if type(owner).__dictoffset__ else ()))
-    optimisers = (x for x in held if isinstance(x, torch.optim.Optimizer))
-    groups = (group for x in optimisers for group in list.__iter__(x.param_groups) if "lr" in group)
-    return by_identity(Location(DictSnapshot(x, "param_group", None, None), "lr") for x in groups)
-
-
-def _is_builtin_method(owner: HostValue, name: str) -> bool:
-    """Looking up a method of a list or an array needs no call of its own."""
-    is_builtin = owner._kind in (list, deque, set, dict, np.ndarray)
-    return is_builtin and type(getattr(owner._kind, name, None)) is MethodDescriptorType
-
-
-def _is_plain(value: HostValue) -> bool:
-    """Whether calling it is known to run nothing but C."""
-    return value._kind in (BuiltinFunctionType, np.ufunc)
-
-
-def _name_of(function: object) -> str:
-    if type(function) is HostValue:
-        return "a method"
-    return str(getattr(function, "__qualname__", type(function).__name__))
-
-
-def _frames() -> list[FrameType]:
-    """Return the step's own frames, the innermost first."""
-    return [x for x in step_frames(sys._getframe(1)) if origin(x.f_code.co_filename) != "own"]
-
-
-def _use() -> bytecode.Use:
-    """Say what the step does with the result of the call that it is making."""
-    uses = map(bytecode.use_of_result, _frames())
-    return next((x for x in uses if x != "returned"), "returned")
+def _untested(draft: DraftCall) -> DraftCall:
+    return draft._replace(call=dataclasses.replace(draft.call, may_be_tested=False))
 
 
 def both_change(path: str) -> RefusalError:

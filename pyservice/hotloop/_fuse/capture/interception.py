@@ -75,7 +75,9 @@ def _relay(function: Any, proxy: object, calls: HostRecorder) -> Callable[..., A
         is_users = origin(sys._getframe(1).f_code.co_filename) in ("user", "library")
         if not (is_users and calls.is_active()):
             return function(*args, **kwargs)
-        if is_pure and not any(issubclass(type(x), tree.Proxy | torch.Tensor) for x in tree.flat((args, kwargs)).leaves):
+        if is_pure and not any(
+            issubclass(type(x), tree.Proxy | torch.Tensor) for x in tree.flat((args, kwargs)).leaves
+        ):
             return function(*args, **kwargs)
         return calls.early(proxy, *args, **kwargs)
 

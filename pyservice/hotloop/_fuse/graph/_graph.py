@@ -32,7 +32,9 @@ class Graph:
         self.place = ""
         """Where the operation being added was written, for the messages of its checks."""
         self.draws = 0
-        self.packed: dict[Value, Value] = {}  # for bytes that were unpacked, the words that hold them
+        self.packed: dict[
+            Value, Value
+        ] = {}  # for bytes that were unpacked, the words that hold them
         self._nodes: dict[tuple[Any, ...], Value] = {}
         self._ports: dict[str, Port] = {}
         self._checks: dict[Value, str] = {}

@@ -150,6 +150,15 @@ def is_subscript(frame: FrameType) -> bool:
     return instructions(frame.f_code)[_position(frame)].opname.endswith(("SUBSCR", "SLICE"))
 
 
+def returns_nothing(code: CodeType) -> bool:
+    pairs = itertools.pairwise(instructions(code))
+    ends = [
+        x if x.opname == "RETURN_CONST" else y for y, x in pairs if x.opname.startswith("RETURN_")
+    ]
+    jumps = any(x.is_jump_target and x.opname == "RETURN_VALUE" for x in instructions(code))
+    return not jumps and all(x.opname.endswith("_CONST") and x.argval is None for x in ends)
+
+
 def tests_for_none(code: CodeType) -> bool:
     return any(x.opname.endswith("NONE") or x.opname == "IS_OP" for x in instructions(code))
 

@@ -105,7 +105,9 @@ def without_scratch(changes: list[Change]) -> tuple[Change, ...]:
 
     Call it once the changes are undone. What such a dict held meanwhile is of no later use.
     """
-    dicts = (x for x in changes if type(x.old) is type(x.new) and type(x.new) in (dict, defaultdict))
+    dicts = (
+        x for x in changes if type(x.old) is type(x.new) and type(x.new) in (dict, defaultdict)
+    )
     scratch = {id(x.old) for x in dicts if not x.old and not x.new and id(x.new) != id(x.old)}
     return tuple(x for x in changes if not scratch & {id(x.old), id(x.snapshot.owner)})
 
@@ -130,7 +132,13 @@ def _caches_views(value: object, trace: HostTrace) -> bool:
         return False
     tensors = [x for x in tree.flat(value, lambda x: True).leaves if isinstance(x, torch.Tensor)]
     state = {x.layout[0] for x in trace.walk.tensors.values()}
-    return bool(tensors) and all(layout_of(x)[0] in state for x in tensors)
+    return bool(tensors) and all(layout_of(_unwrapped(x))[0] in state for x in tensors)
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def _is_slot(trace: HostTrace, change: Change) -> bool:

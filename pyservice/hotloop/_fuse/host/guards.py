@@ -22,6 +22,7 @@ from hotloop._fuse.host.snapshots import (
     SequenceSnapshot,
 )
 from hotloop._fuse.host.walk import StateWalk
+from hotloop._fuse.tree import same
 
 Modes: TypeAlias = tuple[bool, bool, bool, bool, torch.dtype, list[object], int]
 _MODE_NAMES = (
@@ -113,6 +114,7 @@ class Guards:
         versioned, versions = [x for x, _ in quiet.values()], [was for _, was in quiet.values()]
         self._versioned, self._versions = versioned, versions
         items: list[tuple[Any, Hashable]] = []
+        self._equal: list[tuple[Any, Hashable, object]] = []  # that keep being set to equal values
         attributes, empty, sized, named, views = [], [], [], [], []
         for snapshot in self.snapshots:
             owner = snapshot.owner
@@ -129,6 +131,10 @@ class Guards:
                 views.append(owner)
             elif isinstance(snapshot, DictSnapshot):
                 keys = [key for key in snapshot.base.keys(owner) if snapshot.watches(key)]
+                saved = snapshot.saved
+                equal = {x for x in keys if saved.get(x, MISSING) is not dict.get(owner, x)}
+                self._equal += [(owner, key, dict.get(owner, key)) for key in equal]
+                keys = [key for key in keys if key not in equal]
                 if isinstance(snapshot.holder, ModuleType | type) or _is_globals(snapshot):
                     # There may be thousands of names, so absent ones are listed instead.
                     items += [(owner, key) for key in (*keys, *(snapshot.always - owner.keys()))]
@@ -193,6 +199,7 @@ class Guards:
                 and list(map(list, self._named)) == self._spelling
                 and self._is_identical(self._expected)
                 and not any(self._empty)
+                and all([same(dict.get(x, key, MISSING), value) for x, key, value in self._equal])  # noqa: C419
                 and self._layouts_hold(*self._placed)
                 and list(map(_address, self._placed)) == self._addresses
                 and list(map(_describe, self._others)) == self._described

@@ -36,9 +36,15 @@ _FUNCTIONS = (
 )
 # What a NumPy number calls when an item is its other operand.
 _UFUNCS = {
-    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
-    **{"divide": operator.truediv, "less": operator.lt, "less_equal": operator.le},
-    **{"greater": operator.gt, "greater_equal": operator.ge, "absolute": operator.abs},
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "absolute": operator.abs,
 }
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _SCALING_LISTS = tuple(f"_foreach_{x}{end}" for x in ("mul", "div", "lerp") for end in ("", "_"))

@@ -176,7 +176,9 @@ class Replay:
 def _is_read_after(call: Call, location: Location, script: Script) -> bool:
     """Go by names, as the guards do: that of an attribute, or of the container of an item."""
     key = location.key
-    name = key if type(key) is str else [None, *re.findall(r"[^\W\d]\w*", location.snapshot.path)][-1]
+    name = (
+        key if type(key) is str else [None, *re.findall(r"[^\W\d]\w*", location.snapshot.path)][-1]
+    )
     return any(script.last_read.get(x, -1) >= call.index for x in (location.identity, name))
 
 
@@ -186,8 +188,14 @@ def _read_after(call: Call, script: Script, guards: Guards) -> Callable[[], list
     items: list[tuple[Location, object]] = []
     for snapshot in guards.snapshots:
         if isinstance(snapshot, DictSnapshot):
-            places = ((Location(snapshot, key), x) for key, x in snapshot.saved.items() if snapshot.watches(key))
-            items += [x for x in places if not callable(x[1]) and _is_read_after(call, x[0], script)]
+            places = (
+                (Location(snapshot, key), x)
+                for key, x in snapshot.saved.items()
+                if snapshot.watches(key)
+            )
+            items += [
+                x for x in places if not callable(x[1]) and _is_read_after(call, x[0], script)
+            ]
         elif not isinstance(snapshot, TensorSnapshot) and not snapshot.path.endswith(("__", ")")):
             wholes += [snapshot] * _is_read_after(call, Location(snapshot, WHOLE), script)
     owners, keys = [x.snapshot.owner for x, _ in items], [x.key for x, _ in items]

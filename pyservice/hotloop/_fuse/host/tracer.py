@@ -17,6 +17,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
+import torch
+
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.conversions import REDUCTIONS
 from hotloop._fuse.host.native_calls import ITERATOR, require_repeatable
@@ -120,6 +122,7 @@ class PythonTracer:
 
     def refuse(self, error: RefusalError) -> NoReturn:
         self.refusal = self.refusal or error
+        error.is_set_up |= any(map(_builds_module, step_frames(sys._getframe(1))))
         raise error
 
     @contextlib.contextmanager
@@ -302,3 +305,8 @@ def _candidates(name: str, package: str) -> list[str]:
     """The modules that `import name` may mean in `package`. Its level isn't known, so all count."""
     parents = [package.rsplit(".", up)[0] for up in range(package.count(".") + 1)]
     return [name, name.partition(".")[0], *(f"{x}.{name}".strip(".") for x in parents)]
+
+
+def _builds_module(frame: FrameType) -> bool:
+    is_constructor = frame.f_code.co_name == "__init__"
+    return is_constructor and issubclass(type(frame.f_locals.get("self")), torch.nn.Module)

@@ -230,7 +230,11 @@ class StateWalk:
             self._unnamed.add_escaping(table.saved)
 
     def _drain(self) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+        ):
             while self._queue:
                 value, path = self._queue.popleft()
                 if id(value) not in self.seen and not issubclass(type(value), Proxy):
@@ -322,7 +326,9 @@ class StateWalk:
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(value, path)
         elif value is sys.modules:  # every installed package is in it
-            self._table(value, path, {k for k, x in dict(value).items() if _is_own_module(x)}, value)
+            self._table(
+                value, path, {k for k, x in dict(value).items() if _is_own_module(x)}, value
+            )
         elif issubclass(kind, dict):
             self._table(value, path, None, None)
         elif base := next((x for x in (list, deque, set) if issubclass(kind, x)), None):
@@ -377,7 +383,10 @@ class StateWalk:
         self._attribute(value, "__class__", f"type({path})")
         for base in filter(_is_python_class, kind.__mro__):
             for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(member) is types.MemberDescriptorType and getattr(kind, name, None) is member:
+                if (
+                    type(member) is types.MemberDescriptorType
+                    and getattr(kind, name, None) is member
+                ):
                     resume = functools.partial(self._attribute, value, name, f"{path}.{name}")
                     self._when(names, name, resume)
 

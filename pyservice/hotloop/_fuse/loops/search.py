@@ -16,7 +16,7 @@ from hotloop._fuse.source import function_of, origin
 _DEPTH = 4  # of the calls through which a loop's body is followed to a backward pass
 
 
-class HasLoop(Exception):  # noqa: N818
+class HasLoop(Exception):
     """Ends a recording, since the step is better taken as `rewritten`."""
 
     def __init__(self, rewritten: Rewritten) -> None:
