@@ -49,7 +49,7 @@ def stable_baselines(
 
     def script(wrap: Callable[[Any], Any]) -> None:
         model.train = wrap(model.train)
-        model.learn(20_000 if is_on_policy or name == "DQN" else 3000)
+        model.learn(10_000 if is_on_policy or name == "DQN" else 1000)
 
     args = () if is_on_policy else (1, model.batch_size)
     return Case(model.train, [model.policy], logged, args, script=script)

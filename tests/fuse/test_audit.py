@@ -31,7 +31,7 @@ def audits(fused):
     [
         (torch.tanh, "other operations"),
         (lambda x: x * 3, "another number"),
-        (lambda x: print(x), "other operations|other host calls"),
+        (lambda x: print(x) or x, "other host calls"),
     ],
 )
 @pytest.mark.parametrize("many", [False, True])

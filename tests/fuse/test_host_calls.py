@@ -456,7 +456,7 @@ def test_a_host_call_that_changes_what_the_step_goes_on_to_read_is_never_silent(
         adapt(fit(s, x, y))
         return fit(s, x * s.scale, y)
 
-    with pytest.raises(hotloop.HotloopError, match="old value of `s.scale`"):
+    with pytest.raises(hotloop.HotloopError, match=r"old value of `s\.scale`"):
         hotloop.fuse(step).run(X, Y)
     assert s.calls == 4
 

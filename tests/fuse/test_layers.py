@@ -22,6 +22,7 @@ ORDER = [
         "schedule",
         "epochs",
         "audit",
+        "bucket",
         "cache",
         "executor",
         "debug",

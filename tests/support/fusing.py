@@ -158,7 +158,7 @@ def refused(step, holder, *args, match, run=False):
 
 
 def matches_eager(make, drive, **options):
-    """Call `drive(step)` on `make()`'s step, eagerly and fused, from equal seeds. Return the latter.
+    """Call `drive(step)` on `make()`'s step, eagerly and fused, and return the latter.
 
     Results, state, printed text and the host's generators must all come out alike.
     """

@@ -3,16 +3,16 @@
 A first call takes the function through these stages, each of which hands the next one frozen value:
 
     capture/    runs it once under torch's modes, and undoes it           -> Capture
-      host/       finds the Python state that it reads and changes
+      host/       finds the Python state that it reads and changes, and makes its host calls
       lowering/   translates each ATen operation into `graph/`'s nodes
     binding/    finds its states, outputs and preconditions               -> BoundStep
     runtime/    compiles it, and on each call checks, binds and runs it
 
 `pipeline` drives the first two. `fused` is the public object, `driver` chooses how to take its
-steps, `executor` takes them compiled, `cache`
-keeps a compiled variant for each set of preconditions, and `audit` looks for stale ones. `tree` and
-`stacking` take arguments apart, and `schedule` and `epochs` say what each step of many gets.
- `debug/` has `verify`, `explain` and `profile`.
+steps, and `executor` takes them compiled. `cache` keeps a `bucket` of compiled variants for each
+signature, and `audit` looks for stale ones. `tree` and `stacking` take arguments apart, and
+`schedule` and `epochs` say what each step of many gets. `loops/` makes a step of a long loop's
+body, and `debug/` has `verify`, `explain` and `profile`.
 """
 
 from __future__ import annotations

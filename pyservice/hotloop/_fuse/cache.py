@@ -120,7 +120,7 @@ class VariantCache:
         )
 
     def serve_loop(self, name: str) -> None:
-        """Note that the function is the body of a loop in `name`, whose own code may refill arrays."""
+        """Note that the function is the body of a loop in `name`, which may refill arrays."""
         self.name, self._is_body = name, True
         self.host = dataclasses.replace(self.host, takes_arrays=not self.options.verify)
 
@@ -130,7 +130,7 @@ class VariantCache:
         self.host = dataclasses.replace(self.host, objects=objects)
 
     def learn(self, variant: Variant) -> None:
-        """Drop a variant whose host calls have changed what it reads, and expect that from now on."""
+        """Drop a variant whose host calls changed what it reads, and expect that from now on."""
         self._on_change()
         for call, changes in variant.replay.surprises:
             self.host = for_surprise(call.key, changes, self.host, variant.preconditions.walk)
@@ -225,7 +225,7 @@ class VariantCache:
     def _record_with(
         self, bucket: Bucket, call: Lookup, host: HostHints, changing: list[object]
     ) -> pipeline.Recorded:
-        """`host` may leave some `changing` containers to the host. If that fails, they are guarded."""
+        """`host` may take over some `changing` containers. If that fails, they are guarded."""
         request = self._request(call, call.tape)
         try:
             return pipeline.record(request, dataclasses.replace(bucket.hints, host=host))
@@ -243,9 +243,9 @@ class VariantCache:
 
     def _request(self, call: Lookup, tape: Tape) -> Request:
         def consider_loops(seen: Evidence) -> None:
-            if not self._is_body and tape.is_live and not tape.calls:
-                if (found := find_loop(seen.callers, seen.walk)) is not None:
-                    raise HasLoop(found)
+            is_free = not self._is_body and tape.is_live and not tape.calls
+            if is_free and (found := find_loop(seen.callers, seen.walk)) is not None:
+                raise HasLoop(found)
 
         arguments, verify = call.first_step(), self.options.verify
         return Request(

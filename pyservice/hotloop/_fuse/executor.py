@@ -85,7 +85,7 @@ class Executor:
         containers: Sequence[object],
         sources: Sequence[object],
     ) -> tuple[tree.Flat, int, Entry]:
-        """Try variants until one fits: a step's host calls and branches may show that one doesn't."""
+        """Try variants until one fits, since host calls and branches may show that one doesn't."""
         tape = Tape()
         try:
             while (taken := self._try(arguments, stretch, done, containers, sources, tape)) is None:

@@ -19,8 +19,8 @@ handlers: dict[int, Handler] = {}
 def host(function: Function) -> Function:
     """Mark a function that a fused step must really call, on every step, and not compile.
 
-    `fuse` finds most such calls by itself: samplers, loggers and the like. Mark one that it doesn't,
-    or whose own code it should not look into. Outside a fused step, the mark changes nothing.
+    `fuse` finds most such calls by itself: samplers, loggers and the like. Mark one that it
+    doesn't, or whose own code it should not look into. Elsewhere the mark changes nothing.
 
     Args:
         function: Any callable. It gets real values, and may return tensors, numbers and other

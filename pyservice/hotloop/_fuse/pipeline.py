@@ -1,7 +1,7 @@
 """Takes a step through the stages, capture and binding, until one attempt gets through both.
 
-Each attempt that doesn't teaches the next something: a number that needs a proxy, a call that belongs
-to the host, or what such a call returns.
+Each attempt that doesn't teaches the next something: a number that needs a proxy, a call that
+belongs to the host, or what such a call returns.
 """
 
 from __future__ import annotations

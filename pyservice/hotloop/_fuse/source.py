@@ -68,7 +68,7 @@ def is_library(module: object) -> bool:
 
 
 def function_of(frame: FrameType) -> FunctionType | None:
-    """A frame has no attribute for its function, but shows it to the collector once it has ended."""
+    """A frame has no attribute for its function, but the collector sees it once it has ended."""
     held = (x for x in gc.get_referents(frame) if type(x) is FunctionType)
     return next((x for x in held if x.__code__ is frame.f_code), None)
 

@@ -9,8 +9,9 @@ changing numbers (`inputs`), and runs it under three observers:
   `.item()`, and the indices that change between steps (`dynamic_indices`).
 - `host.tracer` sees the Python.
 
-`optimisers` replaces an optimiser's arithmetic with its rule from the Julia package. Afterwards
-everything that the step did is undone, so a recording takes no step.
+`optimisers` replaces an optimiser's arithmetic with its rule from the Julia package. `discovery`
+finds the calls that must be left to the host, `interception` diverts them, and `host_calls` records
+them. Afterwards everything that the step did is undone, so a recording takes no step.
 """
 
 from hotloop._fuse.capture.attempt import capture

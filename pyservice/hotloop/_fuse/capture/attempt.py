@@ -144,10 +144,7 @@ def capture(
     _require_enough_hints(hints, recorder, calls, optimisers, host)
     if (refusal := tracer.refusal or _identity_refusal(recorder, host)) is not None:
         refusal.lost_items |= host.lost_items
-        is_hostable = isinstance(refusal, EffectError) and not (
-            refusal.lost_items or refusal.is_set_up
-        )
-        if is_hostable and (wider := for_effect(refusal, hints.host, evidence)):
+        if wider := for_effect(refusal, hints.host, evidence):
             raise RetryError(dataclasses.replace(hints, host=wider))
         if calls.has_guessed and refusal.fails_eagerly:  # a guess may not fit the real results
             raise RetryError(hints.with_host(guesses=False))

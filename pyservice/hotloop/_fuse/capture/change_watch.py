@@ -17,7 +17,7 @@ from hotloop._fuse.source import runs_for_user
 
 
 def can_be_host_call(frame: FrameType) -> bool:
-    """Of torch's own code, only a scheduler's can be, and of a library's only what the user calls."""
+    """Of torch's code only a scheduler's can be, and of a library's only what the user calls."""
     return runs_for_user(frame) or "lr_scheduler" in frame.f_code.co_filename
 
 

@@ -1,8 +1,8 @@
 """Finds a step's host calls from what a recording could not repeat.
 
-A host call should be the widest call that holds the effect and none of the step's tensor work. Where
-there is none, because the effect stands in the working code itself, the object that it acts on
-becomes the host's own: a log, a generator, an array. Either way the step is then recorded again.
+A host call should be the widest call that holds the effect and none of the step's tensor work.
+Where there is none, because the effect stands in the working code itself, the object that it acts
+on becomes the host's own: a log, a generator, an array. Either way the step is then recorded again.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from hotloop._fuse.host.snapshots import (
     TensorSnapshot,
 )
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import EffectError
+from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import function_of, is_installed, origin, package_of
 
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
@@ -64,8 +64,10 @@ def marked_functions(marked: Iterable[object]) -> HostHints:
     return HostHints(functions)
 
 
-def for_effect(error: EffectError, hints: HostHints, seen: Evidence) -> HostHints | None:
+def for_effect(error: RefusalError, hints: HostHints, seen: Evidence) -> HostHints | None:
     """Return wider hints for an effect that stopped the step, if there are any."""
+    if not isinstance(error, EffectError) or error.lost_items or error.is_set_up:
+        return None
     frames = [x for x in error.frames if can_be_host_call(x)][:-1]  # the last is the step itself
     free = list(itertools.takewhile(lambda x: x.f_code not in seen.working, frames))
     foreign = list(itertools.takewhile(lambda x: _is_foreign(x, seen), free))

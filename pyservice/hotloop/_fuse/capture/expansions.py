@@ -53,7 +53,8 @@ def _batch_norm(*args: Any, **kwargs: Any) -> tuple[torch.Tensor] | None:
     if not is_proxy(momentum) or not named.get("training"):
         return (functional.batch_norm(**named),)
     batch = {name: torch.zeros_like(x) for name, x in running.items()}
-    result = functional.batch_norm(**named | batch, momentum=1.0)
+    named.update(batch, momentum=1.0)
+    result = functional.batch_norm(**named)
     for name, average in running.items():
         average.data.lerp_(batch[name], momentum._as_tensor(average.dtype))
     return (result,)

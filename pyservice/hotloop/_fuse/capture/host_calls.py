@@ -231,7 +231,11 @@ class HostRecorder:
 
     def _note_stranger(self, value: object) -> None:
         """An object that no guard reaches is a constant, if the last attempt had the same one."""
-        key = self._site, type(value), sum(type(x) is type(value) for x in self.strangers.values())
+        key: Any = (
+            self._site,
+            type(value),
+            sum(type(x) is type(value) for x in self.strangers.values()),
+        )
         self.strangers[key] = value
         if self._hints.strangers.get(key, value) is not value:
             raise RefusalError(
@@ -248,7 +252,7 @@ class HostRecorder:
         return [x for x in changes if x.key is not WHOLE and not self.is_own(x)]
 
     def is_own(self, change: Change) -> bool:
-        """Whether it is a proxy put there by `_reread`, or one that the optimisers' recorder did."""
+        """Whether it is a proxy that `_reread` or the optimisers' recorder has put there."""
         return id(change.new) in self._rereads or type(change.new).__name__ == "_Groups"
 
     def _assumed(self, draft: DraftCall, function: object, is_needed: bool) -> Outcome | None:
@@ -325,7 +329,7 @@ class HostRecorder:
             location.put(value)
 
     def store_values(self) -> set[Identity]:
-        """Add a last call for each assignment of a host's value, or to a location of the host's.
+        """Add a last call for each assignment of a host's value, or to a host's location.
 
         Returns those locations.
         """

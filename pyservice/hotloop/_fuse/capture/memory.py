@@ -4,7 +4,7 @@ A tensor is a strided window on a storage. Reading one takes that window of the 
 value, and writing one replaces it. So views, aliases, `.data` and in-place operations need no rules
 of their own. The step really runs while it is recorded, so what it overwrites is backed up too.
 
-Programs have no type for bytes, so a uint8 tensor's value is of int32, and is wrapped at each write.
+Programs have no type for bytes, so a uint8 tensor's value is an int32, wrapped at each write.
 """
 
 from __future__ import annotations
@@ -301,8 +301,8 @@ def require_supported(tensor: torch.Tensor) -> None:
     if held_as(tensor.dtype) not in DTYPES and tensor.numel():
         raise RefusalError(
             f"uses a tensor of {tensor.dtype}",
-            "Use float32, float64, int32, int64, uint8 or bool: convert it outside the fused function, "
-            "and turn autocast off.",
+            "Use float32, float64, int32, int64, uint8 or bool: convert it outside the fused "
+            "function, and turn autocast off.",
         )
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     odd = tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested

@@ -134,7 +134,7 @@ class Graph:
             self._encoded = None
 
     def assume(self, flag: Value, message: str) -> None:
-        """Check a branch's outcome. Where it fails, what follows is moot, and so no later check does."""
+        """Check a branch's outcome. If it is wrong, later values mean nothing and fail no check."""
         self.check(flag := ops.reshape(flag, ()), message)
         self._on_path = flag if self._on_path is None else flag & self._on_path
 

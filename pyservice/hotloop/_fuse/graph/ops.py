@@ -145,7 +145,7 @@ def _as_rows(x: Value, count: int) -> Value:
 
 
 def unpack(words: Value, shape: Sequence[int]) -> Value:
-    """Read a vector of int32 as bytes, each in an int32 of its own. The last word may be partial."""
+    """Read a vector of int32 as bytes, each in an int32. The last word may be partial."""
     parts = [unsqueeze(_byte(words, 8 * i), 1) for i in range(4)]
     flat = narrow(flatten(concatenate(parts, 1)), 0, 0, math.prod(shape))
     words.graph.packed[flat.args[0] if flat.op == "reshape" else flat] = words

@@ -6,4 +6,8 @@ Python read is unchanged. While a step is recorded, `tracer` sees each piece of 
 names. They serve three times: to find what the step changed (`effects`), to undo that, and as
 `guards` on every later call. `numbers` has the proxies that take the place of changing numbers,
 and `arithmetic` what Python computes from those.
+
+What can't be left out, such as a log or a NumPy sampler, really runs. `script` describes those host
+calls, and `replay` makes them. While they are recorded, `values` has the proxy for their results,
+and `templates` turns their arguments into formulas.
 """

@@ -31,7 +31,7 @@ class Reads(NamedTuple):
 
     globals: frozenset[str]
     attributes: frozenset[str]
-    # Those attributes that may be a module's: in a dotted name that starts at a global or an import.
+    # The attributes that may be a module's: in a dotted name that starts at a global or an import.
     dotted: frozenset[str]
     imports: frozenset[str]
     # Names whose value is passed on, stored or compared, and not just asked for an attribute.

@@ -35,7 +35,7 @@ _FUNCTIONS = (
     *("isnan", "isinf", "isfinite"),
 )
 # What a NumPy number calls when an item is its other operand.
-_UFUNCS = {
+_UFUNCS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -149,9 +149,9 @@ class Item(Number):
         return self._recorder.calls.lazy(round, self, *digits)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and ufunc.__name__ in _UFUNCS and not kwargs:
-            if all(is_proxy(x) or type(x) in NUMBERS for x in inputs):
-                return self._apply(_UFUNCS[ufunc.__name__], *inputs)
+        on_numbers = all(is_proxy(x) or type(x) in NUMBERS for x in inputs)
+        if on_numbers and method == "__call__" and ufunc.__name__ in _UFUNCS and not kwargs:
+            return self._apply(_UFUNCS[ufunc.__name__], *inputs)
         return self._call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
     def _call(self, function: Any, args: Any, kwargs: Any, checks_domain: bool = False) -> Any:

@@ -56,7 +56,7 @@ class Replay:
         self._has_run: set[Hashable] = set()
         opaque = [x for x in script.before if isinstance(x, Call) and x.is_opaque]
         self._last_opaque = opaque[-1].index if opaque else -1
-        # A call after the program can do harm only through what the step reads later, which is little.
+        # A call after the program can do harm only through the little that the step reads later.
         self._later = {x.index: _read_after(x, script, guards) for x in script.after if x.is_opaque}
         self.surprises: list[Surprise] = []  # of the latest step
         self._known: dict[Identity, object] = {}  # the values that its calls have left so far
@@ -258,7 +258,7 @@ class _StateWatch(TorchDispatchMode):
             is_dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
             if is_dense and self._is_state(each):
                 refusal = RefusalError(
-                    f"has a host call, {self._call.name}(), that uses tensors which the step updates",
+                    f"uses tensors which the step updates in a host call, {self._call.name}()",
                     "The call was stopped there. Pass it the values that it needs, or mark it with "
                     "hotloop.host and make it at the start or the end of the step.",
                     self._call.place,

@@ -96,7 +96,7 @@ class Outcome:
         self._parts: tuple[Form, list[Any]] | None = None
 
     def parts(self) -> tuple[Form, list[Any]]:
-        """Return the result's form, and its leaves: all but containers, classes, bools and `None`."""
+        """Return the result's form and leaves: all but containers, classes, bools and `None`."""
         if self._parts is None:
             leaves: list[Any] = []
             spec = tree.flatten(self.result, leaves, self.containers, _always, 0, _is_leaf)

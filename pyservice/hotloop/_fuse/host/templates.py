@@ -100,5 +100,4 @@ class Unavailable:
     def _use(self, *args: Sequence[object], **kwargs: object) -> Any:
         raise self.__refuse()
 
-    __bool__ = __format__ = __repr__ = __float__ = __eq__ = __array__ = _use
-    __hash__ = object.__hash__
+    __bool__ = __format__ = __repr__ = __float__ = __eq__ = __array__ = _use  # type: ignore[assignment]

@@ -227,8 +227,8 @@ class PythonTracer:
             refusal.lost_items = True  # raising here ends the generator
             raise refusal
         if self.host_call >= 0:
-            strings = bytecode.reads(code).strings if source == "user" else ()
-            names = (*code.co_names, *code.co_freevars, *strings)
+            keys = bytecode.reads(code).strings if source == "user" else ()
+            names = (*code.co_names, *code.co_freevars, *keys)
             self.last_read |= dict.fromkeys(names, self.host_call)
         if source == "torch" and code.co_name == "train":  # it sets flags that the program reads
             self.note_work()

@@ -1,8 +1,8 @@
 """The proxy for a value that only the host has: a log, a NumPy array, or a host call's result.
 
 Whatever the step does with one is recorded as a further host call, and gives another proxy. Only
-when Python or torch needs a real answer, such as a bool or a tensor, must those calls run before the
-program.
+when Python or torch needs a real answer, such as a bool or a tensor, must those calls run before
+the program.
 """
 
 from __future__ import annotations

@@ -24,6 +24,12 @@ import torch
 
 from hotloop._fuse.host import native_state
 from hotloop._fuse.host.bytecode import COMPARING
+from hotloop._fuse.host.installed import (
+    attributes_of,
+    function_key,
+    is_installed_class,
+    is_own_module,
+)
 from hotloop._fuse.host.snapshots import (
     HOOKS,
     AttributeSnapshot,
@@ -37,7 +43,7 @@ from hotloop._fuse.host.snapshots import (
 )
 from hotloop._fuse.host.unnamed_reads import UnnamedReads
 from hotloop._fuse.refusal import EffectError, RefusalError
-from hotloop._fuse.source import is_installed, is_library, origin
+from hotloop._fuse.source import is_library, origin
 from hotloop._fuse.tree import ATOMS, Proxy
 
 MAX_ITEMS = 200_000
@@ -72,7 +78,7 @@ class StateWalk:
         self.generators: dict[types.FrameType, str] = {}
         self.names: set[str] = set()  # those in code that is not torch's
         self.all_names: set[str] = set()  # with torch's, whose code reads only torch's objects
-        # Installed packages are large, and lead to each other, so fewer names count in their modules.
+        # Installed packages are large and lead to each other, so fewer names count in them.
         self._dotted: set[str] = set()
         self._unnamed = UnnamedReads(self._learn, self._open)
         self.escaping = self._unnamed.escaping
@@ -147,7 +153,7 @@ class StateWalk:
     def enter(self, frame: types.FrameType) -> None:
         """Go on through the function that is about to run in `frame`."""
         code = frame.f_code
-        key = _function_key(code, (frame.f_locals.get(x) for x in code.co_freevars))
+        key = function_key(code, (frame.f_locals.get(x) for x in code.co_freevars))
         if key not in self._entered:
             self._do(lambda walk: walk._enter(key))
 
@@ -211,7 +217,7 @@ class StateWalk:
             self._follow(table, name)
 
     def _open(self, value: object) -> None:
-        table = self._tables.get(id(_attributes(value)))
+        table = self._tables.get(id(attributes_of(value)))
         if table is not None and table.names is not None:
             self._widen(table)
 
@@ -249,7 +255,7 @@ class StateWalk:
             self._visit(value, kind, path)
         elif kind is str:
             self._unnamed.add_string(value)
-        elif _is_python_class(kind) and type(mapping := _attributes(value)) is dict:
+        elif _is_python_class(kind) and type(mapping := attributes_of(value)) is dict:
             # A subclass of float or str, or an enum's member, may have attributes.
             self.seen[id(value)] = value, path
             self._table(mapping, path, self.names, value)
@@ -314,7 +320,7 @@ class StateWalk:
             return
         if issubclass(kind, types.ModuleType):
             is_random = vars(value).get("__name__") in ("random", "numpy.random")
-            names = self.names if is_random or _is_own_module(value) else self._dotted
+            names = self.names if is_random or is_own_module(value) else self._dotted
             self._table(vars(value), path, names, value)
             return
         if issubclass(kind, type):
@@ -326,9 +332,7 @@ class StateWalk:
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(value, path)
         elif value is sys.modules:  # every installed package is in it
-            self._table(
-                value, path, {k for k, x in dict(value).items() if _is_own_module(x)}, value
-            )
+            self._table(value, path, {k for k, x in dict(value).items() if is_own_module(x)}, value)
         elif issubclass(kind, dict):
             self._table(value, path, None, None)
         elif base := next((x for x in (list, deque, set) if issubclass(kind, x)), None):
@@ -373,7 +377,7 @@ class StateWalk:
         of_torch = any(str(base.__module__).startswith("torch") for base in kind.__mro__)
         is_tensor = issubclass(kind, torch.Tensor)
         names = self.all_names if of_torch and not is_tensor else self.names
-        mapping: Any = _attributes(value)
+        mapping: Any = attributes_of(value)
         if type(mapping) is dict or id(mapping) == id(value):
             self._table(mapping, path, names, value)
             if not is_tensor and kind not in (types.FunctionType, OrderedDict):
@@ -415,7 +419,7 @@ class StateWalk:
         self.codes.add(code := function.__code__)
         if origin(code.co_filename) == "own" or id(function) in self._hosted:
             return
-        key = _function_key(code, map(_contents, function.__closure__ or ()))
+        key = function_key(code, map(_contents, function.__closure__ or ()))
         if key is code:  # the user's own may have attributes that are read though it never runs
             self._visit_attributes(function, types.FunctionType, path)
         if key in self._entered:
@@ -488,27 +492,6 @@ def _refuse_hidden(value: object, path: str, name: str, kind: type) -> None:
     )
 
 
-def _is_own_module(module: object) -> bool:
-    """Whether it is of the user's project, as a script, a notebook or a made-up module is."""
-    names = _attributes(module) or {}
-    file = names.get("__file__")
-    if type(file) is not str:
-        return not is_library(names.get("__name__")) and "__path__" not in names
-    return origin(file) == "user" and not is_installed(file)
-
-
-def _is_installed_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    return is_library(kind.__module__) or (module is not None and not _is_own_module(module))
-
-
-def _function_key(code: types.CodeType, cells: Iterable[object]) -> Hashable:
-    """A decorator gives many functions the same code. What each wraps tells them apart."""
-    if is_installed(code.co_filename) or origin(code.co_filename) != "user":
-        return code, *(id(x) for x in cells if type(x) is types.FunctionType)
-    return code
-
-
 def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
@@ -516,16 +499,8 @@ def _contents(cell: types.CellType) -> object:
         return None
 
 
-def _attributes(value: object) -> Any:
-    """Return an object's `__dict__`, or `None`, without running any `__getattr__` of its own."""
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return getattr(value, "__dict__", None) if type(value).__name__ == "_local" else None
-
-
 def _can_open(table: DictSnapshot) -> bool:
     """Whether `open_all` takes a table whole: an instance's attributes, or a user's class's."""
     if isinstance(table.holder, type):
-        return not _is_installed_class(table.holder)
+        return not is_installed_class(table.holder)
     return table.holder is not table.owner and not isinstance(table.holder, types.ModuleType)

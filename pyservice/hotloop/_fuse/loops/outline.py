@@ -100,7 +100,8 @@ def _is_record(value: object) -> bool:
 
 def _as_dataclass(value: object) -> object:
     """Return a copy that `tree` takes apart, so that a new one needs no new recording."""
-    copy: object = object.__new__(_dataclass_of(type(value)))
+    kind: Any = type(value)
+    copy: object = object.__new__(_dataclass_of(kind))
     vars(copy).update(vars(value))
     return copy
 

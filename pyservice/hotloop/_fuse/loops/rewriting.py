@@ -18,6 +18,7 @@ import inspect
 import linecache
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
+from typing import TypeGuard
 
 from hotloop._fuse.loops import variables
 from hotloop._fuse.source import Place
@@ -94,7 +95,8 @@ def _parsed(function: FunctionType) -> tuple[ast.Module, ast.FunctionDef] | None
         return None
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(x.lineno for x in (node, *node.decorator_list)) == code.co_firstlineno:
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            if first == code.co_firstlineno:
                 return module, node
     return None
 
@@ -116,7 +118,7 @@ def _find(module: CodeType, like: CodeType) -> CodeType | None:
 
 
 def _meaning(code: CodeType) -> Iterator[object]:
-    """Yield the instructions, but for how methods are called: a notebook compiles that otherwise."""
+    """Yield the instructions, but for how methods are called, which differs in a notebook."""
     for each in dis.get_instructions(code):
         if isinstance(each.argval, CodeType):
             yield from _meaning(each.argval)
@@ -138,7 +140,7 @@ def _training_loop(
     return holding[-1] if holding else None
 
 
-def _is_declaration(node: ast.AST) -> bool:
+def _is_declaration(node: ast.AST) -> TypeGuard[ast.stmt]:
     return isinstance(node, ast.Global | ast.Nonlocal)
 
 
@@ -187,7 +189,7 @@ def _body_function(
     body: list[ast.stmt],
     inputs: list[str],
     outputs: list[str],
-    declared: list[ast.AST],
+    declared: list[ast.stmt],
 ) -> ast.FunctionDef:
     lines = ["def _hotloop_body(_hotloop_given, _hotloop_names, _hotloop_held):"]
     for name in inputs:
@@ -203,5 +205,5 @@ def _body_function(
     assert isinstance(function, ast.FunctionDef)
     once = next(x for x in function.body if isinstance(x, ast.For))
     once.body = _without_declarations(body, is_body=True)
-    function.body[:0] = declared  # type: ignore[assignment]
+    function.body[:0] = declared
     return function

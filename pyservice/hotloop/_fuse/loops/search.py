@@ -31,12 +31,9 @@ def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
     functions: dict[str, list[FunctionType]] = defaultdict(list)
     for value, _ in walk.seen.values():
         for member in vars(value).values() if issubclass(type(value), type) else [value]:
-            if (
-                type(member) is FunctionType
-                and type(inner := inspect.unwrap(member)) is FunctionType
-            ):
-                if origin(inner.__code__.co_filename) == "user":
-                    functions[member.__name__].append(inner)
+            inner = inspect.unwrap(member) if type(member) is FunctionType else None
+            if type(inner) is FunctionType and origin(inner.__code__.co_filename) == "user":
+                functions[member.__name__].append(inner)
 
     @functools.cache
     def trains(name: str, depth: int = _DEPTH) -> bool:
@@ -50,7 +47,6 @@ def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
 
     for frame in frames:
         function = function_of(frame)  # one that the walk has found is not made anew by each call
-        if function is not None and id(function) in walk.seen:
-            if (found := rewrite(function, trains)) is not None:
-                return found
+        if function and id(function) in walk.seen and (found := rewrite(function, trains)):
+            return found
     return None
