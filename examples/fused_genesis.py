@@ -7,6 +7,7 @@ A puck on a floor is pushed towards one of four goals, in many environments at o
 """
 
 import argparse
+import statistics
 import time
 
 import genesis as gs
@@ -67,7 +68,8 @@ def main() -> None:
             agent.replay.add(obs, action, -distance, next_obs, task)
             obs = next_obs
         start = time.perf_counter()
-        loss = update.run(steps=1000)["critic_loss"][-100:].mean()
+        update.run(steps=1000)
+        loss = statistics.fmean(agent.critic_losses)
         print(
             f"episode {episode}: final distance {distance.mean():.2f}, critic loss {loss:.4f}, "
             f"1,000 updates in {time.perf_counter() - start:.2f} s"

@@ -1,5 +1,7 @@
 """A SAC variant that learns a task embedding, written in plain PyTorch and run by `hotloop.fuse`.
 
+It has the usual bookkeeping: a delayed actor, a scheduler and a log.
+
 A point must reach one of four goals. The agent is told only the task's number, so the embedding has
 to learn where each goal is. The script trains it, and then times the same update in other ways.
 
@@ -7,7 +9,9 @@ to learn where each goal is. The script trains it, and then times the same updat
 """
 
 import argparse
+import collections
 import copy
+import statistics
 import time
 from collections.abc import Callable
 
@@ -56,7 +60,9 @@ class TaskSAC:
         learnt = [*self.critics.parameters(), *self.embedding.parameters()]
         self.critic_optimizer = torch.optim.Adam(learnt, lr=1e-3)
         self.actor_optimizer = torch.optim.Adam([*self.actor.parameters(), self.log_alpha], lr=1e-3)
-        self.gamma, self.tau, self.batch_size, self.target_entropy = 0.9, 0.01, 100, -action_dim
+        self.gamma, self.tau, self.batch_size, self.target_entropy = 0.9, 0.02, 100, -action_dim
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.critic_optimizer, 0.9999)
+        self.updates, self.critic_losses = 0, collections.deque[float](maxlen=100)
 
     def policy(self, state: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.actor(state).chunk(2, -1)
@@ -70,7 +76,7 @@ class TaskSAC:
     def act(self, obs: Tensor, task: Tensor) -> Tensor:
         return self.policy(torch.cat([obs, self.embedding(task)], -1))[0]
 
-    def update(self) -> dict[str, Tensor]:
+    def update(self) -> None:
         obs, action, reward, next_obs, task = self.replay.sample(self.batch_size)
         code, alpha = self.embedding(task), self.log_alpha.detach().exp()
         state = torch.cat([obs, code], -1)
@@ -84,7 +90,12 @@ class TaskSAC:
         self.critic_optimizer.zero_grad()
         critic_loss.backward()
         self.critic_optimizer.step()
+        self.scheduler.step()
+        self.critic_losses.append(critic_loss.item())
 
+        self.updates += 1
+        if self.updates % 2:
+            return
         new_action, log_prob = self.policy(state.detach())
         value = torch.min(*values(self.critics, state.detach(), new_action))
         actor_loss = (alpha * log_prob - value).mean()
@@ -96,7 +107,6 @@ class TaskSAC:
         with torch.no_grad():
             for old, new in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
                 old.lerp_(new, self.tau)
-        return {"critic_loss": critic_loss.detach(), "alpha": alpha}
 
 
 def values(critics: nn.ModuleList, state: Tensor, action: Tensor) -> list[Tensor]:
@@ -135,8 +145,8 @@ def main() -> None:
     update = hotloop.fuse(agent.update)
     print(f"distance from the goal before training: {collect(agent):.2f}")
     for _ in range(options.rounds):
-        metrics = update.run(steps=1000)
-        loss = metrics["critic_loss"][-100:].mean()
+        update.run(steps=1000)
+        loss = statistics.fmean(agent.critic_losses)
         print(f"critic loss {loss:.4f}, distance {collect(agent):.2f}")
 
     ways = {

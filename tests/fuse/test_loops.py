@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hotloop
-from support.fusing import batches, matches_eager, regression
+from support.fusing import batches, calls_and_runs, matches_eager, regression
 
 pytestmark = [pytest.mark.host_independent, pytest.mark.filterwarnings("error::RuntimeWarning")]
 X, Y = batches(20)
@@ -165,5 +165,20 @@ def test_a_refusal_in_the_body_names_its_line():
             print(s.descend(s.error(x, y)))
             s.descend(s.error(x, y)[None][y[0] > 0])
 
-    with pytest.raises(hotloop.HotloopError, match=r"`s.descend\(s.error.*body of a loop"):
+    with pytest.raises(hotloop.HotloopError, match=r"`s.descend\(s.error.*before this part"):
         hotloop.fuse(looping(body)().step)(X, Y)
+
+
+def reports_now_and_then(s, x, y):
+    loss = s.descend(s.error(x * np.random.rand(), y))
+    s.log.append(loss.item())
+    if len(s.log) % 3 == 0 and np.mean(s.log[-3:]) > 0.5:
+        print("%.1f" % np.mean(s.log[-3:]))  # noqa: UP031
+        s.count += 1
+    return loss
+
+
+def test_the_end_of_a_step_may_branch_on_its_log():
+    fused = matches_eager(looping(reports_now_and_then), calls_and_runs)
+    assert "compiled up to a statement" in fused.explain()
+    assert fused.recordings <= 3

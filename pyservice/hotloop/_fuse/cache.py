@@ -242,9 +242,9 @@ class VariantCache:
         return self.latest is not None and bool(self.latest.interface.script)
 
     def _request(self, call: Lookup, tape: Tape) -> Request:
-        def consider_loops(seen: Evidence) -> None:
+        def consider_loops(seen: Evidence, is_tail: bool) -> None:
             is_free = not self._is_body and tape.is_live and not tape.calls
-            if is_free and (found := find_loop(seen.callers, seen.walk)) is not None:
+            if is_free and (found := find_loop(seen.callers, seen.walk, is_tail)) is not None:
                 raise HasLoop(found)
 
         arguments, verify = call.first_step(), self.options.verify

@@ -77,7 +77,7 @@ class Driver:
         try:
             return self._function(*args) if self._has_fallen_back else self.call(args, kwargs)
         except RefusalError as refusal:
-            refusal.remedy += " This is in the body of a loop: what ran before it stands."
+            refusal.remedy += " What the function did before this part of it stands."
             raise refusal.public(self.cache.name) from refusal.__cause__
 
     def _is_batch(self, value: object) -> bool:

@@ -146,8 +146,7 @@ class Fused:
                 return profile(self._cache, arguments, check_steps(steps))
             except HasLoop as found:
                 raise InputError(
-                    f"Only the body of {self._cache.name}()'s loop is compiled "
-                    f"({found.rewritten.place}). To profile it, fuse it as a function of its own."
+                    f"{found.rewritten.summary} To profile that part, fuse it by itself."
                 ) from None
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__
@@ -161,10 +160,7 @@ class Fused:
         with self._lock.held():
             if (outline := self._driver.outline) is None:
                 return explain(self._cache)
-            return (
-                f"The body of a loop is compiled ({outline.rewritten.place}). The loop itself, and "
-                f"the code around it, run as plain Python.\n{explain(self._cache)}"
-            )
+            return f"{outline.rewritten.summary}\n{explain(self._cache)}"
 
     @property
     def recordings(self) -> int:

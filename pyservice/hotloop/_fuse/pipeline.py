@@ -32,7 +32,7 @@ from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.host.script import Script
 from hotloop._fuse.host.snapshots import Change
-from hotloop._fuse.refusal import LoopError, RefusalError
+from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.source import first_line
 
@@ -88,6 +88,8 @@ class _Recording:
             raise _endless(request, stops == MAX_STOPS)
         except RefusalError as refusal:
             refusal.lost_items |= not self._undo_calls()
+            if isinstance(refusal, OrderError) and refusal.evidence and not refusal.lost_items:
+                request.consider_loops(refusal.evidence, True)
             raise
 
     def _attempt(self, hints: Hints) -> BoundStep | Hints | Capture:
@@ -108,7 +110,7 @@ class _Recording:
             if hints.has_symbols and not is_final:
                 return hints.with_fewer_symbols()
             if not (refusal.fails_eagerly or refusal.lost_items or refusal.is_set_up):
-                survey = request._replace(consider_loops=lambda seen: None)
+                survey = request._replace(consider_loops=lambda *_: None)
                 refusal.others = other_blockers(refusal, survey, hints)
             raise
         finally:
@@ -149,7 +151,7 @@ class _Recording:
         if not changes or captured.host.lost_items or makes_state(captured.host):
             return
         hints, watch = captured.hints, ChangeWatch(captured.host.changes)
-        self._request.consider_loops(captured.evidence)
+        self._request.consider_loops(captured.evidence, False)
         again = capture(self._request, hints, watch=watch)
         if wider := discovery.for_changes(changes, watch.calls, hints.host, again.evidence):
             self._changes += captured.host.changes

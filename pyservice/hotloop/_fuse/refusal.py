@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
@@ -46,6 +47,12 @@ class EffectError(RefusalError):
     ) -> None:
         super().__init__(what, remedy, place)
         self.culprit, self.frames = culprit, list(step_frames(sys._getframe(1)))
+
+
+class OrderError(EffectError):
+    """The step needs what the host makes of its values, and so needs Python in its midst."""
+
+    evidence: Any = None  # of the attempt, if the step's training may have been over by then
 
 
 class LoopError(RefusalError):

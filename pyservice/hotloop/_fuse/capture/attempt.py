@@ -32,7 +32,7 @@ from hotloop._fuse.host.snapshots import Change, Identity
 from hotloop._fuse.host.templates import has_marker
 from hotloop._fuse.host.tracer import HostTrace, PythonTracer
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import EffectError, RefusalError, located
+from hotloop._fuse.refusal import EffectError, OrderError, RefusalError, located
 from hotloop._fuse.source import first_line, run_step, users_frames
 
 LineTracer: TypeAlias = Callable[[FrameType, str, object], "LineTracer | None"]
@@ -49,8 +49,9 @@ class Request(NamedTuple):
     draws_are_inputs: bool  # for `verify`, which gives the program eager torch's random numbers
     interrupts: Interrupts
     tape: Tape
-    # Raises if a loop of the step is better kept, with only its body compiled.
-    consider_loops: Callable[[Evidence], None]
+    # Raises if a loop of the step is better kept, with only its body compiled, or if so
+    # asked, the end of the step.
+    consider_loops: Callable[[Evidence, bool], None]
 
 
 def capture(
@@ -136,7 +137,7 @@ def capture(
     )
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
-        request.consider_loops(evidence)
+        request.consider_loops(evidence, False)
     if is_long:
         raise RetryError(dataclasses.replace(hints, unrolls=True))
     if request.draws_are_inputs and calls.has_calls:
@@ -150,6 +151,8 @@ def capture(
             raise RetryError(hints.with_host(guesses=False))
         if calls.has_unused_text and not refusal.lost_items:
             raise RetryError(hints.with_host(takes_text=False))
+        if isinstance(refusal, OrderError) and tracer.training:
+            refusal.evidence = evidence
         raise advise(refusal, optimisers.finish())
     if any(map(has_marker, tree.atoms(result.spec))):
         raise RetryError(hints.with_host(takes_text=False))

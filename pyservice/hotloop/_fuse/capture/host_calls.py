@@ -33,7 +33,7 @@ from hotloop._fuse.host.snapshots import (
 )
 from hotloop._fuse.host.templates import Templates, has_marker
 from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, take_one
-from hotloop._fuse.refusal import EffectError, LoopError, RefusalError
+from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.source import Place, here
 
 MAX_CALLS = 4096
@@ -147,7 +147,7 @@ class HostRecorder:
             self._is_late |= bool(recorder.branches) or LATE in draft.sources
             if self._is_late and needs == "yes":
                 raise _out_of_order()
-            # Once the weights have changed, a marked call may be an evaluation, which must see them.
+            # After an update, a marked call may be an evaluation, which must see the new weights.
             if (
                 draft.is_marked
                 and draft.writes
@@ -405,8 +405,8 @@ def both_change(path: str) -> RefusalError:
     )
 
 
-def _out_of_order() -> EffectError:
-    return EffectError(
+def _out_of_order() -> OrderError:
+    return OrderError(
         "needs the result of a host call that comes after a branch on a tensor, or after the host "
         "has been given one of the step's values",
         "Sample at the start of the step and log at its end, or fuse the two parts separately.",

@@ -74,12 +74,18 @@ class Outline:
                 self.hand_to_host(Location(DictSnapshot(held, "", None, self._held), name))
         return self.take((given, tuple(names), self._held), {})
 
+    def _is_given(self, value: object) -> bool:
+        """With no loop, a batch comes among the function's own arguments."""
+        return self.rewritten.tail is not None and _is_data(value)
+
     def _is_argument(self, name: str, value: object) -> bool:
         if isinstance(value, _DATA):
             return True
         if name in self.rewritten.mutated and not isinstance(value, tuple):
             return False
-        is_batch = name in self.rewritten.fresh and tree.has_children(value)
+        is_batch = tree.has_children(value) and (
+            name in self.rewritten.fresh or self._is_given(value)
+        )
         return (is_batch or isinstance(value, _CONTAINERS)) and not _holds_arrays(value)
 
 
@@ -93,9 +99,15 @@ def _is_record(value: object) -> bool:
     maker: object = type(value).__new__
     if maker is not object.__new__ or tree.has_children(value) or not hasattr(value, "__dict__"):
         return False
-    spec, leaves = tree.flat(vars(value), lambda x: True)
-    is_data = all(isinstance(x, type) for x in tree.objects(spec))
-    return is_data and any(isinstance(x, torch.Tensor) and not x.requires_grad for x in leaves)
+    return _is_data(vars(value))
+
+
+def _is_data(value: object) -> bool:
+    """Whether it holds tensors that take no gradients, and no objects but containers."""
+    spec, leaves = tree.flat(value, lambda x: True)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    is_plain = all(isinstance(x, type) for x in tree.objects(spec))
+    return is_plain and bool(tensors) and not any(x.requires_grad for x in tensors)
 
 
 def _as_dataclass(value: object) -> object:

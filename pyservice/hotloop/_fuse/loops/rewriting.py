@@ -38,17 +38,34 @@ class Rewritten:
     inputs: tuple[str, ...]  # the variables that the body reads before it assigns them
     mutated: frozenset[str]
     fresh: frozenset[str]  # those that some loop assigns, and so hold batches and not state
+    tail: int | None  # the line from which the function is plain Python, if it has no loop
+
+    @property
+    def summary(self) -> str:
+        if self.tail is not None:
+            place = self.place._replace(line=self.tail)
+            return f"The step is compiled up to a statement that needs Python ({place})."
+        return (
+            f"The body of a loop is compiled ({self.place}). The loop itself, and the code around "
+            "it, run as plain Python."
+        )
 
 
-def rewrite(function: FunctionType, trains: Callable[[str], bool]) -> Rewritten | None:
-    """Rewrite the innermost loop that holds every call whose name `trains`, if there is one."""
+def rewrite(
+    function: FunctionType, trains: Callable[[str], bool], tail: int | None = None
+) -> Rewritten | None:
+    """Rewrite the innermost loop that holds every call whose name `trains`, if there is one.
+
+    Given the line at which a `tail` begins, the statements before it are taken as that loop's body.
+    """
     code = function.__code__
     if code.co_flags & _NOT_PLAIN or (found := _parsed(function)) is None:
         return None
     module, definition = found
     # A call of `backward` itself is surer than a guess at what other calls do.
     is_direct = any(x.endswith("backward") for x in code.co_names)
-    loop = _training_loop(definition, (lambda x: x.endswith("backward")) if is_direct else trains)
+    trains = (lambda x: x.endswith("backward")) if is_direct else trains
+    loop = _training_loop(definition, trains) if tail is None else _head(definition, trains, tail)
     if loop is None:
         return None
     body, own = loop.body, {*code.co_varnames, *code.co_cellvars}
@@ -80,6 +97,7 @@ def rewrite(function: FunctionType, trains: Callable[[str], bool]) -> Rewritten 
         tuple(inputs),
         frozenset(mutated),
         frozenset(fresh),
+        tail,
     )
 
 
@@ -127,17 +145,30 @@ def _meaning(code: CodeType) -> Iterator[object]:
             yield name, None if each.opcode in dis.hasjrel else (type(each.argval), each.argval)
 
 
+def _calls(nodes: Iterable[ast.AST], is_counted: Callable[[str], bool]) -> int:
+    calls = (x.func for x in variables.in_scope(nodes) if isinstance(x, ast.Call))
+    return sum(is_counted(getattr(x, "attr", None) or getattr(x, "id", "")) for x in calls)
+
+
 def _training_loop(
     definition: ast.FunctionDef, trains: Callable[[str], bool]
 ) -> ast.For | ast.While | None:
-    def count(nodes: Iterable[ast.AST]) -> int:
-        calls = (x.func for x in variables.in_scope(nodes) if isinstance(x, ast.Call))
-        return sum(trains(getattr(x, "attr", None) or getattr(x, "id", "")) for x in calls)
-
-    total = count(definition.body)
+    total = _calls(definition.body, trains)
     loops = (x for x in variables.in_scope(definition.body) if isinstance(x, ast.For | ast.While))
-    holding = [x for x in loops if total and count(x.body) == total]
+    holding = [x for x in loops if total and _calls(x.body, trains) == total]
     return holding[-1] if holding else None
+
+
+def _head(definition: ast.FunctionDef, trains: Callable[[str], bool], line: int) -> ast.For | None:
+    """Put the statements before `line` in a loop of one round, if they hold all the training."""
+    head = [x for x in definition.body if (x.end_lineno or 0) < line]
+    tail = definition.body[len(head) :]
+    if not _calls(head, trains) or _calls(tail, lambda x: trains(x) or x == "step"):
+        return None
+    (loop,) = _statements("for _hotloop_head in (0,): pass", head[0])
+    assert isinstance(loop, ast.For)
+    loop.body, definition.body = head, [loop, *tail]
+    return loop
 
 
 def _is_declaration(node: ast.AST) -> TypeGuard[ast.stmt]:

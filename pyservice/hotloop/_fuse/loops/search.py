@@ -24,16 +24,19 @@ class HasLoop(Exception):
         self.rewritten = rewritten
 
 
-def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
-    """`frames` are those that may hold it, the outermost first."""
-    if not (frames := [x for x in frames if reads(x.f_code).has_loop]):
+def find_loop(frames: Sequence[FrameType], walk: StateWalk, is_tail: bool) -> Rewritten | None:
+    """`frames` are those that may hold it, the outermost first.
+
+    With `is_tail`, look instead for one whose training has ended before the line that it is at.
+    """
+    if not (frames := [x for x in frames if is_tail or reads(x.f_code).has_loop]):
         return None
     functions: dict[str, list[FunctionType]] = defaultdict(list)
     for value, _ in walk.seen.values():
         for member in vars(value).values() if issubclass(type(value), type) else [value]:
             inner = inspect.unwrap(member) if type(member) is FunctionType else None
             if type(inner) is FunctionType and origin(inner.__code__.co_filename) == "user":
-                functions[member.__name__].append(inner)
+                functions[inner.__name__].append(inner)
 
     @functools.cache
     def trains(name: str, depth: int = _DEPTH) -> bool:
@@ -47,6 +50,7 @@ def find_loop(frames: Sequence[FrameType], walk: StateWalk) -> Rewritten | None:
 
     for frame in frames:
         function = function_of(frame)  # one that the walk has found is not made anew by each call
-        if function and id(function) in walk.seen and (found := rewrite(function, trains)):
+        tail = frame.f_lineno if is_tail else None
+        if function and id(function) in walk.seen and (found := rewrite(function, trains, tail)):
             return found
     return None
