@@ -149,7 +149,7 @@ def test_a_method_keeps_its_private_names_and_closure():
 
 def test_a_file_that_was_edited_since_its_import_is_not_used(tmp_path):
     source = (
-        "def body(s, xs, ys):\n  for i in range(40):\n    s.descend(s.error(xs[0], ys[0] + 1))\n"
+        "def body(s, xs, ys):\n  for i in range(70):\n    s.descend(s.error(xs[0], ys[0] + 1))\n"
     )
     (file := tmp_path / "edited.py").write_text(source)
     spec = importlib.util.spec_from_file_location("edited", file)
@@ -181,4 +181,4 @@ def reports_now_and_then(s, x, y):
 def test_the_end_of_a_step_may_branch_on_its_log():
     fused = matches_eager(looping(reports_now_and_then), calls_and_runs)
     assert "compiled up to a statement" in fused.explain()
-    assert fused.recordings <= 3
+    assert fused.recordings <= 4

@@ -121,6 +121,10 @@ class _Recording:
             with torch._C.DisableTorchFunction():
                 changes = [x.change for x in refusals(captured.host)]
             self._find_host_calls(captured, changes)
+            hints, script = captured.hints, captured.script
+            has_host = script.before or script.after or hints.host.takes_arrays
+            if has_host and (wider := discovery.with_large_arrays(hints.host, captured.host.walk)):
+                raise RetryError(dataclasses.replace(hints, host=wider))
             if captured.is_partial and not changes:
                 return captured
             with torch._C.DisableTorchFunction():

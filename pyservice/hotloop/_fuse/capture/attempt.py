@@ -14,7 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
-from hotloop._fuse.capture.discovery import Evidence, for_effect, with_large_arrays
+from hotloop._fuse.capture.discovery import Evidence, for_effect
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.edits import GivenTree
 from hotloop._fuse.capture.function_mode import FunctionMode
@@ -36,7 +36,7 @@ from hotloop._fuse.refusal import EffectError, OrderError, RefusalError, located
 from hotloop._fuse.source import first_line, run_step, users_frames
 
 LineTracer: TypeAlias = Callable[[FrameType, str, object], "LineTracer | None"]
-MAX_UNROLLED = 32  # optimisers' steps, beyond which a loop is looked for
+MAX_UNROLLED = 64  # optimisers' steps, beyond which a loop is looked for
 _HOOK_HOLDERS = (torch.nn.modules.module, sys.modules["torch.optim.optimizer"])
 
 
@@ -152,15 +152,13 @@ def capture(
         if calls.has_unused_text and not refusal.lost_items:
             raise RetryError(hints.with_host(takes_text=False))
         if isinstance(refusal, OrderError) and tracer.training:
-            refusal.evidence = evidence
+            running = [x for x in tracer.training if x in refusal.frames]
+            refusal.evidence = dataclasses.replace(evidence, callers=running)
         raise advise(refusal, optimisers.finish())
     if any(map(has_marker, tree.atoms(result.spec))):
         raise RetryError(hints.with_host(takes_text=False))
     if host.imported:
         raise RetryError(hints)
-    has_host = calls.has_calls or hints.host.takes_arrays
-    if has_host and (wider := with_large_arrays(hints.host, walk)):
-        raise RetryError(dataclasses.replace(hints, host=wider))
     _require_host_locations(hints, [x for x in changes if x.location.identity in stored])
     numbers = NumberTrace(
         inputs=recorder.number_inputs,
