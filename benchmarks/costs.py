@@ -12,6 +12,7 @@ import operator
 import os
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -80,6 +81,11 @@ def calls() -> Iterator[Row]:
     one = repeated(lambda x=xs[0], y=ys[0]: fused(x, y), 300)
     many = Contender(lambda: fused.run(xs, ys), len(xs), None)
     yield compared("`fused(x, y)`", one, "a step of `run`", many)
+    with torch.no_grad():
+        policy = repeated(partial(hotloop.fuse(bare), tensor), 500)
+        yield compared(
+            "A fused policy", policy, "torch layers alone", repeated(lambda: bare(tensor), 500)
+        )
     loader = DataLoader(TensorDataset(xs.flatten(0, 1), ys.flatten(0, 1)), 64, shuffle=True)
     epoch = Contender(lambda: fused.epoch(loader), len(xs), None)
     yield compared("A step of `epoch`, shuffled", epoch, "a step of `run`", many)
@@ -93,7 +99,7 @@ def bookkeeping() -> dict[str, Callable[[torch.Tensor, torch.Tensor], object]]:
     update = _mlp.torch_update(random_layers(np.random.default_rng(0), 32, 64, 64, 1))
     optimizer = inspect.getclosurevars(update).nonlocals["optimizer"]
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10**6)
-    count, marks = 0, torch.zeros(())
+    count, marks, log = 0, torch.zeros(()), deque[float](maxlen=100)
 
     def counted(x: torch.Tensor, y: torch.Tensor) -> None:
         nonlocal count
@@ -109,7 +115,15 @@ def bookkeeping() -> dict[str, Callable[[torch.Tensor, torch.Tensor], object]]:
         if count % 2:
             marks.add_(1)
 
-    return {"a counter": counted, "a cosine schedule": scheduled, "an alternating branch": delayed}
+    def logged(x: torch.Tensor, y: torch.Tensor) -> None:
+        log.append(update(x, y).item())
+
+    return {
+        "a counter": counted,
+        "a log": logged,
+        "a cosine schedule": scheduled,
+        "an alternating branch": delayed,
+    }
 
 
 @contextmanager

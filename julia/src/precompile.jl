@@ -90,6 +90,7 @@ end
 
 function rehearse_if_precompiling()::Nothing
     ccall(:jl_generating_output, Cint, ()) == 1 || return nothing
+    get(ENV, "HOTLOOP_PRECOMPILE", "1") == "0" && return nothing
     # Without the tags, Base's methods that the rehearsal reaches by dynamic dispatch are not kept.
     @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_enable, Cvoid, ())
     Base.invokelatest(rehearse_all)

@@ -543,3 +543,11 @@ def test_verify_refuses_to_make_host_calls_twice():
 def test_host_takes_a_list_of_functions(host):
     with pytest.raises(TypeError, match="list of functions"):
         hotloop.fuse(lambda: None, host=host)
+
+
+def test_a_run_that_stops_has_logged_the_steps_that_stand():
+    table, log = torch.arange(5.0), []
+    fused = hotloop.fuse(lambda i: log.append(table[i].item()))
+    with pytest.raises(hotloop.InputError, match="at step 3"):
+        fused.run(torch.tensor([[4], [2], [0], [5], [1]]))
+    assert log == [4, 2, 0]

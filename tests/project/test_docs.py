@@ -126,7 +126,7 @@ def test_the_readmes_examples_train(run_page):
 
 def test_the_tutorial_trains(run_page):
     names = run_page("tutorial")
-    assert len(names["history"]) == 14 * 128  # two eager epochs, one of single calls, ten runs
+    assert len(names["history"]) == 14 * 128  # two eager epochs, two of single calls, ten runs
     assert names["losses"].mean() < 0.05 * names["targets"].var()
 
 

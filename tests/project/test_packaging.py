@@ -71,7 +71,11 @@ def test_the_wheel_works_without_writing_to_its_install(installed, tmp_path):
     # Permissions would not stop root, so the files are compared instead.
     before = files(installed)
     variables = scratch_cache(tmp_path / "cache") | {"PYTHONPATH": installed}
-    variables |= {"PYTHONDONTWRITEBYTECODE": "1", "HOME": tmp_path / "home"}
+    variables |= {
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "HOME": tmp_path / "home",
+        "HOTLOOP_PRECOMPILE": "0",
+    }
     report = run(installed / "bin" / "hotloop", "doctor", cwd=tmp_path, **variables).stdout
     assert "self-check  ok" in report
     (stamp,) = tmp_path.glob("cache/*/depots/*/hotloop.json")

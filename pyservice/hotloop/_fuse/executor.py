@@ -15,6 +15,7 @@ from hotloop._fuse.audit import AuditClock
 from hotloop._fuse.bucket import Entry
 from hotloop._fuse.cache import Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
+from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.script import Tape
 from hotloop._fuse.refusal import RefusalError, step_failed
@@ -23,7 +24,7 @@ from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.lookahead import numbers_ahead
 from hotloop._fuse.runtime.matching import Match
-from hotloop._fuse.runtime.tentative import take_tentative
+from hotloop._fuse.runtime.tentative import log_steps, take_tentative
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
@@ -119,7 +120,7 @@ class Executor:
             with torch._C.DisableTorchFunction():
                 alias_checks.require_harmless(variant, match)
                 alias_checks.require_unchanged(variant, containers)
-            if variant.is_tentative:
+            if variant.is_tentative and not (stretch and _can_defer_logs(variant, tape)):
                 (runner := variant.runner).reset()
                 result = self._tentative(variant, call, match, done, () if stretch else containers)
                 entry.clock.left -= perf_counter() - start
@@ -131,7 +132,9 @@ class Executor:
                 if stretch is not None:
                     is_steady = variant.is_steady and not any(map(variant.changes, sources))
                     steps = stretch.steps if is_steady else 1
-                    if steps > 1 and (columns or variant.interface.counters.updates):
+                    if steps > 1 and (
+                        columns or variant.interface.counters.updates or variant.is_tentative
+                    ):
                         steps = len(
                             rows := numbers_ahead(variant, match.numbers, stretch.columns, steps)
                         )
@@ -141,8 +144,15 @@ class Executor:
                     arguments = _rows(arguments, slice(steps))
                 invocation = Invocation(variant, arguments.leaves, match, steps, rows)
                 runner = variant.runner
-                if (failure := invocation.run()) is not None:
-                    raise _failed(self.cache.name, failure, None if steps is None else done)
+            try:
+                with torch._C.DisableTorchFunction():
+                    failure = invocation.run()
+            finally:
+                if variant.is_tentative:
+                    log_steps(variant, invocation, runner.done)
+            if failure is not None:
+                raise _failed(self.cache.name, failure, None if steps is None else done)
+            with torch._C.DisableTorchFunction():
                 if aliases := variant.interface.aliases:
                     last = arguments if steps is None else _rows(arguments, -1)
                     alias_checks.remember(aliases, last.leaves)
@@ -174,6 +184,14 @@ class Executor:
                 f"({variant.report.held_branch}), but it stays the same for all {steps:,} steps of "
                 "this call. Count inside the step, or pass the values with hotloop.each."
             )
+
+
+def _can_defer_logs(variant: Variant, tape: Tape) -> bool:
+    """Whether a run may take many steps before it makes their host calls."""
+    interface = variant.interface
+    from_host = any(x.formula and HOST in x.formula.sources for x in interface.results)
+    is_dense = all(len(x.ports) == 1 for x in interface.host_outputs.values())
+    return variant.only_logs and is_dense and not (from_host or tape.calls)
 
 
 def _rows(arguments: tree.Flat, index: int | slice) -> tree.Flat:

@@ -33,7 +33,8 @@ def precompile(julia: Julia) -> Path:
     another's work.
     """
     package = julia_package()
-    depot = tools_folder() / "depots" / digest(package, julia.identity, processor())
+    unrehearsed = ["unrehearsed"] * (os.environ.get("HOTLOOP_PRECOMPILE") == "0")
+    depot = tools_folder() / "depots" / digest(package, julia.identity, processor(), *unrehearsed)
     stamp = depot / "hotloop.json"
     record = {"package": str(package), "sources": _sources_state(package)}
     if read_record(stamp) == record:
@@ -41,7 +42,7 @@ def precompile(julia: Julia) -> Path:
     with locked(depot):
         if read_record(stamp) != record:
             run_step(
-                f"compiling HotLoop for Julia {julia.version} (once; a minute or two)",
+                f"compiling HotLoop for Julia {julia.version} (once; a few minutes)",
                 [julia.executable, "--startup-file=no", "-e", _PRECOMPILE],
                 variables={
                     "JULIA_DEPOT_PATH": os.pathsep.join(depot_path(depot, julia)),

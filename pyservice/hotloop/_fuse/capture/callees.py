@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Sequence
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType
+from collections.abc import Collection, Sequence
+from types import FrameType, FunctionType, MethodDescriptorType
 
 import numpy as np
 import torch
 
+from hotloop._fuse import tree
 from hotloop._fuse.capture.hints import Locations, by_identity
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.diversion import original_of
@@ -44,9 +45,14 @@ def returns_nothing(function: object) -> bool:
     return function is _PRINT
 
 
-def runs_only_c(value: HostValue) -> bool:
-    """Whether calling it is known to run nothing but C."""
-    return value._kind in (BuiltinFunctionType, np.ufunc)
+def only_prints(function: object, args: Sequence[object], options: Collection[str]) -> bool:
+    """Whether it is a `print` of plain values, which runs none of the user's code."""
+    plain = (*tree.ATOMS, tree.Proxy, torch.Tensor)
+    return (
+        function is _PRINT
+        and "file" not in options
+        and all(issubclass(type(x), plain) for x in args)
+    )
 
 
 def name_of(function: object) -> str:

@@ -20,6 +20,7 @@ from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
 from hotloop._fuse.host.diversion import original_of
+from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.replay import changed_its_calls
 from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Tape, register
@@ -185,7 +186,7 @@ class HostRecorder:
         self._templates.used.add(id(function))
         key = original_of(function).__code__ if type(function) is FunctionType else site
         advances = function is NEXT or function is take_one
-        is_opaque = is_whole or advances
+        is_opaque = (is_whole or advances) and not callees.only_prints(function, args, kwargs)
         changed = {
             **self._hints.changes.get(key, {}),
             **(callees.rates_set_by(function, args) if is_whole else {}),
@@ -197,8 +198,7 @@ class HostRecorder:
             place,
             site,
             key,
-            is_opaque=is_opaque
-            or (type(function) is HostValue and not callees.runs_only_c(function)),
+            is_opaque=is_opaque or self._is_foreign(function),
             may_be_tested=callees.use_of_result() in ("kept", "tested")
             and any(bytecode.tests_for_none(x.f_code) for x in frames[:2]),
             changes=frozenset(changed),
@@ -209,6 +209,12 @@ class HostRecorder:
         return DraftCall(
             call, operands.sources, assigned, recorder.memory.writes, is_marked, advances, changed
         )
+
+    def _is_foreign(self, function: object) -> bool:
+        """Whether it is a host's function that does more than compute, or change its container."""
+        if id(function) in self._real:
+            return not is_numeric(self._real[id(function)][1])
+        return type(function) is HostValue and function._kind is not BuiltinFunctionType
 
     def _formula(self, value: object) -> Formula:
         return self._templates.formula(value, self._computed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class Invocation:
         rows: list[list[Any]] | None = None,
     ) -> None:
         self._variant, self._leaves, self._steps = variant, leaves, steps
-        self._numbers, self._rows = match.numbers, rows or [match.numbers]
+        self._numbers, self.rows = match.numbers, rows or [match.numbers]
         self.tensors = dict(variant.step_numbers)
         self._written_in_slots: list[torch.Tensor] = []
         lead = () if steps is None else (steps,)
@@ -61,7 +62,7 @@ class Invocation:
 
     def _column(self, formula: Formula, dtype: torch.dtype) -> torch.Tensor:
         """Return a number's value on each step."""
-        values = [formula.read(x) for x in (self._rows if formula.sources else self._rows[:1])]
+        values = [formula.read(x) for x in (self.rows if formula.sources else self.rows[:1])]
         return torch.tensor(values, dtype=dtype, device=_CPU).expand(self._steps or 1).contiguous()
 
     def _bind_slot(self, slot: Slot, held: list[Any]) -> None:
@@ -139,7 +140,7 @@ class Invocation:
         variant, interface = self._variant, self._variant.interface
         torch.autograd.graph.increment_version([*interface.changed, *self._written_in_slots])
         for assignment in interface.counters.assignments:
-            assignment.apply(self._rows[min(done, len(self._rows)) - 1])
+            assignment.apply(self.rows[min(done, len(self.rows)) - 1])
         for parameter, port, _ in variant.gradients:
             parameter.grad = self.tensors[port] if complete else None
         for slot in variant.other_stores:
@@ -184,6 +185,11 @@ class Invocation:
         if len(made.ports) == 2:
             return _sparse(tensor, self.tensors[made.ports[1]], made.shape)
         return tensor.to(made.dtype) if made.number is None else tensor.item()
+
+    def each_step(self, made: Output, steps: int) -> Sequence[object]:
+        """Return an output's tensor or number on each of the first `steps` steps."""
+        stacked = self.tensors[made.ports[0]][:steps]
+        return stacked.to(made.dtype).unbind() if made.number is None else stacked.tolist()
 
     def result(self) -> tree.Flat:
         """Return the function's result. Over several steps, its numbers become tensors too."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,19 @@ def take_tentative(
     tape.calls.clear()  # the step stands now, whatever its last calls do
     variant.replay.after(numbers)
     return invocation.result()
+
+
+def log_steps(variant: Variant, invocation: Invocation, done: int) -> None:
+    """Make the host calls of the first `done` steps of a run, of a variant that `only_logs`."""
+    outputs = {
+        key: invocation.each_step(made, done)
+        for key, made in variant.interface.host_outputs.items()
+    }
+    for step, numbers in enumerate(invocation.rows[:done]):
+        registers: dict[Hashable, object] = {key: x[step] for key, x in outputs.items()}
+        registers[CONTAINERS] = ()
+        numbers.append(registers)
+        variant.replay.after(numbers)
 
 
 def took_other_branch(variant: Variant, failure: Failure, tape: Tape) -> bool:

@@ -73,6 +73,11 @@ class Variant:
         self.outcomes = tuple(x.outcome for x in interface.branches)
         # Whether a step may turn out to need another variant after it has begun.
         self.is_tentative = bool(interface.script or interface.branches)
+        # Whether its host calls only keep logs, so that `run` may make them after many steps.
+        script = interface.script
+        self.only_logs = not (
+            script.before or self.outcomes or any(x.is_opaque for x in script.after)
+        )
         self.replay = Replay(
             interface.script,
             self.matcher.guards,
@@ -94,7 +99,7 @@ class Variant:
 
     def changes(self, value: object) -> bool:
         """Whether a step may store in this dict or object, or write to this tensor."""
-        if any(x.is_opaque and x.name != "print" for x in self.interface.script.calls):
+        if any(x.is_opaque for x in self.interface.script.calls):
             return True
         is_written = isinstance(value, torch.Tensor) and self.written.overlap(value)
         return is_written or id(value) in self.stores
