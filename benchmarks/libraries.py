@@ -16,7 +16,7 @@ from benchmarks import _publish, _report
 from benchmarks._measure import Contender, microseconds_per_step
 from benchmarks._update_methods import CASES, Case
 
-ROUNDS = 5
+ROUNDS = 3
 HEADINGS = [
     *("Update", "Eager, 64×64", "Fused", "Speed ÷ eager's", "At the default size", "First call"),
     "Script: eager, fused",

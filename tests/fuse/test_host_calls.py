@@ -551,3 +551,89 @@ def test_a_run_that_stops_has_logged_the_steps_that_stand():
     with pytest.raises(hotloop.InputError, match="at step 3"):
         fused.run(torch.tensor([[4], [2], [0], [5], [1]]))
     assert log == [4, 2, 0]
+
+
+def shuffles_its_own_array(s, x, y):
+    order = np.arange(6)
+    np.random.shuffle(order)
+    return fit(s, x[order[:3]], y[:3])
+
+
+def shuffles_its_own_list(s, x, y):
+    order = list(range(6))
+    random.shuffle(order)
+    return fit(s, x[order[:3]], y[:3])
+
+
+def has_its_batch_changed(s, x, y):
+    hotloop.host(dict.update)(batch := {"scale": 1.0}, scale=2.0)
+    return fit(s, x * batch["scale"], y)
+
+
+def fills_a_logged_row(s, x, y):
+    s.rows.append(row := {})
+    row["loss"] = fit(s, x, y).item()
+
+
+def divides_a_logged_tensor(s, x, y):
+    s.log.append(loss := fit(s, x, y))
+    loss /= 32
+
+
+def pads_its_text(s, x, y):
+    print(f"{fit(s, x, y).item():.1f}".rjust(8))
+
+
+@pytest.mark.parametrize(
+    ("body", "match"),
+    [
+        *((x, "changes in place") for x in (shuffles_its_own_array, shuffles_its_own_list)),
+        (has_its_batch_changed, "changes in place"),
+        *((x, "after handing it") for x in (fills_a_logged_row, divides_a_logged_tensor)),
+        (pads_its_text, "reads a tensor's value"),
+    ],
+)
+def test_a_change_that_the_other_side_would_miss_is_refused_before_any_update(body, match):
+    s = hosting(body)()
+    before = state_of(s)
+    with pytest.raises(hotloop.HotloopError, match=match):
+        hotloop.fuse(s.step)(X[0], Y[0])
+    assert_same(state_of(s), before)
+
+
+def shares_a_new_list(s, x, y):
+    if not s.count % 4:
+        s.log = []
+        s.rows.append(s.log)
+    else:
+        s.log.append(fit(s, x, y).item())
+    s.count += 1
+
+
+def indexes_again_after_a_log(s, x, y):
+    ids = s.rng.permutation(6)[:4]
+    prediction = s.model(x[ids])
+    s.log.append(prediction.mean().item())
+    return s.descend((prediction - y[ids]).square().mean())
+
+
+def uses_old_constructors(s, x, y):
+    batch = s.replay.arrays(8)
+    return fit(s, torch.FloatTensor(batch["x"]), torch.FloatTensor(batch["y"]))
+
+
+@pytest.mark.parametrize(
+    "body", [shares_a_new_list, indexes_again_after_a_log, uses_old_constructors]
+)
+def test_the_hosts_objects_may_be_shared_and_used_again(body):
+    matches_eager(hosting(body), calls_and_runs)
+
+
+def test_new_keys_keep_the_steps_order():
+    def body(s, x, y):
+        s.logs["loss"].append(fit(s, x, y).item())
+        s.logs["step"].append(3)
+
+    s = hosting(body)()
+    hotloop.fuse(s.step).run(X, Y)
+    assert [(key, len(x)) for key, x in s.logs.items()] == [("loss", 20), ("step", 20)]

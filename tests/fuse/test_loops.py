@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import hotloop
 from support.fusing import batches, calls_and_runs, matches_eager, regression
@@ -182,3 +183,26 @@ def test_the_end_of_a_step_may_branch_on_its_log():
     fused = matches_eager(looping(reports_now_and_then), calls_and_runs)
     assert "compiled up to a statement" in fused.explain()
     assert fused.recordings <= 4
+
+
+class Meter:
+    total = 0.0
+
+    def add(self, value):
+        self.total += value
+
+
+def accumulates(s, xs, ys):
+    s.sums = total = torch.zeros(())
+    lists, meter = {"loss": []}, Meter()
+    for x, y in zip(xs[:4], ys, strict=False):
+        total += (loss := s.descend(s.error(x, y)))
+        lists["loss"].append(loss.item())
+        meter.add(loss.item())
+        print("next")
+    return lists, meter.total
+
+
+def test_new_accumulators_on_each_call_are_changed_in_place_and_need_no_recording():
+    fused = matches_eager(looping(accumulates), lambda step, s: [step(X, Y) for _ in range(12)])
+    assert fused.recordings <= 8, fused.explain()  # of two signatures, in 48 rounds

@@ -79,6 +79,10 @@ class Driver:
         except RefusalError as refusal:
             refusal.remedy += " What the function did before this part of it stands."
             raise refusal.public(self.cache.name) from refusal.__cause__
+        except InputError as error:
+            earlier = "stopped in a part that changed nothing; what it did before that stands"
+            error.args = (str(error).replace("stopped, and changed nothing", earlier, 1),)
+            raise
 
     def _is_batch(self, value: object) -> bool:
         """Whether to take a registered container, such as a TensorDict, apart.

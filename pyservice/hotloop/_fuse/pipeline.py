@@ -125,6 +125,8 @@ class _Recording:
             has_host = script.before or script.after or hints.host.takes_arrays
             if has_host and (wider := discovery.with_large_arrays(hints.host, captured.host.walk)):
                 raise RetryError(dataclasses.replace(hints, host=wider))
+            if not changes and script.templates.has_texts and not self._text_is_whole(captured):
+                raise RetryError(hints.with_host(takes_text=False))
             if captured.is_partial and not changes:
                 return captured
             with torch._C.DisableTorchFunction():
@@ -149,6 +151,15 @@ class _Recording:
             refusal.is_set_up |= isinstance(refusal, ChangeError) and makes_state(captured.host)
             advise(refusal, captured.optimisers)
             raise
+
+    def _text_is_whole(self, captured: Capture) -> bool:
+        """Whether the step only joins up the text that the host fills in; see `host.templates`."""
+        try:
+            again = capture(self._request, captured.hints.with_host(long_markers=True))
+        except (RefusalError, RetryError):
+            return False
+        facts = [(x.script.templates.literals, x.operations) for x in (captured, again)]
+        return facts[0] == facts[1]
 
     def _find_host_calls(self, captured: Capture, changes: Sequence[Change]) -> None:
         """Start again with wider hints, if host calls could make `changes` that a program can't."""

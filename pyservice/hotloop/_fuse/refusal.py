@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import torch
+
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
 
+OLD_CONSTRUCTORS = (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor)
 _NAMES_A_PROXY = re.compile(r"\b(HostValue|Symbol|Item)\b")
 
 
@@ -37,6 +40,10 @@ class RefusalError(Exception):
         text = f"{name}() {self.what} ({self.place}). {self.remedy}"
         text += "".join(f"\nIt also {x.what} ({x.place}). {x.remedy}" for x in self.others)
         return InputError(text) if self.fails_eagerly else HotloopError(text)
+
+
+class Culprits(list[object]):
+    """Several objects that are to blame together."""
 
 
 class EffectError(RefusalError):
@@ -84,11 +91,17 @@ def located(error: Exception) -> RefusalError:
     frames: list[FrameType] = []
     if isinstance(error, TypeError | RuntimeError) and _NAMES_A_PROXY.search(str(error)):
         what = "passes a value that changes on each step to a function that needs the real one"
-        refusal = EffectError(what, "Call that in a function that hotloop.host marks.")
+        refusal = EffectError(
+            what,
+            "For a tensor, use torch.as_tensor. Call others in a function marked by hotloop.host.",
+        )
         refusal.frames = frames
     while traceback is not None:
         frames.insert(0, traceback.tb_frame)
         if origin(file := traceback.tb_frame.f_code.co_filename) == "user":
             refusal.place = Place(file, traceback.tb_lineno)
         traceback = traceback.tb_next
+    if isinstance(refusal, EffectError) and frames:
+        named = (x for x in OLD_CONSTRUCTORS if x.__name__ in frames[0].f_code.co_names)
+        refusal.culprit = Culprits(named) or None
     return refusal

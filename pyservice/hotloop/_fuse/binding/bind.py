@@ -89,6 +89,7 @@ def bind(capture: Capture) -> BoundStep:
         host_tensors=tuple(formula for formula, _ in capture.script.tensors),
         host_outputs=host_outputs,
         branches=capture.branches,
+        new_keys=capture.host.new_keys,
     )
     paths: dict[str, str] = {}
     for snapshot, block in reached:

@@ -20,7 +20,7 @@ from hotloop._fuse.graph import Graph
 from hotloop._fuse.host.arithmetic import Arithmetic, Formula
 from hotloop._fuse.host.guards import Modes
 from hotloop._fuse.host.script import Script
-from hotloop._fuse.host.snapshots import Location
+from hotloop._fuse.host.snapshots import Location, NewKeys
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.source import Place
 
@@ -58,6 +58,7 @@ class Interface:
     host_tensors: tuple[Formula, ...]  # from host calls; `arguments` numbers them after the leaves
     host_outputs: Mapping[int, Output]  # for host calls, by register
     branches: tuple[Branch, ...]
+    new_keys: NewKeys
 
 
 @dataclasses.dataclass(frozen=True)

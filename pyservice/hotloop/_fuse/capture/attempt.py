@@ -14,7 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
-from hotloop._fuse.capture.discovery import Evidence, for_effect
+from hotloop._fuse.capture.discovery import Evidence, for_effect, without_shared
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.edits import GivenTree
 from hotloop._fuse.capture.function_mode import FunctionMode
@@ -25,7 +25,7 @@ from hotloop._fuse.capture.interception import can_hold_proxy, intercept
 from hotloop._fuse.capture.interrupts import Abandoned, Interrupts
 from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, advise
 from hotloop._fuse.capture.result import Capture, DraftCall, NumberTrace, ScriptTrace
-from hotloop._fuse.host.effects import without_scratch
+from hotloop._fuse.host.effects import new_keys, without_scratch
 from hotloop._fuse.host.guards import Modes, changed_mode, modes
 from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.host.snapshots import Change, Identity
@@ -102,6 +102,7 @@ def capture(
             returned = run_step(function, args, kwargs)
             with recorder.unrecorded():
                 stored.update(calls.store_values())
+                calls.require_left_alone()
                 calls.repeat_edits(first_line(function))
             return returned
 
@@ -114,6 +115,8 @@ def capture(
                 calls.keep(result.leaves)
                 tensors = (x for x in result.leaves if isinstance(x, torch.Tensor))
                 loses_history = any(x.grad_fn for x in tensors) and tracer.training is None
+                if hints.host.takes_arrays:
+                    _require_no_new_leaf(result, walk, function)
                 result = result.with_tensors(torch.Tensor.detach)
             _require_same_modes(before)
         except NeedsResult:
@@ -125,7 +128,7 @@ def capture(
         finally:
             changes = _undo(recorder, optimisers, before)
             kept = (x for x in changes if x.location.identity not in stored and not calls.is_own(x))
-            host = tracer.finish(without_scratch(list(kept)))
+            host = tracer.finish(without_scratch(list(kept)), new_keys(changes))
 
     if request.interrupts.abandoned:  # the step may have caught it
         raise Abandoned
@@ -138,6 +141,8 @@ def capture(
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
         request.consider_loops(evidence, False)
+    if narrower := without_shared(hints.host, walk):
+        raise RetryError(dataclasses.replace(hints, host=narrower))
     if is_long:
         raise RetryError(dataclasses.replace(hints, unrolls=True))
     if request.draws_are_inputs and calls.has_calls:
@@ -201,6 +206,17 @@ def _limit_of(hints: Hints) -> Callable[[int], None]:
     return check
 
 
+def _require_no_new_leaf(result: tree.Flat, walk: StateWalk, function: object) -> None:
+    """A loop's later rounds would find such a variable taking no gradients."""
+    tensors = (x for x in result.leaves if isinstance(x, torch.Tensor) and id(x) not in walk.seen)
+    if any(x.is_leaf and x.requires_grad for x in tensors):
+        raise RefusalError(
+            "keeps a new tensor that takes gradients in a variable, for a loop's next round",
+            "Call requires_grad_() at the start of each round, on a variable of that round alone.",
+            first_line(function),
+        )
+
+
 def _unverifiable(script: ScriptTrace) -> RefusalError:
     call = next(x.call for x in (*script.before, *script.after) if isinstance(x, DraftCall))
     return RefusalError(
@@ -225,7 +241,8 @@ def _configure_torch(undo: contextlib.ExitStack) -> None:
 def _add_roots(walk: StateWalk, function: object, arguments: tree.Flat) -> None:
     walk.add(function, getattr(function, "__name__", "self"))
     for value in tree.objects(arguments.spec):
-        walk.add(value, f"<{type(value).__name__} argument>")
+        name = type(value).__name__  # a loop's variables go by their own names
+        walk.add(value, "" if name == "Variables" else f"<{name} argument>")
     for kind in dict.fromkeys(map(type, arguments.leaves)):
         walk.add(kind, "")
     for module in _HOOK_HOLDERS:

@@ -18,6 +18,7 @@ from hotloop._fuse.host.snapshots import DictSnapshot, Location
 from hotloop._fuse.host.values import HostValue
 from hotloop._fuse.source import origin, step_frames
 
+_WRITING = ("copyto", "put", "putmask", "place", "fill_diagonal", "put_along_axis")
 _PRINT = print  # a recording replaces the builtin
 
 
@@ -53,6 +54,14 @@ def only_prints(function: object, args: Sequence[object], options: Collection[st
         and "file" not in options
         and all(issubclass(type(x), plain) for x in args)
     )
+
+
+def only_reads(function: object) -> bool:
+    """Whether it is known neither to change its arguments nor to keep them."""
+    module = str(getattr(function, "__module__", "")) if type(function) is not HostValue else ""
+    if module.partition(".")[0] in ("numpy", "math", "statistics", "json", "torch"):
+        return "random" not in module and name_of(function) not in _WRITING
+    return module == "builtins" and name_of(function) != "setattr"
 
 
 def name_of(function: object) -> str:

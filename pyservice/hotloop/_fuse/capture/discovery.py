@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import types
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from types import CodeType, FrameType, FunctionType
 
@@ -29,12 +30,13 @@ from hotloop._fuse.host.snapshots import (
     TensorSnapshot,
 )
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import EffectError, RefusalError
+from hotloop._fuse.refusal import Culprits, EffectError, RefusalError
 from hotloop._fuse.source import function_of, is_installed, origin, package_of
 
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter)
 _SMALL_ARRAY_BYTES = 1024
+_MUTABLE = (dict, list, set, deque, np.ndarray)
 _WORK = frozenset({"backward", "zero_grad"})
 
 
@@ -76,9 +78,15 @@ def for_effect(error: RefusalError, hints: HostHints, seen: Evidence) -> HostHin
     for frame in reversed(foreign):
         if _WORK.isdisjoint(frame.f_code.co_names) and (found := _with_function(hints, frame)):
             return found
-    inline = with_objects(hints, seen.walk, [] if error.culprit is None else [error.culprit])
+    inline = with_objects(hints, seen.walk, _culprits(error))
     wider = next(filter(None, (_with_function(hints, x) for x in own)), None)
     return (inline or wider) if is_function else (wider or inline)
+
+
+def _culprits(error: EffectError) -> list[object]:
+    if type(error.culprit) is Culprits:
+        return error.culprit
+    return [] if error.culprit is None else [error.culprit]
 
 
 def for_changes(
@@ -119,6 +127,22 @@ def for_surprise(
     wholes = (x.snapshot for x in changes if x.key is WHOLE)
     owners = [x.owner for x in wholes if not getattr(x, "generator", False)]
     return with_objects(hints, walk, owners) or hints
+
+
+def without_shared(hints: HostHints, walk: StateWalk) -> HostHints | None:
+    """A step that reaches a host's object past its proxy would miss the host's changes to it.
+
+    So its other locations get proxies too, and if that isn't enough, it is guarded after all.
+    """
+    values = {key: x.get() for key, x in hints.objects.items()}
+    reached = {
+        key: x for key, x in values.items() if isinstance(x, _MUTABLE) and id(x) in walk.seen
+    }
+    if not reached:
+        return None
+    objects = {key: x for key, x in hints.objects.items() if key not in reached}
+    guarded = dataclasses.replace(hints, objects=objects, shared=hints.shared.union(reached))
+    return with_objects(hints, walk, [*reached.values()]) or guarded
 
 
 def with_large_arrays(hints: HostHints, walk: StateWalk) -> HostHints | None:
@@ -189,6 +213,7 @@ def with_objects(hints: HostHints, walk: StateWalk, culprits: list[object]) -> H
         owned |= {id(x.owner) for x in contents if isinstance(x.owner, np.ndarray)}
     owned.discard(id(np.ndarray))
     found = by_identity(x for x, value in _places(walk) if _ids(value) & owned)
+    found = {key: x for key, x in found.items() if key not in hints.shared}
     if found.keys() <= hints.objects.keys():
         return None
     return dataclasses.replace(hints, objects={**hints.objects, **found})

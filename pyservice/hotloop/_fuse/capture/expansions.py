@@ -68,7 +68,14 @@ def _lerp(starts: Any, ends: Any, weight: Any) -> tuple[Any] | None:
     return (torch._foreach_lerp_(starts, ends, weights),)
 
 
+def _deep_copy(tensor: torch.Tensor, memo: dict[int, object]) -> tuple[torch.Tensor] | None:
+    """torch's own copies the storage, as in `copy.deepcopy(model.state_dict())`."""
+    is_plain = type(tensor) is torch.Tensor and not tensor.requires_grad and not vars(tensor)
+    return (tensor.clone(),) if is_plain else None
+
+
 _EXPANSIONS: dict[str, Callable[..., tuple[Any] | None]] = {
+    "__deepcopy__": _deep_copy,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_amp_update_scale_": _update_scale,
     "batch_norm": _batch_norm,

@@ -28,6 +28,7 @@ class HostHints:
     found: frozenset[int] = frozenset()
     # The locations of the objects that only the host works on, which get a `HostValue`.
     objects: Locations = dataclasses.field(default_factory=dict)
+    shared: frozenset[Identity] = frozenset()  # that can't, since the step has other ways to them
     # For a function's code, or a call's site: the locations that it changes.
     changes: Mapping[Hashable, Locations] = dataclasses.field(default_factory=dict)
     # The arguments of host calls that no guard reaches, such as a library's own objects.
@@ -38,6 +39,7 @@ class HostHints:
     takes_text: bool = True
     # Whether large arrays are the host's even if the step makes no host call.
     takes_arrays: bool = False
+    long_markers: bool = False  # for the recording that checks such text
     guesses: bool = True  # whether a recording may use `samples`
     # A result from each site, which a recording takes for the next. Every recording adds to it.
     samples: dict[Hashable, Outcome] = dataclasses.field(default_factory=dict, compare=False)

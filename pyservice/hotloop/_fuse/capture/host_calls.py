@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NoReturn
 
@@ -20,10 +20,11 @@ from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
 from hotloop._fuse.host.diversion import original_of
+from hotloop._fuse.host.handed import contents, is_unchanged
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.replay import changed_its_calls
-from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Tape, register
+from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Read, Tape, register
 from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
@@ -33,7 +34,7 @@ from hotloop._fuse.host.snapshots import (
     TensorSnapshot,
 )
 from hotloop._fuse.host.templates import Templates, has_marker
-from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, take_one
+from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, as_operand, take_one
 from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.source import Place, here
 
@@ -51,7 +52,7 @@ class HostRecorder:
         self, recorder: Recorder, hints: HostHints, tape: Tape, undo: contextlib.ExitStack
     ) -> None:
         self._recorder, self._hints, self._tape, self._undo = recorder, hints, tape, undo
-        self._templates = Templates(recorder.walk, self._note_stranger)
+        self._templates = Templates(recorder.walk, self._note_stranger, hints.long_markers)
         self._indices = itertools.count()
         self._before: list[DraftCall | Check] = []
         self._waiting: list[DraftCall] = []  # those that nothing so far needs before the program
@@ -62,6 +63,9 @@ class HostRecorder:
         self.given: list[tuple[Hashable, edits.GivenTree, str]] = []
         self._rereads: dict[int, tuple[HostValue, DraftCall]] = {}
         self._reread_at: set[Identity] = set()
+        self._tensors_handed: list[tuple[torch.Tensor, Formula]] = []  # to the latest call
+        self._kept: list[tuple[object, list[object], Place]] = []
+        self._settled: dict[int, tuple[HostValue, object]] = {}
         self._site: Hashable = None
         self._real: dict[int, tuple[HostValue, object]] = {}
         self._thread, self._is_late = threading.get_ident(), False
@@ -146,6 +150,9 @@ class HostRecorder:
             if needs == "never":
                 draft, needs = _untested(draft), "no"
             self._is_late |= bool(recorder.branches) or LATE in draft.sources
+            # A call that changes its argument is then found out before the step is taken.
+            is_probed = bool(draft.call.handed) and needs == "no" and not draft.writes
+            needs = "if early" if is_probed else needs
             if self._is_late and needs == "yes":
                 raise _out_of_order()
             # After an update, a marked call may be an evaluation, which must see the new weights.
@@ -180,9 +187,14 @@ class HostRecorder:
         name = callees.name_of(self._real.get(id(function), (None, function))[1])
         self._site = site = (name, *((x.f_code, x.f_lasti) for x in frames))
         callee = function._formula if type(function) is HostValue else constant(function)
-        operands = _operands(
-            callee, list(map(self._formula, args)), self._formula(kwargs) if kwargs else None
-        )
+        self._templates.latest.clear()
+        self._tensors_handed.clear()
+        parts = list(map(self._formula, args))
+        named = {key: self._formula(x) for key, x in kwargs.items()}
+        operands = _operands(callee, parts, named)
+        handed = self._note_handed(function, is_whole, place)
+        for each in (function, *args) if function is not as_operand else ():
+            self._settled.pop(id(each), None)
         self._templates.used.add(id(function))
         key = original_of(function).__code__ if type(function) is FunctionType else site
         advances = function is NEXT or function is take_one
@@ -201,6 +213,7 @@ class HostRecorder:
             is_opaque=is_opaque or self._is_foreign(function),
             may_be_tested=callees.use_of_result() in ("kept", "tested")
             and any(bytecode.tests_for_none(x.f_code) for x in frames[:2]),
+            handed=handed,
             changes=frozenset(changed),
         )
         recorder.tracer.note_host_call(index, frames)
@@ -209,6 +222,36 @@ class HostRecorder:
         return DraftCall(
             call, operands.sources, assigned, recorder.memory.writes, is_marked, advances, changed
         )
+
+    def _note_handed(self, function: object, is_whole: bool, place: Place) -> tuple[Read, ...]:
+        """Note the step's own mutable objects among a call's arguments. Return their readers."""
+        if callees.only_reads(self._real.get(id(function), (None, function))[1]):
+            return ()
+        made = [self._templates.made[x] for x in self._templates.latest]
+        self._kept += [(value, before, place) for value, before, _ in made]
+        if not (is_whole or self._is_foreign(function)):
+            # A container's own method changes nothing else, but it keeps the very tensor.
+            memory = self._recorder.memory
+            tensors = (x for x, _ in self._tensors_handed if memory.block(x).kind == "made")
+            self._kept += [(x, contents(x), place) for x in tensors]
+            return ()
+        return (*(x.read for _, _, x in made), *(x.read for _, x in self._tensors_handed))
+
+    def require_left_alone(self) -> None:
+        """The host may have kept what it was handed, and would miss a later change to that."""
+        for value, before, place in self._kept:
+            if not is_unchanged(value, before):
+                raise RefusalError(
+                    f"changes a {type(value).__name__} after handing it to a host call",
+                    "Finish it first, or hand over a copy.",
+                    place,
+                )
+
+    def settled(self, value: HostValue) -> Any:
+        """Once it is too late for a call, a value that has been asked for before will do again."""
+        if not (self._is_late or self._recorder.branches) or id(value) not in self._settled:
+            self._settled[id(value)] = value, self.now(as_operand, value)
+        return self._settled[id(value)][1]
 
     def _is_foreign(self, function: object) -> bool:
         """Whether it is a host's function that does more than compute, or change its container."""
@@ -231,7 +274,10 @@ class HostRecorder:
             is_guarded = id(value) in self._recorder.walk.seen and not value.requires_grad
             if is_guarded and block and block.kind == "outside" and not block.written:
                 return constant(value)
-            value = value.detach().clone()
+            self._outputs[index := next(self._indices)] = value.detach().clone()
+            formula = register(index, is_late=True)
+            self._tensors_handed += [(value, formula)] * (block is not None)
+            return formula
         self._outputs[index := next(self._indices)] = value
         return register(index, is_late=True)
 
@@ -395,10 +441,17 @@ class HostRecorder:
         return bool(self._before or self._waiting)
 
 
-def _operands(callee: Formula, args: list[Formula], kwargs: Formula | None = None) -> Formula:
-    function, reads, named = callee.read, [x.read for x in args], (kwargs or constant({})).read
-    sources = callee.sources.union(*(x.sources for x in (*args, kwargs or callee)))
-    return Formula(lambda x: (function(x), [read(x) for read in reads], named(x)), sources)
+def _operands(
+    callee: Formula, args: list[Formula], kwargs: dict[str, Formula] | None = None
+) -> Formula:
+    function, reads = callee.read, [x.read for x in args]
+    named = [(key, x.read) for key, x in (kwargs or {}).items()]
+    sources = callee.sources.union(*(x.sources for x in (*args, *(kwargs or {}).values())))
+
+    def operands(numbers: Sequence[Any]) -> object:
+        return function(numbers), [x(numbers) for x in reads], {k: x(numbers) for k, x in named}
+
+    return Formula(operands, sources)
 
 
 def _untested(draft: DraftCall) -> DraftCall:

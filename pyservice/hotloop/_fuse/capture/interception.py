@@ -21,6 +21,7 @@ from hotloop._fuse.host.diversion import diverted, original_of
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.snapshots import MISSING
 from hotloop._fuse.host.values import HostValue
+from hotloop._fuse.refusal import OLD_CONSTRUCTORS
 from hotloop._fuse.source import origin
 
 
@@ -36,7 +37,7 @@ def intercept(calls: HostRecorder, hints: HostHints, undo: contextlib.ExitStack)
     for location in hints.objects.values():
         if can_hold_proxy(value := location.get()):
             proxy: object = calls.held_at(location)
-            if inspect.isroutine(value):
+            if inspect.isroutine(value) or any(value is x for x in OLD_CONSTRUCTORS):
                 proxy = _relay(value, proxy, calls)
             undo.callback(location.put, value)
             location.put(proxy)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -26,6 +26,9 @@ from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
     ContentSnapshot,
+    DictSnapshot,
+    NewKeys,
+    Snapshot,
     TensorSnapshot,
     layout_of,
 )
@@ -110,6 +113,18 @@ def without_scratch(changes: list[Change]) -> tuple[Change, ...]:
     )
     scratch = {id(x.old) for x in dicts if not x.old and not x.new and id(x.new) != id(x.old)}
     return tuple(x for x in changes if not scratch & {id(x.old), id(x.snapshot.owner)})
+
+
+def new_keys(changes: Iterable[Change]) -> NewKeys:
+    added: dict[Snapshot, list[Hashable]] = defaultdict(list)
+    for snapshot, key, old, _ in changes:
+        if (
+            old is MISSING
+            and isinstance(snapshot, DictSnapshot)
+            and not isinstance(snapshot.holder, type)
+        ):
+            added[snapshot].append(key)
+    return tuple((x.owner, tuple(keys)) for x, keys in added.items() if keys[1:])
 
 
 def makes_state(trace: HostTrace) -> bool:

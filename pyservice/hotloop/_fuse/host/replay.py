@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop._fuse import tree
 from hotloop._fuse.host.guards import Guards
+from hotloop._fuse.host.handed import contents, is_unchanged
 from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Script, Tape
 from hotloop._fuse.host.snapshots import (
     WHOLE,
@@ -134,6 +135,27 @@ class Replay:
         return outcome
 
     def _make(self, call: Call, numbers: list[Any]) -> Outcome:
+        if not call.handed:
+            return self._make_in_place(call, numbers)
+        handed = [(value := read(numbers), contents(value)) for read in call.handed]
+        outcome = self._make_in_place(call, numbers)
+        for value, before in handed:
+            if not is_unchanged(value, before):
+                refusal = RefusalError(
+                    f"makes a {type(value).__name__} that {call.name}() changes in place",
+                    "That is a host call, whose change the step can't see. Have it return a new "
+                    "one, as np.random.permutation does, or make it in a function that "
+                    "hotloop.host marks.",
+                    call.place,
+                )
+                if call in self._script.after:
+                    refusal.remedy += " This step has been taken without it."
+                refusal.lost_items = True
+                raise refusal
+        return outcome
+
+    def _make_in_place(self, call: Call, numbers: list[Any]) -> Outcome:
+        """Make a call, with Python's variables as they are at its place in the step."""
         function, args, kwargs = call.operands(numbers)
         if not call.is_opaque:
             return _outcome(call, function, args, kwargs)

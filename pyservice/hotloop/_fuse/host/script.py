@@ -55,6 +55,7 @@ class Call:
     may_use_state: bool = False
     # What the step had assigned by the time of the call, where that isn't so when it really runs.
     visible: tuple[tuple[Location, Read], ...] = ()
+    handed: tuple[Read, ...] = ()  # what the step made and gives it, which it must leave as it is
     changes: frozenset[Identity] = frozenset()  # that the recording expects it to make
 
 

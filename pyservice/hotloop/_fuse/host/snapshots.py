@@ -18,6 +18,16 @@ WHOLE = object()  # the key of a change to a whole container, and not to one ite
 
 # Names a location across recordings, each of which takes snapshots of its own.
 Identity: TypeAlias = tuple[int, Hashable]
+# Dicts to which a step adds several keys, each with those keys in their order.
+NewKeys: TypeAlias = tuple[tuple[dict[Any, Any], tuple[Hashable, ...]], ...]
+
+
+def put_in_order(new_keys: NewKeys) -> None:
+    """A call sets counters, slots and the host's values in turn, and not in the step's order."""
+    for mapping, keys in new_keys:
+        base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
+        for key in (x for x in keys if dict.__contains__(mapping, x)):
+            base.__setitem__(mapping, key, base.pop(mapping, key))
 
 
 class Snapshot:

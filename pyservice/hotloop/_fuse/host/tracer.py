@@ -23,7 +23,7 @@ from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.conversions import REDUCTIONS
 from hotloop._fuse.host.native_calls import ITERATOR, require_repeatable
 from hotloop._fuse.host.native_state import CACHE
-from hotloop._fuse.host.snapshots import Change, ContentSnapshot
+from hotloop._fuse.host.snapshots import Change, ContentSnapshot, NewKeys
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError, RefusalError
 from hotloop._fuse.source import (
@@ -55,6 +55,7 @@ class HostTrace:
     builtin_callers: Mapping[tuple[int, str], dict[str, Any]]
     identity_test: Place | None  # a line whose `is` may tell a bool from its proxy
     last_read: Mapping[Hashable, int]  # see `Script`
+    new_keys: NewKeys
 
     @property
     def lost_items(self) -> bool:
@@ -92,7 +93,7 @@ class PythonTracer:
         self._patches |= {name: self._patch_listing(_ORIGINALS[name]) for name in ("vars", "dir")}
         self._patches["next"] = self._next
 
-    def finish(self, changes: tuple[Change, ...]) -> HostTrace:
+    def finish(self, changes: tuple[Change, ...], new_keys: NewKeys) -> HostTrace:
         return HostTrace(
             self.walk,
             changes,
@@ -101,6 +102,7 @@ class PythonTracer:
             self._builtin_callers,
             self._identity_test,
             self.last_read,
+            new_keys,
         )
 
     def note_host_call(self, index: int, frames: list[FrameType]) -> None:

@@ -37,6 +37,9 @@ class HostCalls(Protocol):
     def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Like `now` if the call can still run before the program, and otherwise like `lazy`."""
 
+    def settled(self, value: HostValue) -> Any:
+        """Return `now(as_operand, value)`."""
+
     def text(self, function: Callable[..., str], *args: Any) -> str | None:
         """Return a marker that stands for this text in a host call's arguments, if one may."""
 
@@ -79,7 +82,7 @@ class HostValue(Proxy):
         """Return it as a tensor, or as a symbol for a number."""
         if LATE in self._formula.sources and conversion is not None:
             self._calls.refuse_read(conversion)
-        value = self._calls.now(_as_operand, self)
+        value = self._calls.settled(self)
         if type(value) is HostValue:
             self._calls.refuse_read()
         return value
@@ -163,7 +166,7 @@ def _call_method(value: object, name: str, *args: object) -> object:
     return getattr(value, name)(*args)
 
 
-def _as_operand(value: object) -> object:
+def as_operand(value: object) -> object:
     if isinstance(value, np.ndarray):
         return torch.as_tensor(value.copy())
     return value.item() if isinstance(value, np.generic) else value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -42,7 +43,7 @@ class Outline:
         self.body = with_code(function, rewritten.body)
         self.body.__defaults__ = self.body.__kwdefaults__ = None
         self._outer = with_code(function, with_constant(rewritten.outer, CALLBACK, self._iterate))
-        self._held, self._arrays = Variables(), set[str]()
+        self._held, self._hosted = Variables(), set[str]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         step, function = self._step, self.rewritten.function
@@ -67,12 +68,25 @@ class Outline:
             if self._is_argument(name, value):
                 given[name] = value
                 continue
+            if name not in self._hosted and self._is_hosts(name, value):
+                self._hosted.add(name)
+                self.hand_to_host(Location(DictSnapshot(held, "", None, self._held), name))
             held[name] = value
             names.append(name)
-            if type(value) is np.ndarray and name not in self._arrays:
-                self._arrays.add(name)
-                self.hand_to_host(Location(DictSnapshot(held, "", None, self._held), name))
-        return self.take((given, tuple(names), self._held), {})
+        outcome: Any = self.take((given, tuple(names), self._held), {})
+        for name in self.rewritten.augmented if outcome[0] != "return" else ():
+            if isinstance(given.get(name), torch.Tensor):  # it has been changed in place
+                del outcome[1][name]
+        return outcome
+
+    def _is_hosts(self, name: str, value: object) -> bool:
+        """Whether it is an array, or a log that each call makes anew, which would break guards."""
+        if type(value) is np.ndarray:
+            return True
+        if isinstance(value, dict | list | set | deque):
+            return name in self.rewritten.mutated and not _holds_state(value)
+        is_new = vars(self._held).get(name, value) is not value and not callable(value)
+        return is_new and not _holds_state(value)
 
     def _is_given(self, value: object) -> bool:
         """With no loop, a batch comes among the function's own arguments."""
@@ -92,6 +106,14 @@ class Outline:
 def _holds_arrays(value: object) -> bool:
     items = value.values() if type(value) is dict else value if isinstance(value, tuple) else ()
     return np.ndarray in map(type, items)
+
+
+def _holds_state(value: Any) -> bool:
+    """Whether it holds, or is, a part of the model."""
+    parts = value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
+    parts = (value, *parts, *(value[:10] if type(value) is list else ()))
+    kinds = torch.nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
+    return any(isinstance(x, kinds) or (torch.is_tensor(x) and x.requires_grad) for x in parts)
 
 
 def _is_record(value: object) -> bool:

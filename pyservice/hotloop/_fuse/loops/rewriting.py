@@ -37,6 +37,7 @@ class Rewritten:
     place: Place  # of the loop
     inputs: tuple[str, ...]  # the variables that the body reads before it assigns them
     mutated: frozenset[str]
+    augmented: frozenset[str]
     fresh: frozenset[str]  # those that some loop assigns, and so hold batches and not state
     tail: int | None  # the line from which the function is plain Python, if it has no loop
 
@@ -96,6 +97,7 @@ def rewrite(
         Place(code.co_filename, loop.lineno),
         tuple(inputs),
         frozenset(mutated),
+        frozenset(variables.only_augmented(body)),
         frozenset(fresh),
         tail,
     )

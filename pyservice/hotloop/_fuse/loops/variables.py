@@ -100,6 +100,13 @@ def mutated(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def only_augmented(nodes: Sequence[ast.stmt]) -> set[str]:
+    """Return the names that are bound only as by `+=`, which leaves a tensor the same object."""
+    targets = [x.target for x in in_scope(nodes) if isinstance(x, ast.AugAssign)]
+    names = (x for x in in_scope(nodes) if isinstance(x, ast.Name) and x not in targets)
+    return assigned(targets) - assigned(names)
+
+
 def captured(nodes: Iterable[ast.AST]) -> set[str]:
     """Return the names that functions defined among the nodes may read when they are called."""
     return read(x for x in in_scope(nodes) if isinstance(x, (*_SCOPES, ast.GeneratorExp)))

@@ -15,6 +15,7 @@ from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.memory import held_as
 from hotloop._fuse.host.arithmetic import Formula
 from hotloop._fuse.host.numbers import dtype_for
+from hotloop._fuse.host.snapshots import put_in_order
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.source import here
@@ -145,6 +146,7 @@ class Invocation:
             parameter.grad = self.tensors[port] if complete else None
         for slot in variant.other_stores:
             self._store(slot, complete)
+        put_in_order(interface.new_keys)
         for index, (_, new_values, takes_grad, grad) in interface.arguments.items():
             leaf = self._leaves[index]
             if new_values is not None:

@@ -10,6 +10,7 @@ import torch
 from hotloop._bridge import Failure
 from hotloop._fuse import tree
 from hotloop._fuse.host.script import CONTAINERS, Tape
+from hotloop._fuse.host.snapshots import put_in_order
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
@@ -40,6 +41,7 @@ def take_tentative(
             registers[key] = invocation.make(made)
     tape.calls.clear()  # the step stands now, whatever its last calls do
     variant.replay.after(numbers)
+    put_in_order(interface.new_keys)
     return invocation.result()
 
 
@@ -54,6 +56,7 @@ def log_steps(variant: Variant, invocation: Invocation, done: int) -> None:
         registers[CONTAINERS] = ()
         numbers.append(registers)
         variant.replay.after(numbers)
+        put_in_order(variant.interface.new_keys)
 
 
 def took_other_branch(variant: Variant, failure: Failure, tape: Tape) -> bool:
