@@ -637,3 +637,18 @@ def test_new_keys_keep_the_steps_order():
     s = hosting(body)()
     hotloop.fuse(s.step).run(X, Y)
     assert [(key, len(x)) for key, x in s.logs.items()] == [("loss", 20), ("step", 20)]
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_marked_call_at_the_start_may_fill_a_tensor_that_the_step_reads(branches):
+    rows = torch.zeros(6, 4)
+
+    @hotloop.host
+    def refill():
+        rows.copy_(torch.from_numpy(np.random.rand(6, 4)))
+
+    def body(s, x, y):
+        refill()
+        return fit(s, rows, -y if branches and y.mean() > 0 else y)
+
+    matches_eager(hosting(body), calls_and_runs)

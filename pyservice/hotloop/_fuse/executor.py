@@ -32,6 +32,8 @@ from hotloop._fuse.stacking import as_one_step
 from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
+_MOST_TRIES = 256
+
 
 class Executor:
     def __init__(self, function: Callable[..., object], options: Options) -> None:
@@ -90,6 +92,11 @@ class Executor:
         tape = Tape()
         try:
             while (taken := self._try(arguments, stretch, done, containers, sources, tape)) is None:
+                if len(tape.rejected) == _MOST_TRIES:
+                    raise RefusalError(
+                        f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
+                        "Mark the function that holds those calls with hotloop.host.",
+                    )
                 tape.undo()
         except BaseException as error:
             tape.redo()

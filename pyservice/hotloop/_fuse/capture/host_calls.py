@@ -66,6 +66,7 @@ class HostRecorder:
         self._tensors_handed: list[tuple[torch.Tensor, Formula]] = []  # to the latest call
         self._kept: list[tuple[object, list[object], Place]] = []
         self._settled: dict[int, tuple[HostValue, object]] = {}
+        self._first = -1  # the index of the last marked call that comes before the step's updates
         self._site: Hashable = None
         self._real: dict[int, tuple[HostValue, object]] = {}
         self._thread, self._is_late = threading.get_ident(), False
@@ -168,6 +169,8 @@ class HostRecorder:
             elif needs != "no" and self._undecided and not self._is_late:
                 self.samplers, self.is_stopped = frozenset(self._undecided), True
                 raise NeedsResult
+            if draft.is_marked and self._may_run_first(draft):
+                self._first = draft.call.index
             self._waiting.append(draft)
             outcome = None if self._is_late else self._assumed(draft, function, needs != "no")
             if outcome is None:
@@ -178,6 +181,12 @@ class HostRecorder:
         if outcome is not None and outcome.error is not None:
             raise outcome.error
         return result
+
+    def _may_run_first(self, draft: DraftCall) -> bool:
+        """Such a call may fill a tensor that the program reads, though it returns nothing."""
+        leaves = tree.flat([x.new for x in draft.assigned]).leaves
+        is_computed = any(type(x) is Item or isinstance(x, torch.Tensor) for x in leaves)
+        return not (self._is_late or draft.writes or is_computed or draft.name == "print")
 
     def _draft(self, function: Any, args: Any, kwargs: Any, is_whole: bool) -> DraftCall:
         recorder, index, place = self._recorder, next(self._indices), here()
@@ -420,6 +429,10 @@ class HostRecorder:
         self._waiting.append(DraftCall(call, operands.sources))
 
     def finish(self) -> ScriptTrace:
+        first = [x for x in self._waiting if x.call.index <= self._first]
+        self._before += first
+        self._samples += [Outcome(x.call.site, ...) for x in first]
+        del self._waiting[: len(first)]
         used = self._templates.used
         unread = {x.call.index for key, (_, x) in self._rereads.items() if key not in used}
         return ScriptTrace(
