@@ -437,7 +437,7 @@ def test_a_host_call_that_would_see_weights_too_new_is_stopped():
         evaluate()
         fit(s, x, y)
 
-    with pytest.raises(hotloop.HotloopError, match="uses tensors which the step updates"):
+    with pytest.raises(hotloop.HotloopError, match="shares a changing tensor"):
         hotloop.fuse(step)(X[0], Y[0])
     assert not seen
 
@@ -652,3 +652,19 @@ def test_a_marked_call_at_the_start_may_fill_a_tensor_that_the_step_reads(branch
         return fit(s, rows, -y if branches and y.mean() > 0 else y)
 
     matches_eager(hosting(body), calls_and_runs)
+
+
+def test_a_call_between_two_updates_that_fills_what_the_second_reads_raises():
+    s, rows = regression(), torch.zeros(6, 4)
+
+    @hotloop.host
+    def refill():
+        rows.fill_(1)
+
+    def step(y):
+        fit(s, rows, y)
+        refill()
+        fit(s, rows, y)
+
+    with pytest.raises(hotloop.HotloopError, match="shares a changing tensor"):
+        hotloop.fuse(step)(Y[0])

@@ -41,7 +41,8 @@ class Replay:
     """Runs one script.
 
     `symbolic` are the locations that `guards` leave out since their numbers vary, and `assigned`
-    those that the step itself sets. `is_state` tells the tensors that its program writes.
+    those that the step itself sets. `is_state` tells the tensors that its program writes, and
+    `is_read` all that it uses.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Replay:
         symbolic: Sequence[Location],
         assigned: Collection[Identity],
         is_state: Callable[[torch.Tensor], bool],
+        is_read: Callable[[torch.Tensor], bool] = lambda tensor: False,
     ) -> None:
+        self._is_read = is_read
         self._script, self._guards, self._symbolic = script, guards, symbolic
         self._assigned, self._is_state = assigned, is_state
         self._has_run: set[Hashable] = set()
@@ -165,7 +168,7 @@ class Replay:
                 location.put(value)
             earlier = [x.get() for x in self._symbolic]
             is_first = call.site not in self._has_run and not call.may_use_state
-            with _StateWatch(call, self._is_state) if is_first else contextlib.nullcontext():
+            with self._watch(call) if is_first else contextlib.nullcontext():
                 outcome = _outcome(call, function, args, kwargs)
             self._has_run.add(call.site)
             pairs = [*zip(self._symbolic, earlier, strict=True), *((x, y) for x, _, y in shown)]
@@ -181,6 +184,11 @@ class Replay:
             outcome.changes = [x for x in changes if _can_undo(x)]
             self._note(call, changes)
         return outcome
+
+    def _watch(self, call: Call) -> _StateWatch:
+        """A call after the program must not write what the program has already read, either."""
+        is_missed = self._is_read if call in self._script.after else self._is_state
+        return _StateWatch(call, self._is_state, is_missed)
 
     def _is_news(self, change: Change) -> bool:
         identity = change.location.identity
@@ -265,9 +273,14 @@ def _can_undo(change: Change) -> bool:
 class _StateWatch(TorchDispatchMode):
     """Stops a call that uses the step's state, which it would find too old or too new."""
 
-    def __init__(self, call: Call, is_state: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(
+        self,
+        call: Call,
+        is_state: Callable[[torch.Tensor], bool],
+        is_missed: Callable[[torch.Tensor], bool],
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._call, self._is_state = call, is_state
+        self._call, self._is_state, self._is_missed = call, is_state, is_missed
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -278,9 +291,10 @@ class _StateWatch(TorchDispatchMode):
     ) -> Any:
         for each in tree_leaves((args, kwargs)):
             is_dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
-            if is_dense and self._is_state(each):
+            is_target = op._schema.is_mutable and bool(args) and each is args[0]
+            if is_dense and (self._is_missed if is_target else self._is_state)(each):
                 refusal = RefusalError(
-                    f"uses tensors which the step updates in a host call, {self._call.name}()",
+                    f"shares a changing tensor with a host call in its midst, {self._call.name}()",
                     "The call was stopped there. Pass it the values that it needs, or mark it with "
                     "hotloop.host and make it at the start or the end of the step.",
                     self._call.place,

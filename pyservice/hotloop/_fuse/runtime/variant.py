@@ -84,6 +84,7 @@ class Variant:
             [x.location for x in step.preconditions.symbolic],
             {x.identity for x in stores},
             self.written.overlap,
+            self.static.overlap,
         )
 
     def new_runner(self, fixed: Mapping[str, torch.Tensor]) -> Runner:
