@@ -13,7 +13,7 @@ QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test
 	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
 
 .PHONY: check check-julia check-fuse check-models
-.PHONY: demo test test-julia test-python test-slow test-libjulia test-juliacall bench lint format
+.PHONY: demo test test-julia test-python test-slow test-long test-libjulia test-juliacall bench lint format
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py
@@ -42,7 +42,11 @@ test-julia: $(VENV)/.dev
 test-python: test-slow test-libjulia test-juliacall
 
 test-slow: $(VENV)/.dev
-	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m slow
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "slow and not long"
+
+# Too long for CI on a slow machine. Run these before a release.
+test-long: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m long
 
 test-libjulia: $(VENV)/.dev
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow"

@@ -152,6 +152,7 @@ def test_the_clients_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_ray_example_serves(tmp_path):
     (example,), port = examples("guides/ray"), free_port()
     code = example.code.replace("8000", str(port)).replace("blocking=True", "blocking=False")

@@ -233,6 +233,7 @@ def test_sampled_actions_follow_the_squashed_gaussian():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_defaults_learn_pendulum_in_10000_steps():
     env, agent = gymnasium.make("Pendulum-v1"), hotloop.SAC(3, 1)
     obs, _ = env.reset(seed=0)
