@@ -186,7 +186,7 @@ class HostRecorder:
         """Such a call may fill a tensor that the program reads, though it returns nothing."""
         leaves = tree.flat([x.new for x in draft.assigned]).leaves
         is_computed = any(type(x) is Item or isinstance(x, torch.Tensor) for x in leaves)
-        return not (self._is_late or draft.writes or is_computed or draft.name == "print")
+        return not (self._is_late or draft.writes or is_computed or draft.call.name == "print")
 
     def _draft(self, function: Any, args: Any, kwargs: Any, is_whole: bool) -> DraftCall:
         recorder, index, place = self._recorder, next(self._indices), here()
