@@ -13,7 +13,18 @@ pytestmark = pytest.mark.host_independent
 ROOT = Path(_fuse.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    *("marks", "source", "refusal", "tree", "graph", "lowering", "host", "capture", "binding"),
+    *(
+        "marks",
+        "dispatching",
+        "source",
+        "refusal",
+        "tree",
+        "graph",
+        "lowering",
+        "host",
+        "capture",
+        "binding",
+    ),
     *(
         "runtime",
         "loops",

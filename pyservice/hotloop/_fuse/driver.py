@@ -185,8 +185,7 @@ class Driver:
         self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
         if function := self._function if self.is_eager() else self.outline:
-            args, kwargs = stretch.first().build()
-            return stacking.as_one_step(function(*args, **kwargs)), 1
+            return _plain_step(function, stretch)
         if self._options.verify:
             return stacking.as_one_step(
                 verified_step(self._executor, stretch.first(), stretch.containers)
@@ -196,5 +195,10 @@ class Driver:
         except RefusalError as refusal:
             if not self._sets_up(refusal):
                 raise
-        args, kwargs = stretch.first().build()
-        return stacking.as_one_step(self._function(*args, **kwargs)), 1
+        return _plain_step(self._function, stretch)
+
+
+def _plain_step(function: Callable[..., object], stretch: Stretch) -> tuple[tree.Flat, int]:
+    """Take a stretch's first step by calling a Python function."""
+    args, kwargs = stretch.first().build()
+    return stacking.as_one_step(function(*args, **kwargs)), 1

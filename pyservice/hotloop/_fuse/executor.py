@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,16 @@ from hotloop._memory import require_memory
 _MOST_TRIES = 256
 
 
+class _Work(NamedTuple):
+    """A single step, or with a `stretch`, the steps of a run that follow the first `done`."""
+
+    arguments: tree.Flat
+    containers: Sequence[object]
+    stretch: Stretch | None = None
+    done: int = 0
+    sources: Sequence[object] = ()
+
+
 class Executor:
     def __init__(self, function: Callable[..., object], options: Options) -> None:
         self._fast_paths: dict[tree.Spec, tuple[FastPath, AuditClock]] = {}
@@ -63,7 +74,7 @@ class Executor:
                         clock.left -= perf_counter() - start
                         return tree.build(variant.interface.result_spec, iter(results))
         recordings = cache.recordings
-        result, _, entry = self._take(arguments, None, 0, containers, ())
+        result, _, entry = self._take(_Work(arguments, containers))
         if spec not in self._fast_paths and cache.recordings == recordings:
             with torch._C.DisableTorchFunction():
                 if new := FastPath.of(entry.variant, leaves):
@@ -78,20 +89,13 @@ class Executor:
         `done` steps came before them. If the batches were copied from `sources`, a variant that
         changes those takes only one step.
         """
-        return self._take(stretch.arguments, stretch, done, stretch.containers, sources)[:2]
+        return self._take(_Work(stretch.arguments, stretch.containers, stretch, done, sources))[:2]
 
-    def _take(
-        self,
-        arguments: tree.Flat,
-        stretch: Stretch | None,
-        done: int,
-        containers: Sequence[object],
-        sources: Sequence[object],
-    ) -> tuple[tree.Flat, int, Entry]:
+    def _take(self, work: _Work) -> tuple[tree.Flat, int, Entry]:
         """Try variants until one fits, since host calls and branches may show that one doesn't."""
         tape = Tape()
         try:
-            while (taken := self._try(arguments, stretch, done, containers, sources, tape)) is None:
+            while (taken := self._try(work, tape)) is None:
                 if len(tape.rejected) == _MOST_TRIES:
                     raise RefusalError(
                         f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
@@ -108,15 +112,8 @@ class Executor:
             raise
         return taken
 
-    def _try(
-        self,
-        arguments: tree.Flat,
-        stretch: Stretch | None,
-        done: int,
-        containers: Sequence[object],
-        sources: Sequence[object],
-        tape: Tape,
-    ) -> tuple[tree.Flat, int, Entry] | None:
+    def _try(self, work: _Work, tape: Tape) -> tuple[tree.Flat, int, Entry] | None:
+        arguments, containers, stretch, done, sources = work
         pending, runner, steps, rows = PendingState(), None, None, None
         columns = frozenset(stretch.columns.values if stretch else ())
         try:

@@ -15,12 +15,13 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
 from hotloop._fuse.capture.memory import Block, Memory, require_supported
 from hotloop._fuse.capture.result import Branch, NumberInput
+from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value, ops
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
 from hotloop._fuse.host.bytecode import asserted, is_subscript
@@ -55,7 +56,7 @@ _BATCH_NORM = "torch.nn.modules.batchnorm"  # whose cumulative average takes flo
 _BYTE_MASKS = "indexes with a mask of uint8, which torch has deprecated"
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """The dispatch mode. `poll` is called before each operation, and may abandon the recording.
 
     `outcomes` are those of the step's first tests of tensors, where a program has found them out.
@@ -71,7 +72,7 @@ class Recorder(TorchDispatchMode):
         numbers_per_step: bool,
         outcomes: Sequence[bool],
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.tracer, self.walk, self._poll = tracer, tracer.walk, poll
         self.graph = Graph()
         self.memory = Memory(self.graph)
@@ -92,10 +93,6 @@ class Recorder(TorchDispatchMode):
         self.draw_inputs: dict[str, torch.Tensor] = {}
         self._draws, self._draws_are_inputs = PrivateDraws(), draws_are_inputs
         self._uses_given_draws: Value | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop._fuse.capture.aten import Operation
+from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.graph import Unsupported
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -31,17 +31,13 @@ def copy_of(generator: torch.Generator) -> torch.Generator:
     return copy
 
 
-class PrivateDraws(TorchDispatchMode):
+class PrivateDraws(DispatchMode):
     """Call `run` for one operation. As a mode, it redirects all that are dispatched."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._copies: dict[int, torch.Generator] = {}
         self._originals: list[tuple[torch.Generator, torch.Tensor]] = []  # with their states
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hotloop._fuse import tree
+from hotloop._fuse.host.handed import Contents, contents
 from hotloop._fuse.host.snapshots import MISSING
 
 
@@ -24,7 +25,7 @@ class GivenTree:
     def __init__(self, value: object, opens: Callable[[object], bool]) -> None:
         self._containers: list[object] = []
         tree.flatten(value, [], self._containers, opens)
-        self._before = list(map(_contents, self._containers))
+        self._before = list(map(contents, self._containers))
         self._is_batch = [
             any(map(torch.is_tensor, tree.flat(x, opens).leaves)) for x in self._containers
         ]
@@ -35,25 +36,14 @@ class GivenTree:
         for index, (container, before) in enumerate(
             zip(self._containers, self._before, strict=True)
         ):
-            changed = list(_changed(before, _contents(container)))
+            changed = list(_changed(before, contents(container)))
             if changed and (isinstance(container, list) or not self._is_batch[index]):
                 return None
             found += [Edit(index, *x) for x in changed]
         return found
 
 
-def _contents(container: Any) -> dict[Hashable, object]:
-    if isinstance(container, list | tuple):
-        return dict(enumerate(container))
-    if isinstance(container, Mapping):
-        return dict(container.items())
-    names = getattr(container, "__dataclass_fields__", ())
-    return {**{x: getattr(container, x) for x in names}, **getattr(container, "__dict__", {})}
-
-
-def _changed(
-    before: dict[Hashable, object], after: dict[Hashable, object]
-) -> Iterator[tuple[Hashable, object]]:
+def _changed(before: Contents, after: Contents) -> Iterator[tuple[Hashable, object]]:
     for key in {**before, **after}:
         if not tree.same(before.get(key, MISSING), new := after.get(key, MISSING)):
             yield key, new

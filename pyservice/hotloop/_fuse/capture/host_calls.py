@@ -8,7 +8,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import torch
 
@@ -20,7 +20,7 @@ from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
 from hotloop._fuse.host.diversion import original_of
-from hotloop._fuse.host.handed import contents, is_unchanged
+from hotloop._fuse.host.handed import Contents, contents, is_unchanged
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.replay import changed_its_calls
@@ -39,6 +39,9 @@ from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.source import Place, here
 
 MAX_CALLS = 4096
+# Whether the step must get a call's real result: always, if the call can still run before the
+# program, not at all, or not at all since it is known to be `None`.
+Need: TypeAlias = Literal["yes", "if early", "no", "never"]
 
 
 class NeedsResult(BaseException):
@@ -64,12 +67,12 @@ class HostRecorder:
         self._rereads: dict[int, tuple[HostValue, DraftCall]] = {}
         self._reread_at: set[Identity] = set()
         self._tensors_handed: list[tuple[torch.Tensor, Formula]] = []  # to the latest call
-        self._kept: list[tuple[object, list[object], Place]] = []
+        self._kept: list[tuple[object, Contents, Place]] = []
         self._settled: dict[int, tuple[HostValue, object]] = {}
         self._first = -1  # the index of the last marked call that comes before the step's updates
         self._site: Hashable = None
         self._real: dict[int, tuple[HostValue, object]] = {}
-        self._thread, self._is_late = threading.get_ident(), False
+        self._thread, self._has_read_program = threading.get_ident(), False
         self.strangers: dict[Hashable, object] = {}
         self._undecided: set[Hashable] = set()
         self.samplers: frozenset[Hashable] = frozenset()  # that the hints turn out to lack
@@ -80,15 +83,15 @@ class HostRecorder:
         """Take the place of a host function, for the step's own call of it."""
         if not self._recorder.tracer.is_active():
             return function(*args, **kwargs)
-        is_needed = (
-            not self._is_late
-            and not self._recorder.branches
-            and callees.use_of_result() != "discarded"
-        )
         if callees.returns_nothing(function):
             self._record(function, args, kwargs, "never", True)
             return None
-        return self._record(function, args, kwargs, "if early" if is_needed else "no", True)
+        return self._record(function, args, kwargs, _need_if_kept(), True)
+
+    @property
+    def _is_late(self) -> bool:
+        """Whether a call from here on can only run after the program."""
+        return self._has_read_program or bool(self._recorder.branches)
 
     def is_active(self) -> bool:
         return self._recorder.tracer.is_active()
@@ -102,9 +105,7 @@ class HostRecorder:
         )
 
     def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._record(
-            function, args, kwargs, "no" if callees.use_of_result() == "discarded" else "if early"
-        )
+        return self._record(function, args, kwargs, _need_if_kept())
 
     def now(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._record(function, args, kwargs, "yes")
@@ -137,9 +138,9 @@ class HostRecorder:
         return register(index)
 
     def _record(
-        self, function: Any, args: Any, kwargs: Any, needs: str, is_whole: bool = False
+        self, function: Any, args: Any, kwargs: Any, needs: Need, is_whole: bool = False
     ) -> Any:
-        """`needs` says whether the step must get a real result. A host function `is_whole`."""
+        """`is_whole` marks a call of a host function, and not a use of a host's value."""
         if threading.get_ident() != self._thread:
             return self._on_real_values(function, args, kwargs)
         if self.is_stopped:  # a `finally` block of the step
@@ -150,7 +151,7 @@ class HostRecorder:
             draft = self._draft(function, args, kwargs, is_whole)
             if needs == "never":
                 draft, needs = _untested(draft), "no"
-            self._is_late |= bool(recorder.branches) or LATE in draft.sources
+            self._has_read_program |= LATE in draft.sources
             # A call that changes its argument is then found out before the step is taken.
             is_probed = bool(draft.call.handed) and needs == "no" and not draft.writes
             needs = "if early" if is_probed else needs
@@ -258,7 +259,7 @@ class HostRecorder:
 
     def settled(self, value: HostValue) -> Any:
         """Once it is too late for a call, a value that has been asked for before will do again."""
-        if not (self._is_late or self._recorder.branches) or id(value) not in self._settled:
+        if not self._is_late or id(value) not in self._settled:
             self._settled[id(value)] = value, self.now(as_operand, value)
         return self._settled[id(value)][1]
 
@@ -465,6 +466,10 @@ def _operands(
         return function(numbers), [x(numbers) for x in reads], {k: x(numbers) for k, x in named}
 
     return Formula(operands, sources)
+
+
+def _need_if_kept() -> Need:
+    return "no" if callees.use_of_result() == "discarded" else "if early"
 
 
 def _untested(draft: DraftCall) -> DraftCall:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.aten import Operation
 from hotloop._fuse.capture.interrupts import Interrupts
 from hotloop._fuse.capture.memory import storage_id
+from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.host.walk import StateWalk
 
 Seen = TypeVar("Seen")
@@ -41,14 +41,10 @@ class Checkpoint:
             self._walk.undo(changes)
 
 
-class _BackingUp(TorchDispatchMode):
+class _BackingUp(DispatchMode):
     def __init__(self, checkpoint: Checkpoint, run: Callable[[Operation], object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._checkpoint, self._run = checkpoint, run
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None

@@ -5,25 +5,31 @@ The step and the host each have their own, so a change by either would be lost o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from hotloop._fuse import tree
 
+Contents: TypeAlias = dict[Hashable, object]
 
-def contents(value: object) -> list[object]:
-    """Return a list that differs, by `is_unchanged`, once `value` itself has been changed."""
+
+def contents(value: Any) -> Contents:
+    """Return a container's items or an object's attributes, or a token of an array's values."""
     if isinstance(value, np.ndarray):
-        return [value.tobytes()]
+        return {None: value.tobytes()}
     if isinstance(value, torch.Tensor):
-        return [0 if value.is_inference() else value._version]
+        return {None: 0 if value.is_inference() else value._version}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
     if isinstance(value, Mapping):
-        return [*value.keys(), *value.values()]
-    return [*value] if isinstance(value, list) else [*getattr(value, "__dict__", {}).values()]
+        return dict(value.items())
+    names = getattr(value, "__dataclass_fields__", ())
+    return {**{x: getattr(value, x) for x in names}, **getattr(value, "__dict__", {})}
 
 
-def is_unchanged(value: object, before: list[object]) -> bool:
+def is_unchanged(value: object, before: Contents) -> bool:
     now = contents(value)
-    return len(now) == len(before) and all(map(tree.same, now, before))
+    return list(now) == list(before) and all(map(tree.same, now.values(), before.values()))

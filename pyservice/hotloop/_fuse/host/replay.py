@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hotloop._fuse import tree
+from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.handed import contents, is_unchanged
 from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Script, Tape
@@ -57,7 +57,9 @@ class Replay:
         self._is_read = is_read
         self._script, self._guards, self._symbolic = script, guards, symbolic
         self._assigned, self._is_state = assigned, is_state
-        self._has_run: set[Hashable] = set()
+        # The first call from each site is watched once. A site is too slow to hash on every step.
+        firsts = {x.site: x for x in reversed(script.calls) if x.is_opaque}
+        self._unwatched = {x.index for x in firsts.values() if not x.may_use_state}
         opaque = [x for x in script.before if isinstance(x, Call) and x.is_opaque]
         self._last_opaque = opaque[-1].index if opaque else -1
         # A call after the program can do harm only through the little that the step reads later.
@@ -167,10 +169,10 @@ class Replay:
             for location, _, value in shown:
                 location.put(value)
             earlier = [x.get() for x in self._symbolic]
-            is_first = call.site not in self._has_run and not call.may_use_state
+            is_first = call.index in self._unwatched
             with self._watch(call) if is_first else contextlib.nullcontext():
                 outcome = _outcome(call, function, args, kwargs)
-            self._has_run.add(call.site)
+            self._unwatched.discard(call.index)
             pairs = [*zip(self._symbolic, earlier, strict=True), *((x, y) for x, _, y in shown)]
             changes = [Change(*x, old, x.get()) for x, old in pairs if not tree.same(x.get(), old)]
         finally:
@@ -270,7 +272,7 @@ def _can_undo(change: Change) -> bool:
     return not (change.key is WHOLE or isinstance(change.snapshot, TensorSnapshot))
 
 
-class _StateWatch(TorchDispatchMode):
+class _StateWatch(DispatchMode):
     """Stops a call that uses the step's state, which it would find too old or too new."""
 
     def __init__(
@@ -279,12 +281,8 @@ class _StateWatch(TorchDispatchMode):
         is_state: Callable[[torch.Tensor], bool],
         is_missed: Callable[[torch.Tensor], bool],
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._call, self._is_state, self._is_missed = call, is_state, is_missed
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None

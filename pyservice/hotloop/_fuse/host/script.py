@@ -147,6 +147,10 @@ class Tape:
         self.rejected: list[object] = []  # the variants that have turned out not to fit
         self.reason = ""  # why the last of them didn't
 
+    def reject(self, variant: object, reason: str) -> None:
+        self.rejected.append(variant)
+        self.reason = reason
+
     def allows(self, variant: object, outcomes: tuple[bool, ...]) -> bool:
         """Whether a variant whose branches have these `outcomes` may still fit."""
         return variant not in self.rejected and outcomes[: len(self.branches)] == self.branches

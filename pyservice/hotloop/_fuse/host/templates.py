@@ -12,7 +12,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.host.arithmetic import HOST, Formula, combined, constant
-from hotloop._fuse.host.handed import contents, is_unchanged
+from hotloop._fuse.host.handed import Contents, contents, is_unchanged
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.snapshots import MISSING
 from hotloop._fuse.host.values import HostValue
@@ -41,7 +41,7 @@ class Templates:
         self._filler = _FILLER * long_markers
         self.literals: list[str] = []  # all the fixed text and numbers that the host is given
         # Each mutable object of the step's own, by its id, with its contents and its formula.
-        self.made: dict[int, tuple[object, list[object], Formula]] = {}
+        self.made: dict[int, tuple[object, Contents, Formula]] = {}
         self.latest: list[int] = []  # the ids of those that formulas have been asked for
         self._walk, self._stranger = walk, stranger
         self._open: list[object] = []

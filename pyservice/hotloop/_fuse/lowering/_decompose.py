@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..dispatching import DispatchMode
 from ..graph import Graph, Unsupported, Value
 from ._refusals import REFUSED, refusal
 from ._strided import read_strided
@@ -44,15 +45,10 @@ def _symbol(value: Value, aliased: bool = False) -> _Symbol:
     return symbol
 
 
-class _Lowering(TorchDispatchMode):
+class _Lowering(DispatchMode):
     def __init__(self, graph: Graph, lower: Lower, name: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph, self.lower, self.name = graph, lower, name
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise torch imports its compiler, which takes seconds.
-        return False
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         return tensor.value if isinstance(tensor, _Symbol) else self.graph.constant(tensor)

@@ -23,8 +23,7 @@ def take_tentative(
     """Return the result, or `None` if the step needs another variant, of which `tape` tells."""
     interface, numbers = variant.interface, match.numbers
     if (reason := variant.replay.before(numbers, tape)) is not None:
-        tape.rejected.append(variant)
-        tape.reason = reason
+        tape.reject(variant, reason)
         return None
     with torch._C.DisableTorchFunction():
         leaves = [*leaves, *[x.read(numbers) for x in interface.host_tensors]]
@@ -64,7 +63,6 @@ def took_other_branch(variant: Variant, failure: Failure, tape: Tape) -> bool:
     for at, branch in enumerate(variant.interface.branches):
         if branch.message == failure.message:
             tape.branches = (*variant.outcomes[:at], not branch.outcome)
-            tape.rejected.append(variant)
-            tape.reason = f"a branch on a tensor went the other way ({branch.place})"
+            tape.reject(variant, f"a branch on a tensor went the other way ({branch.place})")
             return True
     return False
