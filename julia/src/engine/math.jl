@@ -1,7 +1,18 @@
-# Float32 functions on whole vectors, within a few units in the last place. Polynomials are Taylor
-# series on a reduced range, but for `erf`'s. Float64 uses the scalar functions, lane by lane.
+# Functions of one argument on whole vectors, within a few units in the last place. Polynomials are
+# Taylor series on a reduced range, but for `erf`'s.
 
 const Singles{W} = Vec{W, Float32}
+const Doubles{W} = Vec{W, Float64}
+const Floats = Union{Singles, Doubles}
+
+"Whichever of two constants is meant for the precision of the vector."
+@inline by_precision(::Singles, single, _) = single
+@inline by_precision(::Doubles, _, double) = double
+
+"The bits of each lane, as an integer of the same size."
+@inline raw_bits(x::Floats) = bits_as(by_precision(x, Int32, Int64), x)
+@inline from_bits(x::Vec{W, Int32}) where {W} = bits_as(Float32, x)
+@inline from_bits(x::Vec{W, Int64}) where {W} = bits_as(Float64, x)
 
 @inline horner(x::V, last::Real) where {V <: Vec} = V(last)
 @inline horner(x::V, first::Real, rest::Vararg{Real, N}) where {V <: Vec, N} = muladd(
@@ -10,74 +21,127 @@ const Singles{W} = Vec{W, Float32}
     V(first),
 )
 
+"A long polynomial. Its even and odd terms are summed apart, which halves the latency."
+@generated function polynomial(x::V, terms::NTuple{N, Float64}) where {V <: Vec, N}
+    chain(i) = i + 2 > N ? :(V(terms[$i])) : :(muladd($(chain(i + 2)), square, V(terms[$i])))
+    return quote
+        $(Expr(:meta, :inline))
+        square = x * x
+        muladd(muladd($(chain(3)), x, $(chain(2))), x, V(terms[1]))
+    end
+end
+
 # NaN passes through both.
 @inline at_most(x::V, limit::Real) where {V <: Vec} = select(limit < x, V(limit), x)
 @inline at_least(x::V, limit::Real) where {V <: Vec} = select(x < limit, V(limit), x)
 
 # log(2) in two parts, the first so short that its multiples are exact.
-const LN2_HIGH = 45426 / 2^16
-const LN2_LOW = log(2) - LN2_HIGH
+const LN2_SINGLE = (45426 / 2^16, log(2) - 45426 / 2^16)
+const LN2_DOUBLE = (2977044472 / 2^32, -4.2009150726810846e-11)
+@inline ln2_parts(x::Floats) = by_precision(x, LN2_SINGLE, LN2_DOUBLE)
 
 "Adding this rounds a float to an integer, which can then be read from the sum's low bits."
-const ROUNDER = 1.5f0 * 2^23
+@inline rounder(x::V) where {V <: Floats} = V(by_precision(x, 1.5 * 2^23, 1.5 * 2^52))
 
-"`k` and `p` with `exp(x) = 2^k (1 + p)`."
-@inline function split_exp(x::V) where {V <: Singles}
-    rounded = muladd(x, V(1 / log(2)), V(ROUNDER))
-    k = rounded - ROUNDER
-    r = muladd(k, V(-LN2_LOW), muladd(k, V(-LN2_HIGH), x))
-    return bits_as(Int32, rounded) - reinterpret(Int32, ROUNDER),
-        muladd(r * r, horner(r, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040), r)
+# Conversions of whole numbers below 2^51. Before AVX-512, x86 has none for vectors of Int64s.
+@inline small_float(k::Vec{W, Int32}) where {W} = cast(Float32, k)
+@inline function small_float(k::Vec{W, Int64}) where {W}
+    offset = rounder(zero(Doubles{W}))
+    return from_bits(k + raw_bits(offset)) - offset
+end
+@inline small_integer(x::Floats) = raw_bits(x + rounder(x)) - raw_bits(rounder(x))
+
+"The integer nearest to `x / log(2)`, as an integer and as a float."
+@inline function doublings(x::V) where {V <: Floats}
+    rounded = muladd(x, V(1 / log(2)), rounder(x))
+    return raw_bits(rounded) - raw_bits(rounder(x)), rounded - rounder(x)
 end
 
-@inline power_of_two(k::Vec{W, Int32}) where {W} = bits_as(Float32, (k + 127) << 23)
+const EXP_SERIES = ntuple(i -> 1 / factorial(i + 1), 12)
+
+"`(exp(r) - 1 - r) / r^2`, for `r` up to `log(2) / 2` in size."
+@inline exp_tail(r::Singles) = horner(r, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040)
+@inline exp_tail(r::Doubles) = polynomial(r, EXP_SERIES)
+
+"`k` and `p` with `exp(x) = 2^k (1 + p)`."
+@inline function split_exp(x::V) where {V <: Floats}
+    (k, n), (high, low) = doublings(x), ln2_parts(x)
+    r = muladd(n, V(-low), muladd(n, V(-high), x))
+    return k, muladd(r * r, exp_tail(r), r)
+end
+
+@inline power_of_two(k::Vec{W, Int32}) where {W} = from_bits((k + 127) << 23)
+@inline power_of_two(k::Vec{W, Int64}) where {W} = from_bits((k + 1023) << 52)
 
 "`x * 2^k`, in two steps so that it can reach infinity and zero."
-@inline scaled(x::Singles, k::Vec) = x * power_of_two(k >> 1) * power_of_two(k - (k >> 1))
+@inline scaled(x::Floats, k::Vec) = x * power_of_two(k >> 1) * power_of_two(k - (k >> 1))
 
-@inline function vexp(x::Singles)
-    k, p = split_exp(at_most(at_least(x, -104), 89))
+"`x`, or a number at which `exp` has already overflowed or vanished."
+@inline function within_exp(x::Floats)
+    return at_most(at_least(x, by_precision(x, -104, -746)), by_precision(x, 89, 710))
+end
+
+@inline function vexp(x::Floats)
+    k, p = split_exp(within_exp(x))
     return scaled(p + 1, k)
 end
 
-"`exp(x)` for `x` from -88 to 0. What would be subnormal may be 0."
-@inline function falling_exp(x::Singles)
+"`exp(x)` for `x` from -88 (for Float64, -709) to 0. What would be subnormal may be 0."
+@inline function falling_exp(x::Floats)
     k, p = split_exp(x)
     return (p + 1) * power_of_two(k)
 end
 
-@inline function vexpm1(x::Singles)
-    k, p = split_exp(at_most(at_least(x, -20), 89))
+@inline function vexpm1(x::Floats)
+    # Past this, one of `exp(x)` and 1 is lost beside the other.
+    far = by_precision(x, 20, 40)
+    k, p = split_exp(at_most(at_least(x, -far), by_precision(x, 89, 710)))
     unit = power_of_two(k)
-    return select(x < 20, muladd(unit, p, unit - 1), scaled(p + 1, k))
+    return copysign(select(x < far, muladd(unit, p, unit - 1), scaled(p + 1, k)), x)
 end
 
-@inline function vlog(x::V) where {V <: Singles}
-    # x = 2^k m with m in [√½, √2), and log(m) = 2 atanh(s).
-    k = (bits_as(Int32, x) - reinterpret(Int32, sqrt(0.5f0))) >> 23
-    f = bits_as(Float32, bits_as(Int32, x) - (k << 23)) - 1
-    s, n = f / (f + 2), cast(Float32, k)
-    tail = s * s * horner(s * s, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
-    result = muladd(n, V(LN2_HIGH), muladd(n, V(LN2_LOW), muladd(s, tail - f, f)))
-    return select(0 < x, select(x < Inf32, result, x), select(x == V(0), V(-Inf32), V(NaN32)))
+"`n` and `f` with `x = 2^n (1 + f)`, where `1 + f` is in [√½, √2)."
+@inline function split_log(x::V) where {V <: Floats}
+    width = by_precision(x, 23, 52)
+    k = (raw_bits(x) - raw_bits(V(sqrt(0.5)))) >> width
+    return small_float(k), from_bits(raw_bits(x) - (k << width)) - 1
 end
 
-@inline function vlog1p(x::V) where {V <: Singles}
+const LOG_SERIES = ntuple(i -> 2 / (2i + 1), 10)
+
+"`result` where `x` is positive and finite, and otherwise the logarithm of `x`."
+@inline function with_log_edges(result::V, x::V) where {V <: Floats}
+    return select(0 < x, select(x < Inf, result, x), select(x == V(0), V(-Inf), V(NaN)))
+end
+
+@inline function vlog(x::V) where {V <: Floats}
+    # log(1 + f) = 2 atanh(s).
+    (n, f), (high, low) = split_log(x), ln2_parts(x)
+    s = f / (f + 2)
+    series = x isa Singles ?
+        horner(s * s, 2 / 3, 2 / 5, 2 / 7, 2 / 9) :
+        polynomial(s * s, LOG_SERIES)
+    result = muladd(n, V(high), muladd(n, V(low), muladd(s, s * s * series - f, f)))
+    return with_log_edges(result, x)
+end
+
+@inline function vlog1p(x::V) where {V <: Floats}
     # The second term restores what rounding 1 + x lost.
     u = x + 1
-    return vlog(u) + select((0 < u) & (u < 1.0f7), (x - (u - 1)) / u, V(0))
+    lost = select((0 < u) & (u < by_precision(x, 1.0e7, 4.0e15)), (x - (u - 1)) / u, V(0))
+    return copysign(vlog(u) + lost, x)
 end
 
-@inline function vtanh(x::V) where {V <: Singles}
-    k, p = split_exp(at_most(abs(x), 10) * 2)
+@inline function vtanh(x::V) where {V <: Floats}
+    k, p = split_exp(at_most(abs(x), by_precision(x, 10, 20)) * 2)
     unit = power_of_two(k)
     e, small = muladd(unit, p, unit - 1), abs(x) < 0.6f0
     ratio = select(small, e, V(2)) / (e + 2)
     return copysign(select(small, ratio, 1 - ratio), x)
 end
 
-@inline function vsigmoid(x::V) where {V <: Singles}
-    small = falling_exp(at_least(-abs(x), -88))
+@inline function vsigmoid(x::V) where {V <: Floats}
+    small = falling_exp(at_least(-abs(x), by_precision(x, -88, -709)))
     return select(x < 0, small, V(1)) / (small + 1)
 end
 
@@ -107,18 +171,80 @@ const ERF_TAIL = (
     return select(abs(x) < 1, x * horner(x * x, ERF_NEAR...), copysign(far, x))
 end
 
-"`sin(x + quarters * π/2)`. The range is reduced in Float64, which is exact enough below 10^6."
-@inline function shifted_sine(x::V, quarters::Int, exact::F) where {V <: Singles, F}
+# The same for Float64, but of erf(√t) / √t - 1, and for t in [0, 5] in the tail.
+const ERF_NEAR_DOUBLE = (
+    0.12837916709551256,
+    -0.37612638903183543,
+    0.1128379167094513,
+    -0.026866170643256995,
+    0.005223977607269946,
+    -0.0008548325982543225,
+    0.00012055295112667001,
+    -1.4924740785377576e-5,
+    1.6447471190594618e-6,
+    -1.6208829856810202e-7,
+    1.3721520406351094e-8,
+    -7.798543850549947e-10,
+)
+const ERF_TAIL_DOUBLE = (
+    -1.8496055099332482,
+    -2.638967514234774,
+    -0.8431072563595189,
+    -0.04156109802287847,
+    0.010033825155789947,
+    -0.001977901069819959,
+    0.00023731584793460148,
+    2.629792651342566e-5,
+    -2.7202035714417133e-5,
+    9.67559246935719e-6,
+    -2.1361646031158678e-6,
+    2.0790978816541078e-7,
+    5.6356065411544016e-8,
+    -3.2755559729380634e-8,
+    8.348401073435297e-9,
+    -1.2889226280990317e-9,
+    1.1615723980043509e-10,
+    -4.716010069607186e-12,
+)
+
+@inline function verf(x::Doubles)
+    far = 1 - falling_exp(polynomial(at_most(abs(x), 6) - 1, ERF_TAIL_DOUBLE))
+    return select(abs(x) < 1, muladd(x, polynomial(x * x, ERF_NEAR_DOUBLE), x), copysign(far, x))
+end
+
+"""
+`(quadrant, sin(r), cos(r))` with `x = r + quadrant * π/2`, for `x` below 10^6. The range is reduced
+with more bits of π than `x` has.
+"""
+@inline function quarter_turns(x::Singles)
     wide = cast(Float64, x)
     turns = round(wide * (2 / π))
-    r, quadrant = cast(Float32, wide - turns * (π / 2)), cast(Int32, turns) + quarters
+    r = cast(Float32, wide - turns * (π / 2))
     sine = muladd(r * r * r, horner(r * r, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880), r)
     cosine = horner(r * r, 1, -1 / 2, 1 / 24, -1 / 720, 1 / 40320, -1 / 3628800)
+    return cast(Int32, turns), sine, cosine
+end
+
+const HALF_PI_PARTS = (π / 2, 6.123233995736766e-17, -1.4973849048591698e-33)
+const SINE_SERIES = ntuple(i -> (-1)^i / factorial(2i + 1), 8)
+const COSINE_SERIES = ntuple(i -> (-1)^(i - 1) / factorial(2i - 2), 9)
+
+@inline function quarter_turns(x::V) where {V <: Doubles}
+    turns, (high, middle, low) = round(x * (2 / π)), HALF_PI_PARTS
+    r = fma(turns, V(-low), fma(turns, V(-middle), fma(turns, V(-high), x)))
+    sine = muladd(r * r * r, polynomial(r * r, SINE_SERIES), r)
+    return small_integer(turns), sine, polynomial(r * r, COSINE_SERIES)
+end
+
+"`sin(x + quarters * π/2)`. Huge arguments go to the scalar function `exact`."
+@inline function shifted_sine(x::Floats, quarters::Int, exact::F) where {F}
+    turns, sine, cosine = quarter_turns(x)
+    quadrant = turns + quarters
     value = select((quadrant & 1) < 1, sine, cosine)
     value = select((quadrant & 2) < 1, value, -value)
     huge = 1.0f6 < abs(x)
     return fold(|, huge) ? select(huge, lanewise(exact, x), value) : value
 end
 
-@inline vsin(x::Singles) = shifted_sine(x, 0, IR.real_sin)
-@inline vcos(x::Singles) = shifted_sine(x, 1, IR.real_cos)
+@inline vsin(x::Floats) = select(x == zero(typeof(x)), x, shifted_sine(x, 0, IR.real_sin))
+@inline vcos(x::Floats) = shifted_sine(x, 1, IR.real_cos)

@@ -214,6 +214,9 @@ end
     :y,
     :z,
 )
+@generated function Base.fma(x::Vec{W, T}, y::Vec{W, T}, z::Vec{W, T}) where {W, T <: Float}
+    return intrinsic("fma", W, T, :x, :y, :z)
+end
 @inline Base.muladd(x::Vec{W, T}, y::Vec{W, T}, z::Vec{W, T}) where {W, T <: Whole} = x * y + z
 
 @generated function select(mask::Vec{W, Bool}, x::Vec{W, T}, y::Vec{W, T}) where {W, T}

@@ -111,7 +111,8 @@ added.
 """
 function lower_scatter(l::Lowering, node::Node)::View
     table, ids, columns = node.args
-    chained = table.op in (:scatter, :scaled_scatter_add) && l.uses[table] == 1
+    last = IR.unreshaped(table)
+    chained = last.op in (:scatter, :scaled_scatter_add) && l.uses[table] == l.uses[last] == 1
     result = chained ? view_of(l, table) : copied!(l, view_of(l, table), node)
     scales = length(node.args) == 4 ? view_of(l, node.args[4]) : nothing
     sources = dense_view_of(l, ids), dense_view_of(l, columns)

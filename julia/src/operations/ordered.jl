@@ -1,7 +1,7 @@
 # Operations that depend on the order of each column's elements.
 
-lower_ordered(l::Lowering, node::Node)::View = computed!(l, node) do result
-    return Engine.ordered_instruction(node, result, dense_view_of(l, node.args[1]))
+lower_scan(l::Lowering, node::Node)::View = computed!(l, node) do result
+    return Engine.scan_instruction(result, dense_view_of(l, node.args[1]), node.op === :cumprod)
 end
 
 """
@@ -26,7 +26,7 @@ for (op, step, neutral) in ((:cumsum, :add, 0), (:cumprod, :multiply, 1))
         build = node -> size(node.args[1], 1) == 1 ? node.args[1] : add(node),
         reference = (_, x) -> accumulate(IR.ELEMENTWISE[step].reference, x; dims = 1),
         decomposition = node -> scan_by_doubling(node, step, neutral),
-        kernel = lower_ordered,
+        kernel = lower_scan,
         examples = [x -> add(draft(op, [x(7, 3)]))],
     )
 end
@@ -74,6 +74,11 @@ function print_argsort(p::Printer, node::Node)::Tensor
     return Tensor("$(sorted.name)#1", Int64, node.dims)
 end
 
+lower_argsort(l::Lowering, node::Node)::View = computed!(l, node) do result
+    x = dense_view_of(l, node.args[1])
+    return Engine.argsort_instruction(result, x, node.attrs[1] == 1, get(node.attrs, 2, 0))
+end
+
 define(
     :argsort;
     arity = 1:1,
@@ -83,6 +88,40 @@ define(
     build = build_argsort,
     reference = argsort_reference,
     stablehlo = print_argsort,
-    kernel = lower_ordered,
+    kernel = lower_argsort,
     examples = [x -> add(draft(:argsort, [x(19, 3)]; attrs = [way])) for way in 0:1],
+)
+
+# Some rows of an `argsort`, found by selection. The attributes are the direction, the first rank
+# (from 0), and the number of ranks.
+
+function partial_argsort_shape(node::Node)::ArrayType
+    (_, first, count), (type, dims) = node.attrs, argsort_shape(node)
+    rows = size(node.args[1], 1)
+    fits = 1 <= count <= rows && 0 <= first <= rows - count
+    @require node fits "can't take $count ranks from rank $first of $rows"
+    return type, Int[count; dims[2:end]]
+end
+
+function partial_argsort_reference(node::Node, x::Array)::Array
+    return argsort_reference(node, x)[node.attrs[2] .+ (1:node.attrs[3]), :]
+end
+
+function decompose_partial_argsort(node::Node)::Node
+    way, first, count = node.attrs
+    return IR.slice(IR.make(draft(:argsort, node.args; attrs = [way])), 1, first, count)
+end
+
+define(
+    :partial_argsort;
+    arity = 1:1,
+    attributes = 3:3,
+    types = IR.NUMBERS,
+    shape = partial_argsort_shape,
+    reference = partial_argsort_reference,
+    decomposition = decompose_partial_argsort,
+    kernel = lower_argsort,
+    examples = [
+        x -> add(draft(:partial_argsort, [x(99, 3)]; attrs)) for attrs in ([1, 0, 3], [0, 49, 2])
+    ],
 )

@@ -6,11 +6,14 @@ const ULP_BOUNDS = Dict(
     for op in (:exp, :expm1, :log, :log1p, :tanh, :sigmoid, :sin, :cos, :atan2, :erf)
 )
 
+# Float64's power is compared with C's, and neither of the two is always correctly rounded.
+ulp_bound(op, T) = op === :power && T === Float64 ? 1 : get(ULP_BOUNDS, op, 0)
+
 samples(_, ::Type{Bool}) = [false, true]
 
 function samples(rng, T::Type{<:Signed})
     special = T[0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 63, 64, 65, typemin(T), typemax(T)]
-    return [special; rand(rng, T, 20)]
+    return [special; rand(rng, T, 20); rand(rng, T, 20) .>> (4sizeof(T) - 18) .>> 4]
 end
 
 function samples(rng, T::Type{<:AbstractFloat})
@@ -54,6 +57,7 @@ end
 "The engine flushes subnormal results, so one unit is never less than the smallest normal number."
 function ulps(actual::T, exact::Float64) where {T <: AbstractFloat}
     rounded = T(exact)
+    actual == exact == 0 && return signbit(actual) == signbit(exact) ? 0.0 : Inf
     (actual == rounded || isnan(actual) && isnan(rounded)) && return 0.0
     abs(rounded) < floatmin(T) && actual == 0 && return 0.0
     isfinite(actual) && isfinite(rounded) || return Inf
@@ -71,7 +75,7 @@ end
             # Results that are correctly rounded count as no error.
             worst, at = findmax(map(ulps, actual, expected))
             @testset let inputs = [arg[at] for arg in args], width = width
-                @test worst <= get(ULP_BOUNDS, op, 0)
+                @test worst <= ulp_bound(op, T)
             end
         else
             @test same_values(actual, expected)
@@ -96,6 +100,25 @@ end
     for width in Engine.WIDTHS
         test_like_julia(pairs((; once, on_a_number, read_again)), args...; agree = same_bits, width)
     end
+end
+
+@testset "powers, angles and remainders of $T are right all over their range" for T in FLOATS
+    rng, n = Xoshiro(3), 2000EFFORT
+    reach = log(floatmax(T)) - 20
+    spread(scales) = T.(exp.(rand(rng, scales, n) .* (2 .* rand(rng, n) .- 1)))
+    worst(op, f, x, y) = maximum(zip(compiled(xs -> applied(op, xs), Any[x, y]), x, y)) do (z, a, b)
+        exact = f(big(a), big(b))
+        return z == T(exact) ? 0.0 : Float64(abs(z - exact) / eps(T(exact)))
+    end
+    bases = spread([0.01, 0.4, 3, reach])
+    @test worst(:power, ^, bases, T.(log.(spread([1, reach])) ./ log.(bases))) < 1
+    x, y = (spread([1, 1, 12]) .* rand(rng, T[-1, 1], n) for _ in 1:2)
+    @test worst(:atan2, atan, x, y) <= 3
+    @test worst(:fmod, rem, [x[1:100] .* 0; y[101:end] .* rand(rng, 1:99, n - 100)], y) == 0
+    @test worst(:fmod, rem, x, y) == 0
+    whole = [(b, e) for b in -30:30 for e in 0:53 if abs(big(b)^e) <= maxintfloat(T)]
+    powers = compiled(xs -> applied(:power, xs), Any[T.(first.(whole)), T.(last.(whole))])
+    @test powers == [b^e for (b, e) in whole]
 end
 
 @testset "integer division never throws" begin

@@ -20,10 +20,17 @@ struct Interleaved{F} <: Function
 end
 @inline (g::Interleaved)(x::Vec) = g.f(x)
 
+"A long function. Its loop calls it, so that it is compiled once and not for the last vector too."
+struct Outlined{F} <: Function
+    f::F
+end
+@inline (g::Outlined)(xs::Vararg{Vec, N}) where {N} = call_outlined(g.f, xs...)
+@noinline call_outlined(f::F, xs::Vararg{Vec, N}) where {F, N} = f(xs...)
+
 struct Cast{T} end
 @inline (::Cast{T})(x::Vec) where {T} = cast(T, x)
 
-"The vector form of each operation that has one. The rest run their reference on each element."
+"Vector forms. An operation with none here or in `LONG_FORMS` runs its reference on each element."
 const VECTOR_FORMS = Dict{Symbol, Function}(
     :add => +,
     :subtract => -,
@@ -44,17 +51,33 @@ const VECTOR_FORMS = Dict{Symbol, Function}(
     :less_equal => <=,
 )
 
-const FLOAT32_FORMS = Dict{Symbol, Function}(
-    :exp => Interleaved(vexp),
-    :expm1 => Interleaved(vexpm1),
-    :log => Interleaved(vlog),
-    :log1p => Interleaved(vlog1p),
-    :tanh => Interleaved(vtanh),
-    :sigmoid => Interleaved(vsigmoid),
-    :sin => vsin,
-    :cos => vcos,
-    :erf => Interleaved(verf),
+"The forms that take many instructions, each with its nanoseconds for 16 elements of four bytes."
+const LONG_FORMS = Dict{Symbol, Tuple{Function, Float64}}(
+    :exp => (Interleaved(vexp), 7),
+    :expm1 => (Interleaved(vexpm1), 7),
+    :log => (Interleaved(vlog), 7),
+    :log1p => (Interleaved(vlog1p), 7),
+    :tanh => (Interleaved(vtanh), 7),
+    :sigmoid => (Interleaved(vsigmoid), 7),
+    :sin => (vsin, 7),
+    :cos => (vcos, 7),
+    :erf => (Interleaved(verf), 7),
+    :power => (Outlined(vpower), 35),
+    :atan2 => (Outlined(vatan2), 10),
+    :fmod => (Outlined(vfmod), 5),
+    :quotient => (Outlined(vquotient), 7),
+    :remainder => (Outlined(vremainder), 7),
 )
+
+"The function that runs an elementwise operation on `T`, and its cost."
+function form_of(op::Symbol, T::DataType)::Tuple{Any, Float64}
+    haskey(VECTOR_FORMS, op) && return VECTOR_FORMS[op], op in (:divide, :sqrt, :mix) ? 3.0 : 0.7
+    haskey(LONG_FORMS, op) || return OneByOne(IR.ELEMENTWISE[op].reference), 100.0
+    f, cost = LONG_FORMS[op]
+    sizeof(T) == 4 && return f, cost
+    # A vector of wide elements is two registers already.
+    return Outlined(f isa Union{Interleaved, Outlined} ? f.f : f), 2.5cost
+end
 
 "Operations that `patterns.jl` makes of several others, with their arity."
 const FUSED_FORMS = Dict{Symbol, Tuple{Function, Int}}(
@@ -81,11 +104,7 @@ function all_routines()::Vector{Routine}
     routines = Routine[]
     for op in sort!(collect(keys(IR.ELEMENTWISE))), T in IR.ELEMENTWISE[op].types
         operation = IR.ELEMENTWISE[op]
-        f, cost = haskey(VECTOR_FORMS, op) ?
-            (VECTOR_FORMS[op], op in (:divide, :sqrt, :mix) ? 3.0 : 0.7) :
-            haskey(FLOAT32_FORMS, op) && T === Float32 ?
-                (FLOAT32_FORMS[op], 7.0) :
-                (OneByOne(operation.reference), 100.0)
+        f, cost = form_of(op, T)
         push!(
             routines,
             Routine(op, op in IR.COMPARISONS ? Bool : T, fill(T, operation.arity), f, cost),

@@ -35,6 +35,13 @@ function execute(kernel::Gather{T, W}, frame::Frame, from::Int, to::Int) where {
         base,
         clamp(unsafe_load(ids, j + 1), 0, kernel.columns - 1) * table.columns,
     )
+    if rows == 1
+        # The processor runs far enough ahead in so short a loop.
+        @rolled for j in from:(to - 1)
+            unsafe_store!(out, unsafe_load(column(j)), j + 1)
+        end
+        return nothing
+    end
     for j in (from - GATHER_LOOKAHEAD):(to - 1)
         j + GATHER_LOOKAHEAD < to && prefetch_column(column(j + GATHER_LOOKAHEAD), rows, Val(2))
         j >= from && copy_run(Val(W), ahead(out, j * rows), 1, column(j), table.rows, rows)
@@ -42,7 +49,7 @@ function execute(kernel::Gather{T, W}, frame::Frame, from::Int, to::Int) where {
     return nothing
 end
 
-column_cost(rows::Int, type::DataType)::Float64 = 4 + rows * sizeof(type) / 10
+column_cost(rows::Int, type::DataType)::Float64 = (rows == 1 ? 1 : 4) + rows * sizeof(type) / 10
 
 function gather_instruction(result::View, table::View, ids::View, width::Int)::Instruction
     rows, count = size(table, 1), length(ids)
@@ -76,6 +83,18 @@ function execute(kernel::Scatter{T, W, Adds}, frame::Frame, from::Int, to::Int) 
         locate(Int64, frame, kernel.ids),
         locate(T, frame, kernel.values)
     scales = locate(T, frame, kernel.scales.address)
+    if rows == 1
+        @rolled for j in 0:(count - 1)
+            at, new = unsafe_load(ids, j + 1), unsafe_load(values, j + 1)
+            from <= at < to || continue
+            if Adds
+                factor = unsafe_load(ahead(scales, j * kernel.scales.columns))
+                new = muladd(factor, new, unsafe_load(table, at + 1))
+            end
+            unsafe_store!(table, new, at + 1)
+        end
+        return nothing
+    end
     for j in 0:(count - 1)
         coming = unsafe_load(ids, min(j + SCATTER_LOOKAHEAD + 1, count))
         from <= coming < to && prefetch_column(ahead(table, coming * rows), rows, Val(1))

@@ -196,6 +196,7 @@ function match_patterns(roots::Vector{Node})::Vector{Node}
     for rule in (
             product_layout,
             sparse_update,
+            sparse_reads,
             scaled_sign,
             scatter_scales,
             dot_products,
