@@ -59,6 +59,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks shapes --peers jax --write
 	$(BIN)/python -m benchmarks.start --write
 	$(BIN)/python -m benchmarks.costs --write
+	$(BIN)/python -m benchmarks.operations --write
 	$(BIN)/python -m benchmarks.libraries --write
 	$(BIN)/python -m benchmarks.scaling --write
 

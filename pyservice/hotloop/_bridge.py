@@ -124,6 +124,11 @@ def info() -> dict[str, str | int]:
     return _library().request("info", {})
 
 
+def operations() -> list[str]:
+    """The names in the table of operations."""
+    return list(_library().request("operations", {})["names"])
+
+
 def cores() -> int:
     """The cores that the process's affinity and its container's quota allow."""
     return int(_library().request("cores", {})["cores"])

@@ -81,6 +81,8 @@ function answer(request::Options)::Options
         return profile(loaded.plan, addresses, request["steps"]::Int)
     elseif action == "cores"
         return Options("cores" => usable_cores())
+    elseif action == "operations"
+        return Options("names" => sort!(String[String(op) for op in keys(IR.OPERATIONS)]))
     elseif action == "info"
         return Options(
             "julia" => string(VERSION),

@@ -101,6 +101,7 @@ def capture(
         def step() -> object:
             returned = run_step(function, args, kwargs)
             with recorder.unrecorded():
+                recorder.prefixes.fix_kept()
                 stored.update(calls.store_values())
                 calls.require_left_alone()
                 calls.repeat_edits(first_line(function))

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
 from hotloop._fuse.capture.memory import Block, Memory, require_supported
+from hotloop._fuse.capture.prefixes import Prefixes
 from hotloop._fuse.capture.result import Branch, NumberInput
 from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value, ops
@@ -76,6 +77,8 @@ class Recorder(DispatchMode):
         self.tracer, self.walk, self._poll = tracer, tracer.walk, poll
         self.graph = Graph()
         self.memory = Memory(self.graph)
+        # `verify` needs each draw to have the shape that it has in eager torch.
+        self.prefixes = Prefixes(pads_draws=not draws_are_inputs)
         self.operations: Counter[str] = Counter()
         self.arithmetic = ArithmeticRecorder(lambda line: self.calls.check(line))
         self.branches: list[Branch] = []
@@ -236,6 +239,7 @@ class Recorder(DispatchMode):
     def _note_use(self, tensor: torch.Tensor, name: str) -> None:
         require_supported(tensor)
         self.memory.used.add(id(tensor))
+        self.prefixes.fix_length(tensor)
         if tensor.is_sparse:
             self.memory.read(tensor)
         elif not tensor._is_zerotensor():

@@ -83,6 +83,8 @@ class FunctionMode(TorchFunctionMode):
             recorder.tracer.note_work()
         if self._strided.unused:
             self._strided.note_use(name, [*args, *kwargs.values()])
+        if (result := recorder.prefixes.handle(self._record, func, args, kwargs)) is not None:
+            return result
         if (result := expanded(name, args, kwargs)) is not None:
             return result[0]
         if name in _CONSTRUCTORS and (made := _assembled(name, args, kwargs)) is not None:
@@ -130,6 +132,9 @@ class FunctionMode(TorchFunctionMode):
         elif func is torch.nn.functional.embedding and kwargs.get("sparse"):
             return _sparse_embedding(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _record(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call(func, (), args, kwargs)
 
     def _is_computed(self, tensor: torch.Tensor) -> bool:
         """An array of other memory may be meant to write to it, which a copy wouldn't."""

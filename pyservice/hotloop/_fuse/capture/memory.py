@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 
 from hotloop._fuse.graph import DTYPES, Graph, Sparse, Value, ops
-from hotloop._fuse.lowering import read_strided, write_strided
+from hotloop._fuse.lowering import read_strided, scatter_through, write_strided
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import Place, here
 
@@ -240,6 +240,11 @@ class Memory:
     def _store(self, block: Block, tensor: torch.Tensor, value: Value) -> None:
         if block.dtype == torch.uint8:
             value = value.to(torch.int32) & 255
+        if block.value is not None:
+            scattered = scatter_through(block.value, value, *_window(tensor)[1:])
+            if scattered is not None:
+                block.value, block.windows = scattered, {}
+                return
         if tuple(value.shape) == block.shape and tensor.is_contiguous():
             block.value = value
         else:

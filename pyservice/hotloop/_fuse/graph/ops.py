@@ -203,8 +203,12 @@ def scan(op: str, x: Value, axis: int) -> Value:
     return move(x.graph.node(op, (last,), last.shape, x.dtype), x.ndim - 1, axis)
 
 
-def argsort(x: Value, axis: int, *, descending: bool = False) -> Value:
-    """Equal elements keep their order, and NaN is largest."""
+def argsort(x: Value, axis: int, *, descending: bool = False, ranks: range | None = None) -> Value:
+    """Equal elements keep their order, and NaN is largest. `ranks` is the part that is wanted."""
     last = move(x.to(torch.int32) if x.dtype == torch.bool else x, axis, x.ndim - 1)
-    order = x.graph.node("argsort", (last,), last.shape, torch.int64, (int(descending),))
+    if ranks is None or len(ranks) == x.shape[axis]:
+        order = x.graph.node("argsort", (last,), last.shape, torch.int64, (int(descending),))
+    else:
+        shape, attrs = (*last.shape[:-1], len(ranks)), (int(descending), ranks.start, len(ranks))
+        order = x.graph.node("partial_argsort", (last,), shape, torch.int64, attrs)
     return move(x.graph.bounded(order, x.shape[axis]), x.ndim - 1, axis)

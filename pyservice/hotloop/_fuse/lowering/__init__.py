@@ -26,5 +26,6 @@ from . import (  # noqa: F401
 from ._lower import Write, lower
 from ._strided import read_strided, write_strided
 from ._table import Weak as weak
+from ._through_views import scatter_through
 
-__all__ = ["Write", "lower", "read_strided", "weak", "write_strided"]
+__all__ = ["Write", "lower", "read_strided", "scatter_through", "weak", "write_strided"]

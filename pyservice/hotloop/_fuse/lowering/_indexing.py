@@ -12,6 +12,7 @@ from ..graph.ops import where
 from ._arithmetic import floor_divide, larger, maximum, minimum, smaller
 from ._refusals import refusal
 from ._table import Number, Operand, at_least_1d, axis_of, is_exactly, like, lowers
+from ._through_views import gather_rows
 
 Indices = Sequence[Value | None]
 
@@ -28,7 +29,7 @@ def checked(ids: Value, count: int, *, wraps: bool = False) -> Value:
 
 def take(x: Value, axis: int, ids: Value) -> Value:
     """The slices of `x` at a vector of ids along one axis."""
-    return ops.move(ops.gather(ops.move(x, axis, 0), ids), 0, axis)
+    return ops.move(gather_rows(ops.move(x, axis, 0), ids), 0, axis)
 
 
 def _addresses(shape: Shape, axis: int, ids: Value) -> Value:
@@ -41,7 +42,7 @@ def _addresses(shape: Shape, axis: int, ids: Value) -> Value:
 
 
 def take_along(x: Value, axis: int, ids: Value) -> Value:
-    return ops.gather(ops.flatten(x), _addresses(x.shape, axis, ids))
+    return gather_rows(ops.flatten(x), _addresses(x.shape, axis, ids))
 
 
 @lowers("gather")
@@ -61,7 +62,7 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
 
 @lowers("take")
 def take_flat(x: Value, index: Value) -> Value:
-    return ops.gather(ops.flatten(x), checked(index, x.size, wraps=True))
+    return gather_rows(ops.flatten(x), checked(index, x.size, wraps=True))
 
 
 @lowers("put")
@@ -196,7 +197,7 @@ def _picked(x: Value, indices: Indices, clamps: bool = False) -> _Picked:
 @lowers("index", "_unsafe_index")
 def index(x: Value, indices: Indices, clamps: bool = False) -> Value:
     _, table, ids, result_order = _picked(x, indices, clamps)
-    return ops.permute(ops.gather(table, ids), result_order)
+    return ops.permute(gather_rows(table, ids), result_order)
 
 
 @lowers("_unsafe_masked_index")

@@ -21,7 +21,7 @@ def _ranked(x: Value, dim: int, start: int, count: int, descending: bool) -> tup
     if x.ndim == 0:
         return x, x.graph.full((), 0, torch.int64)
     axis = axis_of(x, dim)
-    order = ops.narrow(ops.argsort(x, axis, descending=descending), axis, start, count)
+    order = ops.argsort(x, axis, descending=descending, ranks=range(start, start + count))
     return take_along(x, axis, order), order
 
 

@@ -162,7 +162,7 @@ def multinomial(weights: Value, count: int, replacement: bool = False, **_: Any)
     if not replacement and count > 1:
         # The winners of a race whose times are exponential (Efraimidis and Spirakis 2006).
         speeds = weights / exponential(weights)
-        return ops.narrow(ops.argsort(speeds, last, descending=True), last, 0, count)
+        return ops.argsort(speeds, last, descending=True, ranks=range(count))
     ends = ops.scan("cumsum", weights.to(torch.float64), last)
     drawn = graph.uniform((*weights.shape[:-1], count), torch.float64)
     found = count_before(ends, drawn * ops.narrow(ends, last, classes - 1, 1), right=True)
