@@ -17,6 +17,28 @@ const REHEARSED_STEPS = [
     ("adam", "m v lr beta1 beta2 eps ids", "0 1"),
 ]
 
+"""
+Lines that follow `n` others: a backward loop that is wide enough to slice, with a product to move
+before it, one to keep, and one to accumulate after it.
+"""
+function rehearsed_loop(type::String, n::Int)::Vector{String}
+    square, stack = "64 64", "4096 2"
+    return String[
+        "pad $type;1;$square;0 1 0 1;",
+        "pad $type;1;$stack;0 1 0 1;",
+        "slice $type;$(n + 2);$stack;0 1 1 -1;",
+        fill("input $type;;$square;;", 3)...,
+        "matmul $type;$(n + 1) $(n + 4);$square;;",
+        "matmul $type;$(n + 1) $(n + 6);$square;;",
+        "add $type;$(n + 7) $(n + 8);$square;;",
+        "matmul $type;$(n + 9) $(n + 6);$square;;",
+        "add $type;$(n + 5) $(n + 10);$square;;",
+        "loop tuple;$(join(n .+ [4, 1, 9, 5, 1, 11, 6, 3, 7], " "));;2 2 1;",
+        "result $type;$(n + 12);$square;2;",
+        "result $type;$(n + 12);$stack;3;",
+    ]
+end
+
 "Lines that use every kernel on `type`. Node 1 is a matrix of it, 2 a Float64, and 3 two Int64s."
 function rehearsed_nodes(type::String)::Vector{String}
     lines = [
@@ -55,13 +77,17 @@ function rehearsed_nodes(type::String)::Vector{String}
         push!(lines, "$kind tuple;1 7 2 $(join(args, " "));;$flags;x g steps $names")
         push!(lines, "result $type;$(length(lines));2 2;1;")
     end
+    append!(lines, rehearsed_loop(type, length(lines)))
     return push!(lines, "softmax $type;1;2 2;1;", "log_softmax $type;1;2 2;1;")
 end
 
 function rehearse_graphs()::Nothing
     for type in keys(Bridge.ELEMENTS)
         nodes, ports = rehearsed_nodes(type), ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
-        arrays = filter(i -> !contains(nodes[i], "tuple"), 4:length(nodes))
+        # A loop's body, which lies between its placeholders and its line, has no value outside it.
+        body = findfirst(startswith("input $type;;64"), nodes), findfirst(startswith("loop"), nodes)
+        inside = body[1] === nothing ? (1:0) : (body[1]:body[2])
+        arrays = filter(i -> !contains(nodes[i], "tuple") && !(i in inside), 4:length(nodes))
         append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in arrays])
         push!(nodes, "equal bool;2 2;;;")
         request = """

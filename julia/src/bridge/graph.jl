@@ -5,6 +5,11 @@
 # `role node update;dims` for each port. `checks` lists nodes. Nodes count from 1, and axes are
 # column-major. A node with several results has the type `tuple`. Ports and checks are named by
 # their numbers, so no text of a user's comes here.
+#
+# A loop's body is written among the other nodes, on `input`s that no port has. The attributes of a
+# `loop` line are its count, and how many carried values and sequences it has. Its arguments are a
+# placeholder, a first value and a next value for each carried value, then a placeholder and a
+# matrix for each sequence, and then the outputs.
 
 const ELEMENTS = Dict{String, DataType}(
     lowercase(string(type)) => type
@@ -42,13 +47,41 @@ function name_attributes(op::Symbol, names::AbstractString)::Vector{Int}
     end
 end
 
+"The results of a `loop` line, as one node."
+function read_loop(args::Vector{IR.Node}, attrs::Vector{Int})::IR.Node
+    fits = length(attrs) == 3 && attrs[1] >= 1 && all(in(0:length(args)), attrs[2:3])
+    fits = fits && 3attrs[2] + 2attrs[3] <= length(args) && !any(IR.is_tuple, args)
+    fits || throw(HotLoopError("A loop's attributes, $attrs, don't fit its arguments."))
+    count, states, stop = attrs[1], 3attrs[2], 3attrs[2] + 2attrs[3]
+    carried = IR.Carried[IR.Carried(args[i], args[i + 1], args[i + 2]) for i in 1:3:states]
+    sequences = Pair{IR.Node, IR.Node}[args[i] => args[i + 1] for i in (states + 1):2:stop]
+    placeholders = args[Int[1:3:states; (states + 1):2:stop]]
+    if !allunique(placeholders) || any(x -> x.op !== :input, placeholders)
+        throw(HotLoopError("Each placeholder of a loop needs an `input` node of its own."))
+    end
+    for (; placeholder, initial, next) in carried
+        IR.array_type(placeholder) == IR.array_type(initial) == IR.array_type(next) ||
+            throw(HotLoopError("A loop can't carry $placeholder from $initial to $next."))
+    end
+    for (column, matrix) in sequences
+        IR.array_type(matrix) == (column.type, IR.trimmed([length(column), count])) ||
+            throw(HotLoopError("$matrix doesn't hold $count of $column."))
+    end
+    results = IR.close_loop(count, carried, sequences, args[(stop + 1):end])
+    isempty(results) && throw(HotLoopError("A loop needs a carried value or an output."))
+    return IR.tuple_of(results)
+end
+
 function read_node(graph::IR.Graph, nodes::Vector{IR.Node}, line::AbstractString)::IR.Node
     name, element, args, sizes, numbers, names = fields_of(line, 5, 2)
     type = element == "tuple" ? Tuple : get(ELEMENTS, element, nothing)
     type === nothing && throw(HotLoopError("There is no type `$element`."))
     op, dims = Symbol(name), integers(sizes)
     attrs = Int[integers(numbers); name_attributes(op, names)]
-    node = IR.make(IR.draft(op, numbered(nodes, integers(args)); graph, type, dims, attrs))
+    operands = numbered(nodes, integers(args))
+    node = op === :loop ?
+        read_loop(operands, attrs) :
+        IR.make(IR.draft(op, operands; graph, type, dims, attrs))
     IR.array_type(node) == (type, IR.trimmed(dims)) || throw(HotLoopError("It gives $node."))
     return IR.operation(node).inline ? IR.operation(node).decomposition(node) : node
 end

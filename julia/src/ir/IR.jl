@@ -12,6 +12,7 @@ This module has the data structures and the passes. What each operation means is
 | `node`, `operation`, `scalars`, `program` | Nodes, the record of an operation, and programs |
 | `elementwise`, `layout`, `algebra`, `loop` | Constructors, which simplify as they build |
 | `rewrite`, `verify`, `interpret` | Passes, the verifier, and the reference interpreter |
+| `loop_motion`, `loop_slices` | Move products out of loops, and divide a loop by its batch |
 | `gradient` | Extracts the function that Enzyme differentiates |
 | `print`, `branches`, `norms`, `atomic` | Graphs to StableHLO |
 | `parse`, `parse_loop` | Enzyme's StableHLO to graphs |
@@ -29,6 +30,8 @@ include("layout.jl")
 include("algebra.jl")
 include("loop.jl")
 include("rewrite.jl")
+include("loop_motion.jl")
+include("loop_slices.jl")
 include("verify.jl")
 include("interpret.jl")
 include("gradient.jl")

@@ -11,12 +11,16 @@ column. The rest are the same in every iteration.
 
 The body returns the new carried values, then its outputs. The node's results are the last carried
 values, then for each output a matrix with one column per iteration.
+
+`backwards` changes no value. It tells a back end to store those columns from last to first, as the
+sequences are stored, so that reversing them again is free.
 """
 struct Loop
     body::Body
     count::Int
     carried::Int
     sequences::Int
+    backwards::Bool
 end
 
 "Whether argument number `index` gives each iteration a column."
@@ -27,11 +31,33 @@ outputs_of(loop::Loop)::Vector{Node} = loop.body.results[(loop.carried + 1):end]
 
 "The same loop, with a body that returns `results`."
 function with_results(loop::Loop, results::Vector{Node})::Loop
-    return Loop(Body(loop.body.parameters, results), loop.count, loop.carried, loop.sequences)
+    body = Body(loop.body.parameters, results)
+    return Loop(body, loop.count, loop.carried, loop.sequences, loop.backwards)
 end
 
 function loop_node(loop::Loop, args::Vector{Node})::Node
     return add(draft(:loop, args; attrs = serial(), value = loop))
+end
+
+"Whether `x` is a whole matrix with its columns in reverse."
+function is_reversal(x::Node)::Bool
+    return x.op === :slice && x.dims == x.args[1].dims && x.attrs == [0, 1, size(x, 2) - 1, -1]
+end
+
+function reversed_columns(x::Node)::Node
+    return is_reversal(x) ? x.args[1] : slice(x, 2, size(x, 2) - 1, size(x, 2), -1)
+end
+
+"Whether a matrix's columns lie in memory from last to first."
+function is_backwards(x::Node)::Bool
+    is_reversal(x) && return !is_backwards(x.args[1])
+    loop = x.op === :result ? x.args[1].value : nothing
+    return loop isa Loop && loop.backwards && x.attrs[1] > loop.carried
+end
+
+"Whether most of the elements of `sequences` are stored backwards."
+function are_backwards(sequences::Vector{Pair{Node, Node}})::Bool
+    return sum(Int[is_backwards(x) ? length(x) : -length(x) for (_, x) in sequences]) > 0
 end
 
 "A copy of `x` in `graph` if `x` is one constant number, broadcast or not. Otherwise `nothing`."
@@ -73,7 +99,8 @@ function close_loop(
     count::Int,
     carried::Vector{Carried},
     sequences::Vector{Pair{Node, Node}},
-    outputs::Vector{Node},
+    outputs::Vector{Node};
+    backwards::Bool = are_backwards(sequences),
 )::Vector{Node}
     results = Node[Node[x.next for x in carried]; outputs]
     sources = Pair{Node, Node}[x.placeholder => x.initial for x in carried]
@@ -97,7 +124,7 @@ function close_loop(
         haskey(copies, node) || (copies[node] = rebuild(inner, node, map(captured, node.args)))
     end
     body = Body(parameters, Node[captured(x) for x in results])
-    loop = Loop(body, count, length(carried), length(sources) - length(carried))
+    loop = Loop(body, count, length(carried), length(sources) - length(carried), backwards)
     return results_of(count == 1 ? only_iteration(loop, args) : loop_node(loop, args))
 end
 

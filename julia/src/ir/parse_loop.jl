@@ -60,7 +60,7 @@ end
 
 "A matrix with its columns in the order of the iterations."
 function in_direction(matrix::Node, direction::Int)::Node
-    return direction == 1 ? matrix : slice(matrix, 2, size(matrix, 2) - 1, size(matrix, 2), -1)
+    return direction == 1 ? matrix : reversed_columns(matrix)
 end
 
 "The column that each iteration writes to a carried table, and the direction in which they go."

@@ -167,11 +167,17 @@ end
 
 function lower_loop(l::Lowering, node::Node)::Vector{View}
     loop = node.value::IR.Loop
-    args = View[
-        i <= loop.carried ? copied!(l, view_of(l, x), node) : dense_view_of(l, x)
-        for (i, x) in enumerate(node.args)
+    args = map(eachindex(node.args)) do i
+        view = view_of(l, node.args[i])
+        i <= loop.carried && return copied!(l, view, node)
+        has_dense_columns = IR.is_sequence(loop, i) && Engine.is_contiguous(view, 1)
+        return has_dense_columns ? view : dense_view_of(l, node.args[i])
+    end
+    order = loop.backwards ? [0, 1, loop.count - 1, -1] : Int[]
+    outputs = View[
+        Engine.window(temporary(l, type, dims), order, dims)
+        for (type, dims) in node.results[(loop.carried + 1):end]
     ]
-    outputs = View[temporary(l, x...) for x in node.results[(loop.carried + 1):end]]
     emit!(l, Engine.loop_instruction(l, loop, args, outputs), node)
     return View[args[1:loop.carried]; outputs]
 end

@@ -69,6 +69,21 @@ function corrupted(rng, lines)
     return [lines[1:(row - 1)]; "$before$(rand(rng, choices))$after"; lines[(row + 1):end]]
 end
 
+"A loop that carries a vector through products, and adds the columns of a matrix."
+const LOOP_TEXT = (
+    [
+        "input float32;;2 2;;",
+        "input float32;;2;;",
+        "input float32;;2;;",
+        "input float32;;2;;",
+        "matmul float32;1 3;2;;",
+        "add float32;5 4;2;;",
+        "loop tuple;3 2 6 4 1 5;;2 1 1;",
+        "result float32;7;2 2;2;",
+    ],
+    ["hyper 1 1;2 2", "hyper 2 2;2", "final 8 8;2 2"],
+)
+
 @testset "a corrupt graph is refused, or runs within its memory and is right" begin
     examples = [e for op in OPERATION_NAMES for e in examples_of(op)]
     # Text can't hold a body or an array. Other types would only compile more kernels.
@@ -77,6 +92,7 @@ end
         return in_text && e.type in (Float32, Int64)
     end
     texts = [graph_text(e.body) for e in examples]
+    append!(texts, fill(LOOP_TEXT, 12))
     @test all(text -> read_or_refuse(text...) !== nothing, texts)
     refused, ran = 0, 0
     for seed in 1:(8000EFFORT)
@@ -138,6 +154,9 @@ end
         ("`input` node of its own", ["exp float32;1;3;;"], ["data 2 2;3"], []),
         ("gives a value", ["input float32;;3;;"], ["final 2 2;3"], []),
         ("must be arrays", ["tuple tuple;1;;;"], ["final 2 2;"], []),
+        ("don't fit its arguments", ["loop tuple;1 1;;2 1 0;"], [], []),
+        ("doesn't hold 2 of", ["input float32;;3;;", "loop tuple;2 1 2;;2 0 1;"], [], []),
+        ("Each placeholder", ["exp float32;1;3;;", "loop tuple;2 1 2;;2 1 0;"], [], []),
         ("needs one Bool", [], [], [1]),
         ("Invalid check", [], [], [2]),
     ]

@@ -61,6 +61,8 @@ const LOOP_CASES = [
     "an invariant output" => (w, xs) -> counted_loop((_, x) -> ((), w .* w), 5, (), xs),
     "an unchanged state" => (w, xs) -> counted_loop((v, x) -> (v, v * x), 5, w, xs),
     "an overwritten state" => (w, xs) -> counted_loop((_, x) -> (w * x, x), 5, w[:, 1], xs),
+    "an accumulated product" => (w, xs) -> counted_loop((v, x) -> (v .+ (w * x) * x', x), 5, w, xs),
+    "an accumulator that is read" => (w, xs) -> counted_loop((v, x) -> (v .+ x * x', v), 5, w, xs),
     "a composite" => (w, xs) -> counted_loop((h, x) -> (HotLoop.softmax(h .* x), h), 5, w, xs),
 ]
 
@@ -131,6 +133,62 @@ end
     @test length(loops[2].plan.lanes) == 2
     @test close_values(states[1], expected; rtol = 1.0e-10)
     @test same_bits(states[2], states[1])
+end
+
+"A gated recurrent layer's loss, for a batch of sequences `xs`."
+function gated_loss((u, w, bias), xs)
+    n = size(w, 2)
+    _, hs = counted_loop(size(xs, 3), zeros(n, size(xs, 2)), xs) do h, x
+        gates = (u * x .+ bias) .+ w * h
+        next = tanh.(gates[1:n, :]) .* sin.(gates[(n + 1):end, :])
+        return next, next
+    end
+    return sum(abs2, hs)
+end
+
+function loop_kernels(loop)
+    kernels = [call.kernel for lane in loop.plan.lanes for job in lane for call in job.calls]
+    return filter(kernel -> kernel isa Engine.CountedLoop, kernels)
+end
+
+@testset "only the recurrent products stay in a layer's loops, which threads share" begin
+    rng = Xoshiro(2)
+    weights, xs = (randn(rng, 64, 3), randn(rng, 64, 32) ./ 8, randn(rng, 64)), randn(rng, 3, 32, 9)
+    slopes(ws, x) = gradient(((vs, y),) -> gated_loss(vs, y), (ws, x))
+    one, two = (compile(slopes, weights, xs; threads) for threads in 1:2)
+    @test length(loop_kernels(one.loop)) == 2 && length(loop_kernels(two.loop)) == 4
+    for kernel in loop_kernels(one.loop)
+        @test count(call -> Engine.describe(call.kernel)[1] == "product", kernel.calls) == 1
+    end
+    @test same_bits(one(weights, xs), two(weights, xs))
+    points, found = Any[weights..., xs], leaves(two(weights, xs))
+    for i in eachindex(points)
+        change = randn(rng, size(points[i]))
+        moved(t) = Any[j == i ? x .+ t .* change : x for (j, x) in enumerate(points)]
+        loss(t) = gated_loss(moved(t)[1:3], moved(t)[4])
+        @test sum(found[i] .* change) ≈ (loss(1.0e-6) - loss(-1.0e-6)) / 2.0e-6 rtol = 1.0e-6
+    end
+end
+
+@testset "a wide loop is sliced only if its body keeps the batch's columns apart" begin
+    rng = Xoshiro(3)
+    w, xs = randn(rng, 64, 64) ./ 8, randn(rng, 64, 64, 3)
+    for (is_sliced, f) in [
+            true => (w, h) -> w * h .+ w,
+            true => (w, h) -> h ./ sum(abs, h; dims = 1) .+ w[:, 1],
+            true => (w, h) -> [h[33:64, :]; h[32:-1:1, :]] .* w[1:1, :],
+            false => (w, h) -> h * w,
+            false => (w, h) -> h .- sum(h; dims = 2),
+            false => (w, h) -> h[:, end:-1:1],
+            false => (w, h) -> [h[:, 33:64] h[:, 1:32]],
+            false => (w, h) -> h .* h[:, 1],
+            false => (w, h) -> permutedims(h),
+        ]
+        g(w, xs) = counted_loop((h, x) -> (sin.(f(w, h) .+ x), h), 3, w, xs[:, :, end:-1:1])
+        program = compile(g, w, xs; threads = 1)
+        @test (only(loop_kernels(program.loop)).slices > 1) == is_sliced
+        @test close_values(program(w, xs), g(w, xs); rtol = 1.0e-10, atol = 1.0e-12)
+    end
 end
 
 @testset "a check that fails in any iteration stores nothing" begin

@@ -191,7 +191,7 @@ end
 
 "Decompose the composites that the engine has no kernel for, and then apply every rule."
 function match_patterns(roots::Vector{Node})::Vector{Node}
-    roots = IR.decompose(has_lowering, roots)
+    roots = IR.move_out_of_loops(IR.decompose(has_lowering, roots))
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
     for rule in (
             product_layout,

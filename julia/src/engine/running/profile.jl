@@ -23,6 +23,16 @@ function describe(kernel::Union{TiledProduct, DotProduct})
     return "product", join(String[size; extras], ", ")
 end
 
+function describe(kernel::CountedLoop)
+    steps = Tuple{String, String}[describe(call.kernel) for call in kernel.calls]
+    parts = String["$name $detail" for (name, detail) in steps if name == "product"]
+    for name in unique(String[name for (name, _) in steps if name != "product"])
+        push!(parts, "$(count(step -> step[1] == name, steps)) $name")
+    end
+    slices = kernel.slices > 1 ? " on each of $(kernel.slices) slices" : ""
+    return "loop", "$(kernel.count) times$slices: $(join(parts, "; "))"
+end
+
 @noinline function perform_timed(
     kernels::Kernels,
     job::Job,

@@ -185,6 +185,31 @@ class Recorder(DispatchMode):
                     raise
                 return self._skip(operation, error)
 
+    def record_whole(
+        self,
+        name: str,
+        tensors: Sequence[torch.Tensor],
+        run: Callable[[], Sequence[torch.Tensor]],
+        lowered: Callable[[list[Value]], Sequence[Value]],
+    ) -> list[torch.Tensor]:
+        """Record many operations as one, which reads `tensors` and writes nothing."""
+        self._poll()
+        with self.unrecorded(), _disable_current_modes():
+            for tensor in tensors:
+                self._note_use(tensor, name)
+            results = [x.clone(memory_format=torch.contiguous_format) for x in run()]
+            self._define(results, lowered([self.memory.read(x) for x in tensors]))
+            for tensor in results:
+                self.memory.block(tensor).is_work = True
+            self.operations[name] += 1
+            self.tracer.note_work()
+            return results
+
+    def decide(self, flag: torch.Tensor) -> bool:
+        """Branch on a tensor, as the step's own `if` would."""
+        with self.unrecorded(), _disable_current_modes():
+            return bool(flag.item() if self.memory.is_constant(flag) else self._branch(flag))
+
     def _skip(self, operation: Operation, error: Exception) -> Any:
         """Note a blocker, and go on with the operation's real result to look for more."""
         self.note_blocker(error)

@@ -16,7 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hotloop._fuse.capture import dynamic_indices
+from hotloop._fuse.capture import dynamic_indices, packing, recurrent
+from hotloop._fuse.capture.aten import tensors_in
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.expansions import expanded
 from hotloop._fuse.host.native_calls import OUTSIDE, READ
@@ -29,7 +30,11 @@ from hotloop._fuse.tree import Proxy
 _COPIES = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
 # These read their arguments' memory without dispatching anything.
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
-_PEEKING = ("ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
+_PEEKING = ("ctc_loss",)
+_PACKING: dict[str, Any] = {
+    "_pack_padded_sequence": packing.pack,
+    "_pad_packed_sequence": packing.pad,
+}
 _ADDRESSES = ("data_ptr", "untyped_storage", "storage", "apply_", "map_", "map2_")
 _TEXT: dict[str, Any] = {"__repr__": repr, "__format__": format}
 _READS = {"__float__": "float", "__int__": "int", "__index__": None, "__complex__": None}
@@ -85,6 +90,12 @@ class FunctionMode(TorchFunctionMode):
             self._strided.note_use(name, [*args, *kwargs.values()])
         if (result := recorder.prefixes.handle(self._record, func, args, kwargs)) is not None:
             return result
+        if name in recurrent.NAMES and (layers := recurrent.layers(recorder, func, args, kwargs)):
+            return layers
+        if name in _PACKING:
+            return _PACKING[name](recorder, *args, **kwargs)
+        if any(isinstance(x, packing.StandIn) for x in tensors_in([*args, *kwargs.values()])):
+            return packing.use(recorder, func, args, kwargs)
         if (result := expanded(name, args, kwargs)) is not None:
             return result[0]
         if name in _CONSTRUCTORS and (made := _assembled(name, args, kwargs)) is not None:

@@ -107,6 +107,10 @@ class Graph:
         self._add_port(name, Port(role, value, value))
         return value
 
+    def placeholder(self, shape: Shape, dtype: torch.dtype) -> Value:
+        """Add an input that no port has, for a loop's body to be built on."""
+        return self.node("input", (), shape, dtype, InputName(f"placeholder.{len(self._nodes)}"))
+
     def update(self, name: str, value: Value) -> None:
         """Set what an input holds after the step, which makes it a state."""
         role, old, _ = self._ports[name]
@@ -234,7 +238,7 @@ class Graph:
         """The inputs that `values`, and the checks, updates and outputs so far, depend on."""
         written = [port.update for port in self._ports.values() if port.is_written]
         needed = reachable([*values, *self._checks, *written])
-        return {value.attrs[0] for value in needed if value.op == "input"}
+        return {value.attrs[0] for value in needed if value.op == "input"} & self._ports.keys()
 
     def _encoding(self) -> Encoded:
         if self._encoded is None:

@@ -24,8 +24,20 @@ from . import (  # noqa: F401
     _views,
 )
 from ._lower import Write, lower
+from ._scan import Cell, Operands, Scan, gradients
 from ._strided import read_strided, write_strided
 from ._table import Weak as weak
 from ._through_views import scatter_through
 
-__all__ = ["Write", "lower", "read_strided", "scatter_through", "weak", "write_strided"]
+__all__ = [
+    "Cell",
+    "Operands",
+    "Scan",
+    "Write",
+    "gradients",
+    "lower",
+    "read_strided",
+    "scatter_through",
+    "weak",
+    "write_strided",
+]

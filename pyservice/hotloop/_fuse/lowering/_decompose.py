@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -37,7 +37,7 @@ class _Symbol(torch.Tensor):
         return NotImplemented
 
 
-def _symbol(value: Value, aliased: bool = False) -> _Symbol:
+def symbol_for(value: Value, aliased: bool = False) -> _Symbol:
     symbol = torch.Tensor._make_wrapper_subclass(
         _Symbol, value.shape, dtype=value.dtype, device=torch.device("cpu")
     )
@@ -70,7 +70,7 @@ class _Lowering(DispatchMode):
         if not writes:
             if op.is_view and isinstance(args[0], _Symbol):
                 args[0].aliased = True
-            return tree_map_only(Value, lambda value: _symbol(value, op.is_view), result)
+            return tree_map_only(Value, lambda value: symbol_for(value, op.is_view), result)
         # A symbol doesn't know its views, so only one that has none may be written.
         target = args[0]
         is_simple = len(writes) == 1 and writes[0][:2] == (op._schema.arguments[0].name, None)
@@ -78,6 +78,14 @@ class _Lowering(DispatchMode):
             raise Unsupported(refusal(self.name))
         target.value = result
         return target
+
+
+@contextlib.contextmanager
+def on_symbols(graph: Graph, lower: Lower, name: str) -> Iterator[Callable[[torch.Tensor], Value]]:
+    """Lower the torch code that runs on symbols here. Yields what gives a symbol's value."""
+    mode = _Lowering(graph, lower, name)
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad(), mode:
+        yield mode.value_of
 
 
 def _decomposition(op: OpOverload | OpOverloadPacket) -> Callable[..., Any] | None:
@@ -106,7 +114,7 @@ def decompose(
     has_numbers = any(isinstance(x, int | float) for x in tree_leaves((args, kwargs)))
     try:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-            symbols, options = tree_map_only(Value, _symbol, (args, kwargs))
+            symbols, options = tree_map_only(Value, symbol_for, (args, kwargs))
             with mode, contextlib.nullcontext() if has_numbers else graph.fixed_numbers():
                 result = function(*symbols, **options)
             if result is NotImplemented:
