@@ -149,4 +149,4 @@ def use(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: dict[str, An
             return torch.tensor(len(this.lengths), device="cpu")
         if name == "__len__" or (name == "size" and index == 0):
             return _longest(this)
-    recorder.tracer.refuse(_misuse())
+    return recorder.tracer.refuse(_misuse())
