@@ -24,16 +24,21 @@ function execute_piece(kernel::Kernel, frame::Frame, from::Int, to::Int, piece::
     return execute(kernel, frame, piece_range(from, to, piece, pieces)...)
 end
 
-"Memory that a kernel touches. With an `axis`, each unit touches only `span` indices along it."
+"""
+Memory that a kernel touches. With an `axis`, every `per` units touch only `span` indices along it,
+taken in whole blocks of `grain`.
+"""
 struct Access
     view::View
     writes::Bool
     axis::Int
     span::Int
+    per::Int
+    grain::Int
 end
 
-reading(view::View, axis::Int = 0, span::Int = 1) = Access(view, false, axis, span)
-writing(view::View, axis::Int = 0, span::Int = 1) = Access(view, true, axis, span)
+reading(view::View, axis::Int = 0, span::Int = 1) = Access(view, false, axis, span, 1, 1)
+writing(view::View, axis::Int = 0, span::Int = 1) = Access(view, true, axis, span, 1, 1)
 
 "The bytes of its buffer, from 0, between the first and the last that some units touch."
 function footprint(access::Access, from::Int, to::Int)::UnitRange{Int}
@@ -41,7 +46,9 @@ function footprint(access::Access, from::Int, to::Int)::UnitRange{Int}
     for axis in eachindex(view.dims)
         first, last = 0, view.dims[axis] - 1
         if axis == access.axis
-            first, last = from * access.span, min(last, to * access.span - 1)
+            (; span, per, grain) = access
+            first = from * span ÷ (per * grain) * grain
+            last = min(last, cld(to * span, per * grain) * grain - 1)
         end
         a, b = minmax(first * stride(view, axis), last * stride(view, axis))
         low, high = low + a, high + b
@@ -62,7 +69,7 @@ mutable struct Instruction
     const accesses::Vector{Access}
     const units::Int
     # Estimated nanoseconds for all units together. Estimates only steer the schedule.
-    const cost::Float64
+    cost::Float64
     # Estimated nanoseconds that each separate range of units costs besides.
     const setup::Float64
     # The flags that it runs under, each with the value that it needs.
@@ -95,7 +102,7 @@ end
 function memory_cost(accesses::Vector{Access})::Float64
     bytes(access::Access) = min(
         length(access.view) * element_bytes(access.view),
-        length(footprint(Access(access.view, false, 0, 1), 0, 0)),
+        length(footprint(reading(access.view), 0, 0)),
     )
     return sum(access -> bytes(access) / (bytes(access) > 100_000 ? 32 : 60), accesses; init = 0.0)
 end
@@ -105,11 +112,11 @@ Kernels that work on flat ranges take this many elements as a unit, so threads s
 """
 const FLAT_UNIT = 64
 
-"The access of a flat kernel. Only a dense view is divided as the work is."
-function flat_access(view::View, writes::Bool)::Access
-    return is_dense(view) ?
-        Access(reshaped(view, [length(view)]), writes, 1, FLAT_UNIT) :
-        Access(view, writes, 0, 1)
+"The access of a kernel whose units are each `span` elements of a view, in order. 0 means any."
+function flat_access(view::View, writes::Bool, span::Int = FLAT_UNIT)::Access
+    is_dense(view) && (view = reshaped(view, [length(view)]))
+    axis = span == 0 ? 0 : something(findlast(>(1), view.dims), 0)
+    return Access(view, writes, axis, span, axis == 0 ? 1 : length(view) ÷ view.dims[axis], 1)
 end
 
 "The lanes of `type` in a register that holds `width` Float32s."

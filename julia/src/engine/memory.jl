@@ -121,20 +121,51 @@ end
 "The window of size `dims` that `attrs` describe, as a start and a step for each axis."
 function window(view::View, attrs::Vector{Int}, dims::Shape)::View
     skipped = sum(axis -> attrs[2axis - 1] * stride(view, axis), 1:(length(attrs) ÷ 2); init = 0)
-    address = Address(buffer_of(view), view.address.offset + skipped * element_bytes(view))
     strides = Int[stride(view, axis) * get(attrs, 2axis, 1) for axis in eachindex(dims)]
-    return View(address, view.type, dims, strides)
+    return View(moved(view, skipped).address, view.type, dims, strides)
 end
 
-"Up to three axes of a view, in the form that kernels read."
+"The view, `count` elements further on."
+function moved(view::View, count::Int)::View
+    address = Address(buffer_of(view), view.address.offset + count * element_bytes(view))
+    return View(address, view.type, view.dims, view.strides)
+end
+
+"The same elements in order, with other dimensions, or `nothing` if no strides describe that."
+function restrided(view::View, dims::Shape)::Union{View, Nothing}
+    strides, axis, left, step = zero(dims), 0, 1, 0
+    for (i, n) in enumerate(dims)
+        # Axes are joined until they hold a whole number of this one, as long as memory runs on.
+        while left % n != 0
+            axis += 1
+            left == 1 && (step = stride(view, axis))
+            size(view, axis) == 1 || stride(view, axis) == step * left || return nothing
+            left *= size(view, axis)
+        end
+        strides[i], step, left = step, step * n, left ÷ n
+    end
+    return View(view.address, view.type, dims, strides)
+end
+
+"""
+A view in the form that kernels read: rows, columns and slices. With a fourth axis, the slices come
+in blocks of `block`.
+"""
 struct Strided
     address::Address
     rows::Int
     columns::Int
     slices::Int
+    block::Int
+    blocks::Int
 end
 
-Strided(view::View) = Strided(view.address, stride(view, 1), stride(view, 2), stride(view, 3))
+Strided(address::Address, rows::Int, columns::Int) = Strided(address, rows, columns, 0, 0, 0)
+
+function Strided(view::View)
+    strides = stride(view, 1), stride(view, 2), stride(view, 3)
+    return Strided(view.address, strides..., size(view, 4) > 1 ? size(view, 3) : 0, stride(view, 4))
+end
 
 const HUGE_PAGE = 2^21
 const MADV_HUGEPAGE = 14

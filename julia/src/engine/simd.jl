@@ -240,13 +240,16 @@ end
     return llvm(code, UInt64, Tuple{Lanes{W, Bool}}, :(mask.lanes))
 end
 
-@generated function cast(::Type{S}, x::Vec{W, T}) where {S, W, T}
+"LLVM's instruction that converts a `T` to an `S`."
+function cast_name(T::DataType, S::DataType)::String
     grows = sizeof(S) > sizeof(T)
-    name = T === Bool ?
-        (S <: Float ? "uitofp" : "zext") :
-        T <: Float ?
-            (S <: Float ? (grows ? "fpext" : "fptrunc") : "fptosi") :
-            S <: Float ? "sitofp" : grows ? "sext" : "trunc"
+    T === Bool && return S <: Float ? "uitofp" : "zext"
+    T <: Float && return S <: Float ? (grows ? "fpext" : "fptrunc") : "fptosi"
+    return S <: Float ? "sitofp" : grows ? "sext" : "trunc"
+end
+
+@generated function cast(::Type{S}, x::Vec{W, T}) where {S, W, T}
+    name = cast_name(T, S)
     # Without `freeze`, a float past the integer's range would be undefined behaviour.
     code = "%c = $name $(llvm_name(W, T)) %a1 to $(llvm_name(W, S))\n%r = freeze $(llvm_name(W, S)) %c"
     return llvm(code, Lanes{W, S}, Tuple{Lanes{W, T}}, :(x.lanes))

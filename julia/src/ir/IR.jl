@@ -15,7 +15,7 @@ This module has the data structures and the passes. What each operation means is
 | `loop_motion`, `loop_slices` | Move products out of loops, and divide a loop by its batch |
 | `gradient` | Extracts the function that Enzyme differentiates |
 | `print`, `branches`, `norms`, `atomic` | Graphs to StableHLO |
-| `parse`, `parse_loop` | Enzyme's StableHLO to graphs |
+| `parse`, `parse_loop`, `parse_convolution` | Enzyme's StableHLO to graphs |
 """
 module IR
 
@@ -41,5 +41,6 @@ include("norms.jl")
 include("atomic.jl")
 include("parse.jl")
 include("parse_loop.jl")
+include("parse_convolution.jl")
 
 end

@@ -3,6 +3,9 @@
 "`(m, k, batch) × (k, n, batch) → (m, n, batch)`."
 matmul(a::Node, b::Node)::Node = add(draft(:matmul, Node[a, b]))
 
+"A convolution, whose axes and `attrs` are described in `operations/convolution.jl`."
+convolution(x::Node, w::Node, attrs::Vector{Int})::Node = add(draft(:convolution, [x, w]; attrs))
+
 "The first run of neighbouring axes of `x` that are among `axes`, without those of size 1."
 function first_run(x::Node, axes::Vector{Int})::Vector{Int}
     run = Int[]

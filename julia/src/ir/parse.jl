@@ -157,6 +157,7 @@ function parse_statement(graph::Graph, s::Statement)::Node
     name == "stablehlo.abs" && return apply(:multiply, s.args[1], sign_of(s.args[1]))
     name == "stablehlo.compare" && return parse_compare(s)
     name == "stablehlo.dot_general" && return parse_dot(s)
+    name == "stablehlo.convolution" && return parse_convolution(s)
     name == "stablehlo.reduce" && return parse_reduce(s)
     name in ("stablehlo.gather", "stablehlo.scatter") && return parse_indexed(s)
     startswith(name, "stablehlo.dynamic_") && endswith(name, "_slice") && return parse_dynamic(s)

@@ -40,6 +40,12 @@ const PRECISION_ATTRIBUTES = Dict(
     :full => ", precision = [HIGHEST, HIGHEST]",
 )
 
+"The same, as a convolution spells them."
+const PRECISION_CONFIGS = Dict(
+    key => replace(text, "precision" => "precision_config", r"HIGH\w*" => s"#stablehlo<precision \0>")
+    for (key, text) in PRECISION_ATTRIBUTES
+)
+
 "The state of printing one function."
 struct Printer
     io::IOBuffer

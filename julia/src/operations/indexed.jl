@@ -113,6 +113,7 @@ function lower_scatter(l::Lowering, node::Node)::View
     table, ids, columns = node.args
     last = IR.unreshaped(table)
     chained = last.op in (:scatter, :scaled_scatter_add) && l.uses[table] == l.uses[last] == 1
+    chained &= l.needs[table] === l.needs[node]
     result = chained ? view_of(l, table) : copied!(l, view_of(l, table), node)
     scales = length(node.args) == 4 ? view_of(l, node.args[4]) : nothing
     sources = dense_view_of(l, ids), dense_view_of(l, columns)

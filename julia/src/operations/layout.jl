@@ -21,16 +21,9 @@ function reshape_shape(node::Node)::ArrayType
     return node.args[1].type, node.dims
 end
 
-"A reshape that only moves axes of size 1 needs no dense source."
 function lower_reshape(l::Lowering, node::Node)::View
-    source = view_of(l, node.args[1])
-    kept = findall(>(1), source.dims)
-    if source.dims[kept] != filter(>(1), node.dims)
-        return Engine.reshaped(dense_view_of(l, node.args[1]), node.dims)
-    end
-    strides = zero(node.dims)
-    strides[findall(>(1), node.dims)] = source.strides[kept]
-    return View(source.address, node.type, node.dims, strides)
+    view = Engine.restrided(view_of(l, node.args[1]), node.dims)
+    return view === nothing ? Engine.reshaped(dense_view_of(l, node.args[1]), node.dims) : view
 end
 
 define(
@@ -111,13 +104,15 @@ function print_concatenate(p::Printer, node::Node)::Tensor
 end
 
 function lower_concatenate(l::Lowering, node::Node)::View
-    result, axis = temporary(l, node), node.attrs[1]
-    window = repeat([0, 1], axis)
-    for part in node.args
-        emit_copy!(l, Engine.window(result, window, part.dims), view_of(l, part), node)
-        window[2axis - 1] += size(part, axis)
+    for (part, window) in zip(node.args, Engine.part_windows(l, node))
+        source = IR.unreshaped(part)
+        haskey(l.joins, source) && continue
+        # A reshape may itself need a copy, which this one can stand in for.
+        target = Engine.restrided(window, source.dims)
+        target === nothing && ((target, source) = (window, part))
+        emit_copy!(l, target, view_of(l, source), node)
     end
-    return result
+    return l.views[node]
 end
 
 define(

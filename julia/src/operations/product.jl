@@ -28,16 +28,35 @@ end
 transposed(x::View)::View = Engine.permuted(x, [2, 1])
 
 """
+A factor's view. Slices that merge two axes, such as attention's heads and batch, keep both, which
+saves a copy.
+"""
+function factor_view(l::Lowering, x::Node)::View
+    x.op === :reshape && size(x, 3) > 1 && !haskey(l.views, x) || return view_of(l, x)
+    source = view_of(l, x.args[1])
+    Engine.restrided(source, x.dims) === nothing || return view_of(l, x)
+    outer = source.dims[findlast(>(1), source.dims)]
+    size(x, 3) % outer == 0 || return view_of(l, x)
+    blocks = Engine.restrided(source, [size(x, 1), size(x, 2), size(x, 3) ÷ outer, outer])
+    return blocks === nothing ? view_of(l, x) : blocks
+end
+
+function factor_view_of(l::Lowering, x::Node)::View
+    is_transpose = x.op === :permute && x.attrs == [2, 1]
+    return is_transpose ? transposed(factor_view(l, x.args[1])) : factor_view(l, x)
+end
+
+"""
 The factors' views. A few rows that are strided along the sum are copied, so that dot products
 apply.
 """
 function factor_views(l::Lowering, node::Node)::Tuple{View, View}
     node.type in IR.FLOATS || throw(HotLoopError("Matrix products need floats, not $(node.type)."))
-    a, b = view_of(l, node.args[1]), view_of(l, node.args[2])
+    a, b = factor_view_of(l, node.args[1]), factor_view_of(l, node.args[2])
     rows = transposed(a)
     by_rows = transposed(Engine.reshaped(rows, rows.dims))
     as_dots = Engine.dot_cost(by_rows, b, l.width) + 0.6length(a) + 30
-    is_thin = size(a, 3) == 1 && size(a, 1) < size(b, 2)
+    is_thin = size(node, 3) == 1 && size(a, 1) < size(b, 2)
     pays = is_thin && as_dots < Engine.product_cost(a, b, l.width)
     return pays ? transposed(copied!(l, rows, node)) : a, b
 end

@@ -66,8 +66,8 @@ define(
 # `0, 1, 2, …` in memory order.
 
 lower_iota(l::Lowering, node::Node)::View = computed!(l, node) do result
-    builder = Engine.MapBuilder(length(node), l.width)
-    Engine.count_up!(builder, Engine.memory_operand!(builder, result, true))
+    builder = Engine.MapBuilder(1, length(node), l.width)
+    Engine.count_up!(builder, Engine.dense_operand!(builder, result, true), length(node))
     return Engine.Instruction(builder)
 end
 

@@ -8,6 +8,7 @@ too, so code that uses them runs with or without it.
 | --- | --- |
 | `values`, `tree`, `record` | Traced numbers and arrays, trees of them, and recording one step |
 | `numbers`, `broadcast`, `arrays`, `indexing`, `reductions` | Base's functions on traced values |
+| `convolution` | Convolution and pooling |
 | `random`, `control`, `loop`, `gradient` | Random draws, checks and branches, loops, gradients |
 """
 module Tracer
@@ -26,6 +27,7 @@ include("broadcast.jl")
 include("arrays.jl")
 include("indexing.jl")
 include("reductions.jl")
+include("convolution.jl")
 include("random.jl")
 include("tree.jl")
 include("control.jl")

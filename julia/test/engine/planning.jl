@@ -34,7 +34,7 @@ function planned_parts((step, state))
     program = compile_loop(step, state; threads = 1).program
     code = Engine.compile_step(program, Engine.native_width())
     parts = Engine.best_schedule(code.instructions, 2)
-    Engine.lay_out_arena!(parts, nothing)
+    Engine.lay_out_arena!(parts, code.pinned)
     return Engine.find_inputs!(parts)
 end
 

@@ -24,10 +24,28 @@ function Walk(target::View, source::View)
     return Walk(dims, to, from)
 end
 
+"The offset of element `index`, from 0, of an array with these sizes and strides."
+function walk_offset(dims::Vector{Int}, strides::Vector{Int}, index::Int)::Int
+    offset = 0
+    for (n, stride) in zip(dims, strides)
+        index, place = divrem(index, n)
+        offset += place * stride
+    end
+    return offset
+end
+
 "Copy from `W` to `2W` elements, as the first `W` and the last."
 @inline function copy_ends(::Val{W}, target::Ptr{T}, source::Ptr{T}, n::Int) where {W, T}
     store(target, load(Vec{W, T}, source))
     return store(ahead(target, n - W), load(Vec{W, T}, ahead(source, n - W)))
+end
+
+"Fill at least `W` elements. The last vector overlaps the one before."
+@inline function fill_run(value::Vec{W, T}, target::Ptr{T}, n::Int) where {W, T}
+    @rolled for i in 0:W:(n - W - 1)
+        store(ahead(target, i), value)
+    end
+    return store(ahead(target, n - W), value)
 end
 
 @inline function copy_run(
@@ -51,14 +69,17 @@ end
     elseif to == 1 && from == 1 && n <= 8
         n >= 4 ? copy_ends(Val(4), target, source, n) : copy_ends(Val(2), target, source, n)
     elseif to == 1 && from == 1
-        each_vector(
-            (i, lanes) -> store(ahead(target, i), load(Vec{W, T}, ahead(source, i), lanes), lanes),
-            Val(W),
-            n,
-        )
-    elseif to == 1 && from == 0
-        value = Vec{W, T}(unsafe_load(source))
-        each_vector((i, lanes) -> store(ahead(target, i), value, lanes), Val(W), n)
+        copy_ends(Val(8), target, source, n)
+    elseif to == 1 && from == 0 && n >= 4
+        value = unsafe_load(source)
+        n >= W ? fill_run(Vec{W, T}(value), target, n) : fill_run(Vec{4, T}(value), target, n)
+    elseif to == 1 && from == 2 && n >= 4
+        # The second load starts one early, so that it doesn't reach past the last element.
+        @rolled for start in 0:4:(n - 1)
+            i = min(start, n - 4)
+            low, high = load(Vec{4, T}, ahead(source, 2i)), load(Vec{4, T}, ahead(source, 2i + 3))
+            store(ahead(target, i), shuffle(low, high, Val((0, 2, 5, 7))))
+        end
     else
         @rolled for i in 0:(n - 1)
             unsafe_store!(ahead(target, i * to), unsafe_load(ahead(source, i * from)))
@@ -122,10 +143,8 @@ function execute(kernel::Copy{T, W}, frame::Frame, from::Int, to::Int) where {T,
     return copy_walk(Val(W), target, source, kernel.walk, first, stop - first)
 end
 
-"Copy `source`, broadcast if need be, into `target`. The first access is the read."
-function copy_instruction(target::View, source::View, width::Int)::Instruction
-    source = expanded(source, target.dims)
-    walk, count = Walk(target, source), length(target)
+function walk_instruction(target::View, source::View, walk::Walk, width::Int)::Instruction
+    count = length(target)
     kernel = Copy{carrier(target.type), width}(target.address, source.address, walk, count)
     accesses = [flat_access(source, false), flat_access(target, true)]
     return Instruction(

@@ -1,11 +1,14 @@
 # Fused elementwise loops. A `Map` is a short list of operations, which an interpreter applies to
 # one block of elements at a time. Intermediate values stay in *registers*: blocks of scratch memory
-# that fit the first-level cache. Each operation's loop is precompiled, so no program needs new
-# code.
+# that fit the first-level cache. Each operation's loop is precompiled, so a program can start at
+# once. `codegen` later replaces runs of operations by machine code, if the program stays in use.
+#
+# A map's elements form columns, and a block is a whole number of them. Beside operations on every
+# element, it has some on one number for each column, with reductions and broadcasts between the two
+# kinds (`rows.jl`). A softmax or a layer norm, or its gradient, is thus one pass over memory.
 
-const BLOCK = 512
-# The extra line keeps registers out of each other's cache sets.
-const REGISTER_BYTES = 8BLOCK + CACHE_LINE
+"The elements in a block. More are taken if there are columns, to share out the work on each."
+const BLOCK, COLUMNS_BLOCK = 512, 1024
 # Scratch starts with one vector for each argument that is a single number.
 const SPLAT_BYTES = 8 * maximum(WIDTHS)
 const FIRST_REGISTER = MAX_ARITY * SPLAT_BYTES
@@ -22,19 +25,34 @@ end
 # Codes beside the indices of `ROUTINES`, after which come those of `PAIRS`.
 const COUNT_UP = 0
 const MOMENT_STEP = -16
+const COMPILED = -17
 load_code(type::DataType)::Int = -sizeof(type)
+store_code(type::DataType)::Int = -20 - sizeof(type)
+spread_code(type::DataType)::Int = -30 - sizeof(type)
+
+"The reductions down a map's columns, and the codes of each on Float32 and on Float64."
+const ROW_REDUCTIONS = [(op, T) for op in (:sum, :dot, :maximum, :minimum) for T in IR.FLOATS]
+reduction_code(op::Symbol, type::DataType)::Int = -40 - findfirst(==((op, type)), ROW_REDUCTIONS)
+
+is_reduction(code::Int)::Bool = code < -40
+is_spread(code::Int)::Bool = -40 < code < -30
+is_store(code::Int)::Bool = -30 < code < -20
+is_load(code::Int)::Bool = -8 <= code < 0
 
 struct MicroOp
     code::Int
     result::Operand
     args::Vector{Operand}
-    "How to read a strided argument, for the codes that load one."
+    "The strided memory that it reads or writes, for the codes that load or store."
     walk::Union{Walk, Nothing}
+    "Whether it works on one number for each column, and not on every element."
+    per_column::Bool
 end
 
 """
 An operand whose memory has been laid out. Before each operation's result and arguments stands a
 heading, whose `slot` is the code, `advance` the number of words, and `offset` the index in `ops`.
+Its `uniform` says that the operation is told its block in columns, and not in elements.
 """
 struct Word
     slot::Int32
@@ -44,12 +62,18 @@ struct Word
     step_bytes::Int
 end
 
-struct Map{W} <: Kernel
-    ops::Vector{MicroOp}
+"A map without columns has one row. Its units and its blocks are `unit` and `block` columns."
+mutable struct Map{W} <: Kernel
+    const ops::Vector{MicroOp}
     "The operations again, in one block of memory, so that a step follows no pointers to read them."
-    words::Vector{Word}
-    count::Int
-    registers::Int
+    const interpreted::Vector{Word}
+    "What runs: those words, or others that call machine code."
+    @atomic words::Vector{Word}
+    const rows::Int
+    const columns::Int
+    const unit::Int
+    const block::Int
+    const scratch::Int
 end
 
 function Word(operand::Operand)
@@ -65,24 +89,26 @@ struct Joined
     count::Int
 end
 
-function settle!(kernel::Map)::Nothing
-    empty!(kernel.words)
-    ops, index = kernel.ops, 1
-    while index <= length(ops)
-        alone = Joined(ops[index].code, Operand[ops[index].result; ops[index].args], 1)
-        (; code, operands, count) = something(
-            joined_moments(ops, index),
-            joined_pair(ops, index),
-            alone,
-        )
-        push!(kernel.words, Word(code, length(operands) + 1, false, index, 0))
-        foreach(operand -> push!(kernel.words, Word(operand)), operands)
-        index += count
+"Append the words that interpret the operations at `indices`."
+function push_words!(words::Vector{Word}, ops::Vector{MicroOp}, indices::UnitRange{Int})::Nothing
+    index = first(indices)
+    while index in indices
+        op = ops[index]
+        joined = something(joined_moments(ops, index), Some(joined_pair(ops, index)))
+        if joined === nothing || !(index + joined.count - 1 in indices)
+            joined = Joined(op.code, Operand[op.result; op.args], 1)
+        end
+        in_columns = op.per_column || is_reduction(op.code) || is_spread(op.code)
+        push!(words, Word(joined.code, length(joined.operands) + 1, in_columns, index, 0))
+        foreach(operand -> push!(words, Word(operand)), joined.operands)
+        index += joined.count
     end
     return nothing
 end
 
-scratch_bytes(kernel::Map)::Int = FIRST_REGISTER + kernel.registers * REGISTER_BYTES
+settle!(k::Map)::Nothing = push_words!(empty!(k.interpreted), k.ops, 1:length(k.ops))
+
+scratch_bytes(kernel::Map)::Int = kernel.scratch
 
 "An operation's result (0) or argument (from 1)."
 @inline operand(op::Ptr{Word}, i::Int)::Word = unsafe_load(op, i + 2)
@@ -182,7 +208,8 @@ end
     return nothing
 end
 
-function load_block(
+"Copy a block between a register and strided memory."
+function move_block(
     ::Type{T},
     kernel::Map{W},
     op::Ptr{Word},
@@ -191,9 +218,11 @@ function load_block(
     n::Int,
 ) where {T, W}
     target, source = locate(T, frame, operand(op, 0), 0), locate(T, frame, operand(op, 1), 0)
-    walk = (@inbounds kernel.ops[unsafe_load(op).offset]).walk::Walk
+    (; walk, code) = @inbounds kernel.ops[unsafe_load(op).offset]
     # The walk counts from the array's first element, which is `start` before the register's.
-    return copy_walk(Val(W), ahead(target, -start), source, walk, start, n)
+    is_load(code) && (target = ahead(target, -start))
+    is_store(code) && operand(op, 1).advance == 0 && (source = ahead(source, -start))
+    return copy_walk(Val(W), target, source, walk::Walk, start, n)
 end
 
 function count_up(::Val{W}, out::Ptr{Int64}, start::Int, n::Int) where {W}
@@ -225,19 +254,38 @@ let cases = [
         code == MOMENT_STEP && return moment_step(width, op, frame, start, n)
         code == COUNT_UP &&
             return count_up(width, locate(Int64, frame, operand(op, 0), start), start, n)
-        code == $(load_code(Bool)) && return load_block(Bool, kernel, op, frame, start, n)
-        code == $(load_code(Int32)) && return load_block(Int32, kernel, op, frame, start, n)
-        return load_block(Int64, kernel, op, frame, start, n)
+        code == COMPILED && return call_compiled(op, frame, start, n)
+        is_reduction(Int(code)) && return reduce_block(kernel, op, frame, start, n)
+        bytes = mod(-code, 10)
+        if is_spread(Int(code))
+            bytes == 1 && return spread_block(Bool, kernel, op, frame, start, n)
+            bytes == 4 && return spread_block(Int32, kernel, op, frame, start, n)
+            return spread_block(Int64, kernel, op, frame, start, n)
+        end
+        bytes == 1 && return move_block(Bool, kernel, op, frame, start, n)
+        bytes == 4 && return move_block(Int32, kernel, op, frame, start, n)
+        return move_block(Int64, kernel, op, frame, start, n)
     end
 end
 
+"Call a loop of machine code. It is given its operands' addresses at the start of scratch."
+@inline function call_compiled(op::Ptr{Word}, frame::Frame, start::Int, n::Int)::Nothing
+    heading, table = unsafe_load(op), Ptr{Ptr{UInt8}}(frame.scratch)
+    @rolled for i in 1:(heading.advance - 1)
+        unsafe_store!(table, locate(UInt8, frame, operand(op, i - 1), 0), i)
+    end
+    return ccall(Ptr{Cvoid}(heading.step_bytes), Cvoid, (Ptr{Cvoid}, Int, Int), table, start, n)
+end
+
 function execute(kernel::Map{W}, frame::Frame, from::Int, to::Int) where {W}
-    start, stop = from * FLAT_UNIT, min(to * FLAT_UNIT, kernel.count)
+    start, stop = from * kernel.unit, min(to * kernel.unit, kernel.columns)
+    words, rows = (@atomic :acquire kernel.words), kernel.rows
     while start < stop
-        n = min(BLOCK, stop - start)
-        op, last = pointer(kernel.words), pointer(kernel.words) + sizeof(kernel.words)
+        n = min(kernel.block, stop - start)
+        op, last = pointer(words), pointer(words) + sizeof(words)
         while op < last
-            interpret(kernel, op, frame, start, n)
+            size = unsafe_load(op).uniform ? 1 : rows
+            interpret(kernel, op, frame, start * size, n * size)
             op = ahead(op, Int(unsafe_load(op).advance))
         end
         start += n

@@ -15,6 +15,7 @@ function joined_moments(ops::Vector{MicroOp}, index::Int)::Union{Joined, Nothing
     arrays = Operand[mean.args[[2, 4]]; square.args[[2, 4]]; step.args[1]]
     numbers = Operand[mean.args[[1, 3]]; square.args[[1, 3]]; step.args[[2, 5]]]
     fits = step.args[3:4] == results[1:2] &&
+        mean.per_column == square.per_column == step.per_column &&
         all(x -> x.uniform, numbers) &&
         !any(x -> x.uniform, Operand[results; arrays]) &&
         !(mean.result in arrays[3:5] || square.result == arrays[5])

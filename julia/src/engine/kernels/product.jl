@@ -63,7 +63,8 @@ function scratch_bytes(kernel::TiledProduct{T, W}) where {T, W}
 end
 
 @inline function element(::Type{T}, frame::Frame, x::Strided, row::Int, slice::Int) where {T}
-    return ahead(locate(T, frame, x.address), row * x.rows + slice * x.slices)
+    block, slice = x.block == 0 ? (0, slice) : divrem(slice, x.block)
+    return ahead(locate(T, frame, x.address), row * x.rows + slice * x.slices + block * x.blocks)
 end
 @inline element(::Type{T}, ::Frame, ::Nothing, ::Int, ::Int) where {T} = Ptr{T}(C_NULL)
 @inline column_stride(x::Union{Strided, Nothing})::Int = x === nothing ? 0 : x.columns
@@ -301,9 +302,11 @@ function product_instruction(
         DotProduct{c.type, lanes}(factors, unit) :
         TiledProduct{c.type, lanes}(factors, unit, zeros, strip_vectors(4width))
     axis, span = batches > 1 ? (3, 1) : unit > 0 ? (1, unit) : (2, column_unit(kernel))
+    factor(x::View, along::Int) =
+        size(x, 4) > 1 ? Access(x, false, 4, 1, size(x, 3), 1) : reading(x, along, span)
     accesses = [
-        reading(a, axis == 2 ? 0 : axis, span),
-        reading(b, unit > 0 ? 0 : axis, span),
+        factor(a, axis == 2 ? 0 : axis),
+        factor(b, unit > 0 ? 0 : axis),
         writing(c, axis, span),
     ]
     append!(accesses, (reading(view, axis, span) for view in (start, gate) if view !== nothing))

@@ -10,8 +10,8 @@ mutable struct Lifetime
     lanes::UInt64
 end
 
-"The lifetimes of the temporaries, in order of their starts. That of `pinned` never ends."
-function lifetimes_of(parts::Vector{Part}, pinned::Union{Buffer, Nothing})::Vector{Lifetime}
+"The lifetimes of the temporaries, in order of their starts. Those of `pinned` never end."
+function lifetimes_of(parts::Vector{Part}, pinned::Set{Buffer})::Vector{Lifetime}
     lifetimes, by_buffer = Lifetime[], Dict{Buffer, Lifetime}()
     for part in parts, access in part.instruction.accesses
         buffer = buffer_of(access.view)
@@ -19,7 +19,7 @@ function lifetimes_of(parts::Vector{Part}, pinned::Union{Buffer, Nothing})::Vect
         life = get!(by_buffer, buffer) do
             return last(push!(lifetimes, Lifetime(buffer, part.start, part.lane, 0, 0)))
         end
-        life.finish = buffer === pinned ? Inf : max(life.finish, part.finish)
+        life.finish = buffer in pinned ? Inf : max(life.finish, part.finish)
         life.lanes |= UInt64(1) << (part.lane - 1)
     end
     return lifetimes
@@ -37,9 +37,9 @@ end
 Give every temporary an offset, and return the arena's size. `parts` are in order of time.
 
 A buffer takes over the most recently freed block of its size that the same lanes used, which is
-likely to be in their caches still. `pinned` is read after the step, so its block is never freed.
+likely to be in their caches still. The `pinned` outlive the step, so they share no block.
 """
-function lay_out_arena!(parts::Vector{Part}, pinned::Union{Buffer, Nothing})::Int
+function lay_out_arena!(parts::Vector{Part}, pinned::Set{Buffer})::Int
     lifetimes = lifetimes_of(parts, pinned)
     size, pools = 0, Dict{Tuple{Int, Int, UInt64}, BlockPool}()
     for (index, life) in enumerate(lifetimes)
@@ -50,7 +50,7 @@ function lay_out_arena!(parts::Vector{Part}, pinned::Union{Buffer, Nothing})::In
             push!(free, heap_pop!(in_use))
         end
         # Between lanes, reusing a small block would cost a signal and save nothing.
-        if isempty(free) || (count_ones(life.lanes) > 1 && bytes < 65536)
+        if isempty(free) || life.finish == Inf || (count_ones(life.lanes) > 1 && bytes < 65536)
             life.buffer.offset = size
             # The gap keeps blocks whose size is a power of two out of each other's cache sets.
             size += bytes + (bytes % 1024 == 0 ? 5CACHE_LINE : 0)

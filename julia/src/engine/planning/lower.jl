@@ -1,5 +1,5 @@
-# Lowering: groups of nodes become instructions. Elementwise groups are lowered here, and every
-# other operation by the `view` or the `kernel` of its record, which call the functions of this
+# Lowering: groups of nodes become instructions. Fused groups are lowered by `lower_map.jl`, and
+# every other operation by the `view` or the `kernel` of its record, which call the functions of this
 # file.
 
 "The state of lowering one step. Every result gets a buffer of its own, to be placed later."
@@ -7,6 +7,10 @@ struct Lowering
     width::Int
     needs::Needs
     uses::Uses
+    "The flag that holds on a call's first step. What it guards is kept for the later steps."
+    is_first::Node
+    "For each elementwise node that only a concatenation reads, that concatenation."
+    joins::Dict{Node, Node}
     instructions::Vector{Instruction}
     views::Dict{Node, View}
     "The results of each node that has several."
@@ -17,9 +21,13 @@ struct Lowering
     constants::Vector{UInt8}
 end
 
-function Lowering(width::Int, needs::Needs, uses::Uses)
-    return Lowering(width, needs, uses, Instruction[], Dict(), Dict(), Dict(), Dict(), UInt8[])
+function Lowering(width::Int, roots::Vector{Node}, needs::Needs, is_first::Node)
+    uses = IR.use_counts(roots)
+    joins = joined_parts(roots, needs, uses)
+    return Lowering(width, needs, uses, is_first, joins, [], Dict(), Dict(), Dict(), Dict(), [])
 end
+
+is_hoisted(l::Lowering, instruction::Instruction)::Bool = (l.is_first => true) in instruction.guards
 
 function writers_of(l::Lowering, buffer::Buffer)::Vector{Instruction}
     return get(() -> Instruction[], l.writers, buffer)
@@ -47,6 +55,7 @@ function emit!(l::Lowering, instruction::Instruction, node::Union{Node, Nothing}
     IR.verifies_passes() && foreach(check_bounds, instruction.accesses)
     flag = node === nothing ? nothing : l.needs[node]
     flag === nothing || push!(instruction.guards, flag => true)
+    flag === l.is_first && (instruction.cost /= 16)
     for access in instruction.accesses
         access.writes || follow_writers!(l, instruction, buffer_of(access.view))
     end
@@ -99,46 +108,6 @@ function dense_view_of(l::Lowering, node::Node)::View
     return is_dense(view) ? view : get!(() -> copied!(l, view, node), l.copies, node)
 end
 
-"Lower an elementwise group as one loop. Values that only the group uses stay in its registers."
-function lower_map!(l::Lowering, group::Group)::Nothing
-    builder = MapBuilder(length(group.nodes[1]), l.width)
-    members, operands, last_use = Set(group.nodes), Dict{Node, Operand}(), Dict{Node, Node}()
-    key(arg::Node) = unreshaped(arg) in members ? unreshaped(arg) : arg
-    for node in group.nodes, arg in node.args
-        last_use[key(arg)] = node
-    end
-    for node in group.nodes
-        args, spent = Operand[], Operand[]
-        for arg in node.args
-            if length(arg) < length(node) || !haskey(operands, key(arg))
-                counts = arg.op === :iota && length(arg) == length(node)
-                operand = counts ?
-                    count_up!(builder, register!(builder)) :
-                    memory_operand!(builder, expanded(view_of(l, arg), node.dims), false)
-                # What is broadcast depends on its user's shape, so it is not kept for the next.
-                length(arg) < length(node) ? push!(spent, operand) : (operands[arg] = operand)
-                push!(args, operand)
-            else
-                push!(args, operands[key(arg)])
-            end
-        end
-        node in group.kept && (l.views[node] = temporary(l, node))
-        result = node in group.kept ?
-            memory_operand!(builder, l.views[node], true) :
-            register!(builder)
-        operands[node] = compute!(builder, routine_code(node), result, args)
-        for arg in node.args
-            source = key(arg)
-            last_use[source] === node &&
-                haskey(operands, source) &&
-                push!(spent, pop!(operands, source))
-        end
-        foreach(operand -> release!(builder, operand), spent)
-    end
-    emit!(l, Instruction(builder), group.nodes[1])
-    return nothing
-end
-
 "Whether the engine runs a node as it stands, and not by its decomposition."
 function has_lowering(node::Node)::Bool
     (; elementwise, view, kernel) = IR.operation(node)
@@ -147,7 +116,7 @@ end
 
 function lower!(l::Lowering, group::Group)::Nothing
     node = group.nodes[1]
-    is_elementwise(node) && return lower_map!(l, group)
+    (is_elementwise(node) || length(group.nodes) > 1) && return lower_map!(l, group)
     kernel = IR.operation(node).kernel
     kernel === nothing && throw(HotLoopError("The native engine has no kernel for `$(node.op)`."))
     lowered = kernel(l, node)

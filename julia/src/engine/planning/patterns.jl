@@ -103,6 +103,28 @@ function sparse_update(node::Node, uses::Uses)::Node
     return node
 end
 
+"The `window_maximum` whose positions `ids` are, if it pools as many elements as `table` has."
+function pooling_of(ids::Node, table::Node)::Union{Node, Nothing}
+    unreshaped(ids).op === :result && size(table, 1) == 1 || return nothing
+    source = unreshaped(ids).args[1]
+    return source.op === :window_maximum && length(source.args[1]) == length(table) ? source : nothing
+end
+
+"Recognise max pooling's values, and its gradient."
+function pooling(node::Node, ::Uses)::Node
+    node.op in (:gather, :scatter_add) && IR.is_float(node) || return node
+    table, pool = node.args[1], pooling_of(node.args[2], node.args[1])
+    pool === nothing && return node
+    if node.op === :gather
+        is_pooled = unreshaped(table) === unreshaped(pool.args[1])
+        return is_pooled ? IR.reshape_to(IR.result(pool, 1), node.dims) : node
+    end
+    IR.is_constant(table, 0) || return node
+    positions = IR.result(pool, 2)
+    values = IR.reshape_to(node.args[3], positions.dims)
+    return IR.reshape_to(fused(:unpool, [positions, values], [size(pool.args[1], 1)]), node.dims)
+end
+
 "Rewrite `-(s * x)` as `(-s) * x`, which negates one number and not an array."
 function scaled_sign(node::Node, uses::Uses)::Node
     negates = node.op === :negate || (node.op === :subtract && IR.is_constant(node.args[1], 0))
@@ -194,12 +216,14 @@ function match_patterns(roots::Vector{Node})::Vector{Node}
     roots = IR.move_out_of_loops(IR.decompose(has_lowering, roots))
     roots = share_rectifiers(IR.rewrite(rectifiers, roots))
     for rule in (
+            pooling,
             product_layout,
             sparse_update,
             sparse_reads,
             scaled_sign,
             scatter_scales,
             dot_products,
+            batch_slices,
             optimiser_steps,
             product_epilogue,
         )

@@ -11,7 +11,11 @@ end
 "A port's new value, as the whole of a temporary buffer."
 function own_buffer!(l::Lowering, node::Node)::View
     view = view_of(l, node)
-    return buffer_of(view).slot == ARENA_SLOT && is_whole(view) ? view : copied!(l, view, node)
+    is_kept = any(writer -> is_hoisted(l, writer), writers_of(l, buffer_of(view)))
+    buffer_of(view).slot == ARENA_SLOT && is_whole(view) && !is_kept && return view
+    result = temporary(l, node)
+    emit_copy!(l, result, view, l.needs[node] === l.is_first ? nothing : node)
+    return result
 end
 
 function move_to!(buffer::Buffer, home::Buffer)::Nothing
@@ -52,10 +56,10 @@ struct Shadow
 end
 
 "The flags in `LAST_STEP_SLOT`, by their offset."
-const IS_LAST, COPIES_HOME = 0, 1
+const IS_LAST, COPIES_HOME, IS_FIRST = 0, 1, 2
 
 function step_flag(offset::Int)::View
-    return dense_view(Address(Buffer(2, LAST_STEP_SLOT, 0, 0), offset), Bool, Int[])
+    return dense_view(Address(Buffer(3, LAST_STEP_SLOT, 0, 0), offset), Bool, Int[])
 end
 
 "Make `new` the second buffer of `old`. Returns the copy to `old` that a run's last step may need."
@@ -158,19 +162,33 @@ struct Code
     constants::Vector{UInt8}
     verdict::Union{Address, Nothing}
     shadows::Vector{Shadow}
+    "The temporaries that are read after the step that wrote them."
+    pinned::Set{Buffer}
+end
+
+"The buffers that hoisted instructions write, and others read."
+function hoisted_results(l::Lowering)::Set{Buffer}
+    hoisted, others = Set{Buffer}(), Set{Buffer}()
+    for instruction in l.instructions, access in instruction.accesses
+        is_hoisted(l, instruction) || push!(others, buffer_of(access.view))
+        is_hoisted(l, instruction) && access.writes && push!(hoisted, buffer_of(access.view))
+    end
+    return intersect!(hoisted, others)
 end
 
 function compile_step(program::Program, width::Int)::Code
     program = IR.with_roots(program, match_patterns(IR.roots(program)))
     roots = IR.roots(program)
-    isempty(roots) && return Code(Instruction[], UInt8[], nothing, Shadow[])
-    is_last = IR.input(roots[1].graph, Bool, Int[])
+    isempty(roots) && return Code(Instruction[], UInt8[], nothing, Shadow[], Set{Buffer}())
+    is_first, is_last = (IR.input(roots[1].graph, Bool, Int[]) for _ in 1:2)
     wanted = Union{Node, Nothing}[p.role === :final ? is_last : nothing for p in program.ports]
     append!(wanted, fill(nothing, length(program.checks)))
-    l = Lowering(width, demand(roots, wanted), IR.use_counts(roots))
+    settings = Set{Node}(port.node for port in program.ports if port.role === :hyper)
+    needs = hoist!(demand(roots, wanted), roots, settings, is_first)
+    l = Lowering(width, roots, needs, is_first)
 
     homes = View[port_view(port, index) for (index, port) in enumerate(program.ports)]
-    l.views[is_last] = step_flag(IS_LAST)
+    l.views[is_first], l.views[is_last] = step_flag(IS_FIRST), step_flag(IS_LAST)
     for (port, home) in zip(program.ports, homes)
         IR.is_output(port) || (l.views[port.node] = home)
     end
@@ -202,5 +220,7 @@ function compile_step(program::Program, width::Int)::Code
             program.ports[i].role === :final && add_condition!(l, copy, l.views[is_last], true)
         end
     end
-    return Code(filter!(!in(dropped), in_order(l.instructions)), l.constants, verdict, shadows)
+    instructions, pinned = filter!(!in(dropped), in_order(l.instructions)), hoisted_results(l)
+    verdict === nothing || push!(pinned, verdict.buffer)
+    return Code(instructions, l.constants, verdict, shadows, pinned)
 end

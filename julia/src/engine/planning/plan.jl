@@ -115,6 +115,8 @@ struct Plan
     cost::Float64
     "The same program for one thread, if its step is so short that one thread may be the faster."
     solo::Union{Plan, Nothing}
+    "Estimated nanoseconds of all steps so far, until its loops are compiled."
+    heat::Threads.Atomic{Int}
     idle::Vector{Workspace}
     lock::Threads.SpinLock
 end
@@ -131,7 +133,7 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
         throw(HotLoopError("threads is $threads, but it must be from 1 to $MAX_THREADS."))
     code = compile_step(program, width)
     parts = best_schedule(code.instructions, threads_allowed() ? threads : 1)
-    arena_bytes = lay_out_arena!(parts, code.verdict === nothing ? nothing : code.verdict.buffer)
+    arena_bytes = lay_out_arena!(parts, code.pinned)
     needed = arena_bytes + shadow_bytes(code.shadows)
     if needed > memory_limit()
         message = "The program needs $(Base.format_bytes(needed)) to work in"
@@ -160,6 +162,7 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
         code.shadows,
         serial_cost(code.instructions),
         paced ? Plan(program; threads = 1, width) : nothing,
+        Threads.Atomic{Int}(0),
         Workspace[],
         Threads.SpinLock(),
     )

@@ -40,6 +40,7 @@ function bind_body(kernel::CountedLoop, frame::Frame, work::Ptr{UInt8}, slice::I
     plan = kernel.plan
     bases, flags = Ptr{Ptr{UInt8}}(work), work + table_bytes(plan)
     unsafe_store!(flags + COPIES_HOME, true)
+    unsafe_store!(flags + IS_FIRST, true)
     unsafe_store!(bases, flags, LAST_STEP_SLOT)
     unsafe_store!(bases, flags + CACHE_LINE, ARENA_SLOT)
     unsafe_store!(bases, pointer(plan.constants), CONSTANT_SLOT)

@@ -13,7 +13,24 @@ describe(kernel::Reduce) = "reduction", "$(kernel.count) terms, $(kernel.inner) 
 
 function describe(kernel::Map)
     names = unique!(String[String(ROUTINES[op.code].op) for op in kernel.ops if op.code > 0])
-    return "descend" in names ? "optimiser" : "elementwise", "$(kernel.count): $(join(names, " "))"
+    reduces = any(op -> is_reduction(op.code), kernel.ops)
+    kind = "descend" in names ? "optimiser" : reduces ? "row-wise" : "elementwise"
+    size = reduces ? "$(kernel.columns)×$(kernel.rows)" : string(kernel.rows * kernel.columns)
+    return kind, "$size: $(join(names, " "))"
+end
+
+describe(kernel::Transpose) = "copy", "$(prod(kernel.walk.dims)), transposed"
+describe(kernel::WindowMaximum) = "pooling", "$(kernel.columns) planes of $(kernel.pixels)"
+describe(kernel::Unpool) = "pooling", "gradient, planes of $(kernel.pixels)"
+
+function describe(kernel::Convolution)
+    terms = maximum(pass -> length(pass.terms), kernel.passes)
+    return "convolution", "$(kernel.groups * kernel.channels) channels of $terms terms"
+end
+
+function describe(kernel::Correlation)
+    channels = kernel.groups * kernel.channels
+    return "convolution", "gradient of $channels filters of $(length(kernel.outputs)) weights"
 end
 
 function describe(kernel::Union{TiledProduct, DotProduct})

@@ -1,5 +1,6 @@
 # The dynamic dispatch of a call. Its arguments are all heap objects, so nothing is boxed.
 @noinline function perform(kernel::Kernel, call::KernelCall, frame::Frame)::Nothing
+    frame.continues, frame.shared = false, -1
     return execute(kernel, frame, call.from, call.to)
 end
 
@@ -142,12 +143,12 @@ function take_steps(
     bind!(plan, work, addresses)
     alone, verdict, flags = !enlist_workers(work), plan.verdict, work.bases[LAST_STEP_SLOT]
     work.origin = (@atomic :monotonic work.released) - done
-    away, failed = false, 0
+    away, failed, first = false, 0, done
     while done < total
         is_last = done + 1 == total
         copies = is_last && !away
         # Writing only what changed leaves the flags in the other cores' caches.
-        for (offset, value) in ((IS_LAST, is_last), (COPIES_HOME, copies))
+        for (offset, value) in (IS_FIRST => done == first, IS_LAST => is_last, COPIES_HOME => copies)
             unsafe_load(flags + offset) == value || unsafe_store!(flags + offset, value)
         end
         work.current = pointer(away ? work.swapped : work.bases)
@@ -194,10 +195,12 @@ Carry on with a run of `total` steps of which `done` are done, for about 50 ms o
 step.
 """
 function run_steps(plan::Plan, addresses::Ptr{Ptr{UInt8}}, done::Int, total::Int)::Progress
+    is_due(plan) && compile_loops!(plan)
     spare = @lock plan.lock (isempty(plan.idle) ? nothing : pop!(plan.idle))
     work = spare === nothing ? Workspace(plan) : spare
     progress = undisturbed(() -> run_slice(plan, work, addresses, done, total), plan, work)
     @lock plan.lock push!(plan.idle, work)
+    warm!(plan, progress.done - done)
     return progress
 end
 

@@ -140,6 +140,43 @@ def matmul(a: Value, b: Value) -> Value:
     return a.graph.node("matmul", (b, a), shape, a.dtype)
 
 
+def _in_space(x: Value) -> Value:
+    """`x`, whose first three axes are not those of space, with three that are."""
+    return reshape(x, (*x.shape[:3], *(1,) * (6 - x.ndim), *x.shape[3:]))
+
+
+def convolution(x: Value, weight: Value, windows: Sequence[Sequence[int]]) -> Value:
+    """`[images, groups, inputs, ...]` with `[groups, outputs, inputs, ...]`, along 1 to 3 axes.
+
+    Each axis has a window: the result's size, the stride, the dilation, the padding in front, and
+    the spacing of the image's pixels.
+    """
+    shape = (*x.shape[:2], weight.shape[1], *(window[0] for window in windows))
+    if x.size == 0 or weight.size == 0:
+        return x.graph.full(shape, 0, x.dtype)
+    if not x.is_float:
+        return convolution(x.to(torch.float64), weight.to(torch.float64), windows).to(x.dtype)
+    padded = [(1, 1, 1, 0, 1)] * (3 - len(windows)) + list(windows)
+    attrs = tuple(n for window in reversed(padded) for n in window)
+    wide = (*shape[:3], *(window[0] for window in padded))
+    args = _in_space(x), _in_space(weight)
+    return reshape(x.graph.node("convolution", args, wide, x.dtype, attrs), shape)
+
+
+def window_maximum(planes: Value, windows: Sequence[Sequence[int]]) -> tuple[Value, Value]:
+    """The largest float in each window of each row, and its position in all of `planes`.
+
+    Each axis of a row's image has a window: the sizes of the image, the window and the result, the
+    stride, the dilation, and the padding in front.
+    """
+    graph, shape = planes.graph, (planes.shape[0], math.prod(window[2] for window in windows))
+    like = graph.full(shape, 0, planes.dtype), graph.full(shape, 0, torch.int64)
+    padded = [(1, 1, 1, 1, 1, 0)] * (3 - len(windows)) + list(windows)
+    attrs = tuple(n for window in reversed(padded) for n in window)
+    values, positions = graph.results("window_maximum", (planes,), like, attrs)
+    return values, positions
+
+
 def _as_rows(x: Value, count: int) -> Value:
     return reshape(x, (count, x.size // count))
 

@@ -1,113 +1,76 @@
-"""Convolutions as products with gathered patches."""
+"""Convolutions. Transposed ones and both gradients are the same operation on permuted arguments."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from hotloop._arrays import Array
-
 from ..graph import Shape, Value, ops
-from ..graph.ops import where
 from ._reductions import sum_
 from ._table import lowers
 
 Sizes = Sequence[int]
 
 
-class Grid(NamedTuple):
-    """Where a kernel is laid on an image. A setting with one entry holds for every axis."""
+class Slide(NamedTuple):
+    """How a window moves along one axis, from an image of size `image` to one of size `result`."""
 
-    image: Shape
-    result: Shape
-    kernel: Sizes
-    stride: Sizes
-    padding: Sizes
-    dilation: Sizes
-
-    def taps(self) -> Array:
-        """For each result and kernel element, the flat position read, or -1 in the padding."""
-        rank = len(self.image)
-        flat, inside = np.zeros((), np.int64), np.ones((), np.bool_)
-        for axis, size in enumerate(self.image):
-            taps, stride, padding, dilation = (s[axis % len(s)] for s in self[2:])
-            places = np.arange(self.result[axis])[:, None] * stride - padding
-            places = places + np.arange(taps) * dilation
-            others = [i for i in range(2 * rank) if i % rank != axis]
-            places = np.expand_dims(places, others)
-            flat, inside = flat * size + places, inside & (places >= 0) & (places < size)
-        return np.where(inside, flat, -1).reshape(math.prod(self.result), -1)
+    image: int
+    taps: int
+    result: int
+    stride: int
+    dilation: int
+    padding: int
 
 
-def lay_out(image: Shape, *settings: Sizes, ceil: bool = False) -> Grid:
-    result = []
-    for axis, size in enumerate(image):
-        taps, stride, padding, dilation = (s[axis % len(s)] for s in settings)
-        room = size + 2 * padding - dilation * (taps - 1) - 1
-        count = (room + (stride - 1 if ceil else 0)) // stride + 1
-        result.append(count - (ceil and (count - 1) * stride >= size + padding))
-    return Grid(image, tuple(result), *settings)
+def slides(image: Shape, result: Shape, *settings: Sizes) -> list[Slide]:
+    """`settings` are the taps, stride, dilation and padding. One entry holds for every axis."""
+    columns = ([s[axis % len(s)] for axis in range(len(image))] for s in settings)
+    return [Slide(n, taps, m, *rest) for n, m, taps, *rest in zip(image, result, *columns, strict=True)]
 
 
-def _pixel_ids(like: Value, grid: Grid) -> Value:
-    """The taps of a batch, as rows of a table of pixels. The padding is the row after the last."""
-    batch, pixels, taps = like.shape[0], math.prod(grid.image), like.graph.constant(grid.taps())
-    starts = ops.reshape(like.graph.iota(batch) * pixels, (batch, 1, 1))
-    return where(taps < 0, batch * pixels, starts + taps)
+def lay_out(image: Shape, *settings: Sizes, ceil: bool = False) -> list[Slide]:
+    """`slides`, with as many results as there is room for."""
+    found = []
+    for s in slides(image, image, *settings):
+        room = s.image + 2 * s.padding - s.dilation * (s.taps - 1) - 1
+        count = (room + (s.stride - 1 if ceil else 0)) // s.stride + 1
+        found.append(s._replace(result=count - (ceil and (count - 1) * s.stride >= s.image + s.padding)))
+    return found
 
 
-def _by_group(x: Value, groups: int) -> Value:
-    """`[rows, taps, channels]` as `[groups, rows, taps × channels of a group]`."""
-    rows, taps, channels = x.shape
-    x = ops.move(ops.reshape(x, (rows, taps, groups, channels // groups)), 2, 0)
-    return ops.reshape(x, (groups, rows, taps * channels // groups))
+def _split(x: Value, axis: int, groups: int) -> Value:
+    """`x`, with an axis of groups in front of `axis`."""
+    return ops.reshape(x, ops.replaced(x.shape, axis, groups, x.shape[axis] // groups))
 
 
-def _pixels(x: Value) -> Value:
-    return ops.reshape(
-        ops.move(x, 1, x.ndim - 1), (math.prod(ops.replaced(x.shape, 1)), x.shape[1])
-    )
+def _merged(x: Value, axis: int) -> Value:
+    return ops.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
 
-def _image(pixels: Value, batch: int, size: Shape) -> Value:
-    return ops.move(ops.reshape(pixels, (batch, *size, pixels.shape[-1])), len(size) + 1, 1)
+def _swapped(x: Value, a: int, b: int) -> Value:
+    return ops.permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
-def _patches(x: Value, grid: Grid, groups: int) -> Value:
-    table = _pixels(x)
-    if any(grid.padding):
-        table = ops.pad(table, (0, 0), (1, 1), (table.shape[0] + 1, table.shape[1]))
-    ids = _pixel_ids(x, grid)
-    ids = ops.reshape(ids, (ids.shape[0] * ids.shape[1], ids.shape[2]))
-    return _by_group(ops.gather(table, ids), groups)
+def correlate(x: Value, weight: Value, along: Sequence[Slide], groups: int = 1) -> Value:
+    windows = [(s.result, s.stride, s.dilation, s.padding, 1) for s in along]
+    return _merged(ops.convolution(_split(x, 1, groups), _split(weight, 0, groups), windows), 1)
 
 
-def _filters(weight: Value, groups: int) -> Value:
-    """`[groups, filters of a group, taps × channels of a group]`."""
-    shape = (groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
-    return ops.reshape(ops.move(weight, 1, weight.ndim - 1), shape)
+def spread(y: Value, weight: Value, along: Sequence[Slide], groups: int = 1) -> Value:
+    """The transpose of `correlate` in its image."""
+    filters = _swapped(_split(weight, 0, groups), 1, 2)
+    for axis, s in enumerate(along, 3):
+        filters = ops.narrow(filters, axis, s.taps - 1, s.taps, -1)
+    windows = [
+        (s.image, 1, s.dilation, (s.taps - 1) * s.dilation - s.padding, s.stride) for s in along
+    ]
+    return _merged(ops.convolution(_split(y, 1, groups), filters, windows), 1)
 
 
-def _responses(y: Value, groups: int) -> Value:
-    return _by_group(ops.unsqueeze(_pixels(y), 1), groups)
-
-
-def _correlate(x: Value, weight: Value, grid: Grid, groups: int) -> Value:
-    y = ops.move(
-        ops.matmul(_patches(x, grid, groups), ops.transposed(_filters(weight, groups))), 0, 1
-    )
-    return _image(ops.reshape(y, (y.shape[0], weight.shape[0])), x.shape[0], grid.result)
-
-
-def _spread(y: Value, weight: Value, grid: Grid, groups: int) -> Value:
-    """The transpose of `_correlate` in its image."""
-    ids, channels = _pixel_ids(y, grid), weight.shape[1]
-    patches = ops.matmul(_responses(y, groups), _filters(weight, groups))
-    patches = ops.move(ops.reshape(patches, (groups, ids.size, channels)), 0, 1)
-    zeros = y.graph.full((y.shape[0] * math.prod(grid.image), groups * channels), 0, y.dtype)
-    rows = ops.reshape(patches, (ids.size, groups * channels))
-    return _image(ops.scatter(zeros, ops.flatten(ids), rows, add=True), y.shape[0], grid.image)
+def _filters_gradient(x: Value, y: Value, along: Sequence[Slide], groups: int) -> Value:
+    """The transpose of `correlate` in its weights. The batch takes the place of the channels."""
+    images, filters = _swapped(_split(x, 1, groups), 0, 2), ops.move(_split(y, 1, groups), 0, 2)
+    windows = [(s.taps, s.dilation, s.stride, s.padding, 1) for s in along]
+    return _merged(ops.move(ops.convolution(images, filters, windows), 0, 2), 0)
 
 
 @lowers("convolution")
@@ -122,19 +85,16 @@ def convolution(
     extra: Sizes,
     groups: int,
 ) -> Value:
-    settings = (weight.shape[2:], stride, padding, dilation)
+    size, settings = x.shape[2:], (weight.shape[2:], stride, dilation, padding)
     if transposed:
-        image = []
-        for axis, size in enumerate(x.shape[2:]):
-            taps, step, pad, gap, more = (s[axis % len(s)] for s in (*settings, extra))
-            image.append((size - 1) * step - 2 * pad + gap * (taps - 1) + more + 1)
-        y = _spread(x, weight, Grid(tuple(image), x.shape[2:], *settings), groups)
+        along = []
+        for axis, s in enumerate(slides(size, size, *settings)):
+            reach = (s.result - 1) * s.stride + s.dilation * (s.taps - 1) + 1
+            along.append(s._replace(image=reach - 2 * s.padding + extra[axis % len(extra)]))
+        y = spread(x, weight, along, groups)
     else:
-        y = _correlate(x, weight, lay_out(x.shape[2:], *settings), groups)
-    if bias is None:
-        return y
-    # Added with the channels last, it is folded into the product.
-    return _image(_pixels(y) + bias, y.shape[0], y.shape[2:])
+        y = correlate(x, weight, lay_out(size, *settings), groups)
+    return y if bias is None else y + ops.reshape(bias, (bias.size, *(1,) * len(size)))
 
 
 @lowers("convolution_backward")
@@ -152,13 +112,10 @@ def convolution_backward(
     mask: Sequence[bool],
 ) -> tuple[Value | None, ...]:
     image, result = (grad, x) if transposed else (x, grad)
-    grid = Grid(image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation)
-    dx = (_correlate if transposed else _spread)(grad, weight, grid, groups)
-    dw = ops.matmul(ops.transposed(_responses(result, groups)), _patches(image, grid, groups))
-    dw = _image(
-        ops.reshape(dw, (dw.size // weight.shape[1], weight.shape[1])),
-        weight.shape[0],
-        weight.shape[2:],
+    along = slides(image.shape[2:], result.shape[2:], weight.shape[2:], stride, dilation, padding)
+    grads = (
+        (correlate if transposed else spread)(grad, weight, along, groups),
+        _filters_gradient(image, result, along, groups),
+        sum_(grad, [0, *range(2, grad.ndim)]),
     )
-    grads = (dx, dw, sum_(_pixels(grad), 0))
     return tuple(x if wanted else None for wanted, x in zip(mask, grads, strict=True))

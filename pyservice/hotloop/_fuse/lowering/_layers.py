@@ -9,10 +9,10 @@ import torch
 from ..graph import Unsupported, Value, ops
 from ..graph.ops import where
 from ._activations import MEAN, NONE
-from ._arithmetic import isinf, sqrt
+from ._arithmetic import exp, isinf, log, sqrt
 from ._indexing import checked, take_along
 from ._linalg import product
-from ._reductions import logsumexp, mean, moments, safe_softmax, softmax_backward, sum_
+from ._reductions import amax, logsumexp, mean, moments, safe_softmax, softmax_backward, sum_
 from ._table import Dims, like, lowers
 
 Maybe = Value | None
@@ -193,13 +193,23 @@ def _targets(x: Value, target: Value, weight: Maybe, ignored: int) -> tuple[int,
     )
 
 
+def _log_probabilities(x: Value, axis: int, classes: Value) -> Value:
+    """`x` at `classes`. Of a log-softmax, only those are worked out, and in the same steps."""
+    if x.op != "log_softmax" or x.attrs != (axis,):
+        return take_along(x, axis, classes)
+    logits = x.args[0]
+    peak = amax(logits, axis, keepdim=True)
+    total = sum_(exp(logits - peak), axis, keepdim=True)
+    return take_along(logits, axis, classes) - peak - log(total)
+
+
 @lowers("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
     x: Value, target: Value, weight: Maybe, reduction: int, ignored: int
 ) -> tuple[Value, Value]:
     axis, classes, weights = _targets(x, target, weight, ignored)
     counts = ops.reshape(target, classes.shape).ne(ignored)
-    losses = where(counts, -take_along(x, axis, classes) * weights, 0)
+    losses = where(counts, -_log_probabilities(x, axis, classes) * weights, 0)
     if reduction == NONE and x.ndim > 1:
         return ops.reshape(losses, target.shape), x.graph.full((), 0, x.dtype)
     return sum_(losses) / sum_(weights) if reduction == MEAN else sum_(losses), sum_(weights)
@@ -212,5 +222,8 @@ def nll_loss_backward(
     axis, classes, weights = _targets(x, target, weight, ignored)
     grad = ops.reshape(grad, classes.shape) if reduction == NONE else grad
     target = ops.reshape(target.to(torch.int64), classes.shape)
-    hits = where(target.eq(ignored), -1, target).eq(ops.positions(x, x.shape, axis))
+    # Narrow integers fill a vector as the floats do. The forward pass has checked their range.
+    kind = torch.int32 if x.shape[axis] < 2**31 else torch.int64
+    wanted = where(target.eq(ignored), -1, classes).to(kind)
+    hits = wanted.eq(ops.positions(x, x.shape, axis).to(kind))
     return where(hits, -weights * (grad / total if reduction == MEAN else grad), 0)

@@ -1,4 +1,4 @@
-"""Pooling as reductions of gathered windows, and the gradients of resampling."""
+"""Pooling, and the gradients of resampling."""
 
 import functools
 import math
@@ -9,22 +9,16 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..graph import Shape, Value, ops
-from ..graph.ops import where
+from ..graph import Value, ops
 from ._arithmetic import div
-from ._convolution import Sizes, lay_out
-from ._indexing import take_along
-from ._reductions import amax, argmax, sum_
+from ._convolution import Sizes, Slide, correlate, lay_out, spread
 from ._table import lowers
 
 
-def _planes(x: Value, rank: int) -> Value:
-    """`[positions, planes]`, so that a position's values are one row."""
-    return ops.transposed(ops.reshape(x, (math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))))
-
-
-def _from_planes(planes: Value, like: Value, size: Shape) -> Value:
-    return ops.reshape(ops.transposed(planes), (*like.shape[: -len(size)], *size))
+def _plane_starts(x: Value, rank: int) -> Value:
+    """The flat position at which each plane of `x` starts, in a shape that broadcasts to it."""
+    planes, pixels = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
+    return ops.reshape(x.graph.iota(planes) * pixels, (*x.shape[:-rank], *(1,) * rank))
 
 
 def _max_pool(
@@ -36,24 +30,24 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil: bool = False,
 ) -> tuple[Value, Value]:
-    grid = lay_out(x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil)
-    # A tap in the padding repeats the window's first in the image, so it changes no result.
-    taps = grid.taps()
-    first = np.take_along_axis(taps, (taps >= 0).argmax(1)[:, None], 1)
-    ids = x.graph.constant(np.where(taps < 0, first, taps))
-    windows = ops.gather(_planes(x, rank), ids)
-    places = take_along(ids, 1, argmax(windows, 1))
-    return _from_planes(amax(windows, 1), x, grid.result), _from_planes(places, x, grid.result)
+    along = lay_out(x.shape[-rank:], kernel, stride or kernel, dilation, padding, ceil=ceil)
+    shape = (*x.shape[:-rank], *(s.result for s in along))
+    planes = ops.reshape(x, (math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])))
+    values, positions = ops.window_maximum(planes if x.is_float else planes.to(torch.float64), along)
+    values = values if x.is_float else ops.gather(ops.flatten(x), positions)
+    return ops.reshape(values, shape), ops.reshape(positions, shape) - _plane_starts(x, rank)
 
 
 def _max_pool_backward(rank: int, grad: Value, x: Value, *rest: Value) -> Value:
-    planes, pixels = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
-    starts = ops.reshape(x.graph.iota(planes) * pixels, (*x.shape[:-rank], *(1,) * rank))
+    indices, starts = rest[-1], _plane_starts(x, rank)
+    # The engine has a kernel for a scatter to the very positions that pooling found.
+    is_own = indices.op == "subtract" and indices.args[1] is starts
+    positions = indices.args[0] if is_own else indices + starts
     zeros = x.graph.full((x.size,), 0, x.dtype)
-    return ops.reshape(ops.scatter(zeros, starts + rest[-1], grad, add=True), x.shape)
+    return ops.reshape(ops.scatter(zeros, positions, grad, add=True), x.shape)
 
 
-def _average_weights(
+def _averaging(
     rank: int,
     x: Value,
     kernel: Sizes,
@@ -62,27 +56,34 @@ def _average_weights(
     ceil: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> tuple[Shape, Value, Value]:
-    """The result's size, its taps, and what each of its sums is divided by."""
-    grid = lay_out(x.shape[-rank:], kernel, stride or kernel, padding, (1,), ceil=ceil)
-    padded = tuple(n + 2 * padding[axis % len(padding)] for axis, n in enumerate(grid.image))
-    counted = grid._replace(image=padded, padding=(0,)) if counts_padding else grid
-    counts = (counted.taps() >= 0).sum(1, keepdims=True)
+) -> tuple[list[Slide], Value, Value]:
+    """The windows, a filter that sums one, and what each sum is divided by."""
+    along = lay_out(x.shape[-rank:], kernel, stride or kernel, (1,), padding, ceil=ceil)
+    counts = np.ones((), np.int64)
+    for s in along:
+        starts, margin = np.arange(s.result) * s.stride - s.padding, s.padding * counts_padding
+        inside = np.minimum(starts + s.taps, s.image + margin) - np.maximum(starts, -margin)
+        counts = np.multiply.outer(counts, inside)
     counts = counts if divisor is None else np.full_like(counts, divisor)
-    return grid.result, x.graph.constant(grid.taps()), x.graph.constant(counts).to(x.dtype)
+    counts = np.array(counts.max()) if counts.min() == counts.max() else counts
+    ones = x.graph.full((1, 1, *(s.taps for s in along)), 1, x.dtype)
+    return along, ones, x.graph.constant(counts).to(x.dtype)
+
+
+def _plane_by_plane(convolve: Callable[[Value], Value], x: Value, rank: int) -> Value:
+    y = convolve(ops.reshape(x, (math.prod(x.shape[:-rank]), 1, *x.shape[-rank:])))
+    return ops.reshape(y, (*x.shape[:-rank], *y.shape[2:]))
 
 
 def _average_pool(rank: int, x: Value, *settings: Any) -> Value:
-    size, ids, counts = _average_weights(rank, x, *settings)
-    windows = where(ops.unsqueeze(ids, 2) < 0, 0, ops.gather(_planes(x, rank), ids))
-    return _from_planes(div(sum_(windows, 1), counts, None if x.is_float else "trunc"), x, size)
+    along, ones, counts = _averaging(rank, x, *settings)
+    sums = _plane_by_plane(lambda planes: correlate(planes, ones, along), x, rank)
+    return div(sums, counts, None if x.is_float else "trunc")
 
 
 def _average_pool_backward(rank: int, grad: Value, x: Value, *settings: Any) -> Value:
-    _, ids, counts = _average_weights(rank, x, *settings)
-    zeros = x.graph.full(_planes(x, rank).shape, 0, x.dtype)
-    shares = ops.unsqueeze(_planes(grad, rank) / counts, 1)
-    return _from_planes(ops.scatter(zeros, ids, shares, add=True), x, x.shape[-rank:])
+    along, ones, counts = _averaging(rank, x, *settings)
+    return _plane_by_plane(lambda planes: spread(planes, ones, along), grad / counts, rank)
 
 
 for _rank in (2, 3):

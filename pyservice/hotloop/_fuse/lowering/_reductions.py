@@ -180,7 +180,9 @@ def softmax_backward(grad: Value, y: Value, dim: int, dtype: Dtype = None) -> Va
 
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(grad: Value, y: Value, dim: int, dtype: Dtype = None) -> Value:
-    return grad - exp(y) * sum_(grad, dim, keepdim=True)
+    # A softmax of the same logits shares its exponentials with the forward pass.
+    shares = y.op == "log_softmax" and y.attrs == (axis_of(y, dim),)
+    return grad - (softmax(y.args[0], dim) if shares else exp(y)) * sum_(grad, dim, keepdim=True)
 
 
 def _scan(op: str, x: Value, dim: int, dtype: Dtype) -> Value:
