@@ -51,7 +51,7 @@ correlated_channels(register_bytes::Int)::Int = register_count(register_bytes) >
     return quote
         $(Expr(:meta, :noinline))
         (; outputs, vectors, weight_step, result_step) = kernel
-        channel = ntuple(j -> opaque(weights + (j - 1) * weight_step), Val(N))
+        channel = ($((:(opaque(weights + $(j - 1) * weight_step)) for j in 1:N)...),)
         @inbounds for first in 0:4:(length(outputs) - 1)
             # At the end, the last output is repeated.
             $((

@@ -96,17 +96,16 @@ end
 function filling_transfers(p::Planes, x::View)::Vector{Transfer}
     transfers = Transfer[]
     for (number, phases) in enumerate(choices(Vector{Int}[axis.phases for axis in p.axes]))
-        to, from, dims = Int[], Int[], Int[]
-        for (a, (; inputs, step, lowest, pitch)) in zip(phases, p.axes)
+        start, from, dims = (number - 1) * p.size, Int[], Int[]
+        for (a, (; inputs, step, lowest, pitch), stride) in zip(phases, p.axes, p.strides)
             places = max(0, -lowest):min(pitch - 1, fld(inputs - 1 - a, step) - lowest)
-            push!(to, first(places), 1)
+            start += first(places) * stride
             push!(from, a + step * (first(places) + lowest), step)
             push!(dims, length(places))
         end
         0 in dims && continue
         planes = plane_view(p, x.type, dims, size(x, 5), channel_size(p))
-        target = moved(window(planes, to, planes.dims), (number - 1) * p.size)
-        push!(transfers, Transfer(target, window(x, from, planes.dims)))
+        push!(transfers, Transfer(moved(planes, start), window(x, from, planes.dims)))
     end
     return transfers
 end

@@ -123,9 +123,9 @@ Divide the nodes that compute something into groups, in an order in which they c
 
 Going back from the roots, a node joins its deepest users if it can be fused with them all, and
 otherwise starts a deeper group. Every edge between groups leads to a smaller depth, so they form no
-cycle.
+cycle. A node that is stored straight into a concatenation (`joins`) takes that one's depth.
 """
-function fusion_groups(roots::Vector{Node}, needs::Needs)::Vector{Group}
+function fusion_groups(roots::Vector{Node}, needs::Needs, joins::Dict{Node, Node})::Vector{Group}
     nodes = filter!(node -> !is_view(node) && !isempty(node.args), IR.reachable(roots))
     columns, outputs = column_domains(nodes), Set{Node}(map(origin, roots))
     users, group_of = Dict{Node, Vector{Pair{Node, Node}}}(), Dict{Node, Group}()
@@ -136,7 +136,7 @@ function fusion_groups(roots::Vector{Node}, needs::Needs)::Vector{Group}
         domain, joined = own, Group[]
         for (user, arg) in edges
             group = leader_of(group_of[user])
-            group.depth == depth || continue
+            group.depth == depth && !haskey(joins, node) || continue
             edge = needs[user] === needs[node] ? edge_domain(user, arg, columns) : nothing
             domain = edge === nothing ? nothing : joint_domain(domain, edge)
             domain = joint_domain(domain, group.domain)

@@ -184,7 +184,10 @@ function compile_step(program::Program, width::Int)::Code
     wanted = Union{Node, Nothing}[p.role === :final ? is_last : nothing for p in program.ports]
     append!(wanted, fill(nothing, length(program.checks)))
     settings = Set{Node}(port.node for port in program.ports if port.role === :hyper)
-    needs = hoist!(demand(roots, wanted), roots, settings, is_first)
+    needs = demand(roots, wanted)
+    # Without a state or data, a program is a plain function, which is called for one step.
+    any(port -> port.role in (:state, :data), program.ports) &&
+        hoist!(needs, roots, settings, is_first)
     l = Lowering(width, roots, needs, is_first)
 
     homes = View[port_view(port, index) for (index, port) in enumerate(program.ports)]
@@ -192,7 +195,7 @@ function compile_step(program::Program, width::Int)::Code
     for (port, home) in zip(program.ports, homes)
         IR.is_output(port) || (l.views[port.node] = home)
     end
-    foreach(group -> lower!(l, group), fusion_groups(roots, l.needs))
+    foreach(group -> lower!(l, group), fusion_groups(roots, l.needs, l.joins))
 
     verdict = passed = nothing
     if !isempty(program.checks)

@@ -70,6 +70,7 @@ function execute(kernel::CountedLoop, frame::Frame, from::Int, to::Int)
                 slot = port_slot(index)
                 unsafe_store!(bases, unsafe_load(bases, slot) + port.step_bytes, slot)
             end
+            unsafe_store!(unsafe_load(bases, LAST_STEP_SLOT) + IS_FIRST, false)
         end
         frame.bases, frame.step = outer_bases, outer_step
     end
@@ -77,10 +78,11 @@ function execute(kernel::CountedLoop, frame::Frame, from::Int, to::Int)
 end
 
 "A loop's body as a program, with a port for each parameter and then for each output."
-function body_program(body::IR.Body, carried::Int)::Program
+function body_program(body::IR.Body, carried::Int, varying::Int)::Program
     (; parameters, results), ports = body, Port[]
     for (i, x) in enumerate(parameters)
-        role, next = i <= carried ? (:state, results[i]) : (:hyper, x)
+        # A sequence moves on with each iteration, so unlike a setting's, its work is not hoisted.
+        role, next = i <= carried ? (:state, results[i]) : (i <= varying ? :state : :hyper, x)
         push!(ports, Port("parameter $i", role, x.dims, x, next))
     end
     append!(ports, Port[Port("output", :output, y.dims, y) for y in results[(carried + 1):end]])
@@ -110,7 +112,8 @@ function loop_instruction(
     outputs::Vector{View},
 )::Instruction
     (; body, count, sources, is_sliced) = IR.sliced_body(loop)
-    plan = Plan(body_program(body, loop.carried); threads = 1, l.width)
+    program = body_program(body, loop.carried, loop.carried + loop.sequences)
+    plan = Plan(program; threads = 1, l.width)
     bytes = table_bytes(plan) + CACHE_LINE + plan.arena_bytes + shadow_bytes(plan.shadows)
     work = temporary(l, Bool, [bytes, count])
     views = map(sources, is_sliced) do i, sliced
@@ -125,4 +128,8 @@ function loop_instruction(
     written = View[views[1:(loop.carried)]; stacks; work]
     append!(accesses, Access[writing(view, 2) for view in written])
     return Instruction(kernel, accesses, count, count * loop.count * plan.cost)
+end
+
+function push_maps!(maps::Vector{Pair{Map, Int}}, kernel::CountedLoop, times::Int)
+    return push_maps!(maps, kernel.plan, times * kernel.count * kernel.slices)
 end
