@@ -56,6 +56,7 @@ test-juliacall: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks zoo --write
 	$(BIN)/python -m benchmarks shapes --peers jax --write
 	$(BIN)/python -m benchmarks.start --write
 	$(BIN)/python -m benchmarks.costs --write

@@ -7,7 +7,7 @@ import sys
 
 from benchmarks._measure import check_agreement, microseconds_per_step
 from benchmarks._setup import PEERS, Setup
-from benchmarks._workloads import OTHER_SHAPES, STATED, WORKLOADS
+from benchmarks._workloads import GROUPS, STATED, WORKLOADS
 
 
 def parse() -> argparse.Namespace:
@@ -15,7 +15,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "workload",
         nargs="*",
-        help=f"any of {', '.join(STATED)} (default: these), or shapes for the other shapes",
+        help=f"any of {', '.join(STATED)} (default: these), or all the shapes, or the zoo",
     )
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all")
     parser.add_argument("--rounds", type=int, default=11, help="timed runs of each (default: 11)")
@@ -26,17 +26,16 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--check", action="store_true", help="check and run each, but time none")
     args = parser.parse_args()
     args.native = args.device == "cpu" and not args.no_native
-    groups = [OTHER_SHAPES if name == "shapes" else [name] for name in args.workload or STATED]
+    groups = [GROUPS.get(name, [name]) for name in args.workload or STATED]
     args.names = [name for group in groups for name in group]
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     args.names = [name for name in args.names if args.native or not WORKLOADS[name].needs_julia]
     if args.rounds < 1 or (args.cores is not None and args.cores < 1):
         parser.error("--rounds and --cores must be at least 1")
-    if args.write and (args.workload not in ([], ["shapes"]) or args.cores or not args.native):
-        parser.error(
-            "--write needs the native engine, all cores, and the default workloads or shapes"
-        )
+    is_table = args.workload in ([], ["shapes"], ["zoo"])
+    if args.write and (not is_table or args.cores or not args.native):
+        parser.error("--write needs the native engine, all cores, and one whole table")
     return args
 
 
@@ -55,14 +54,19 @@ def main() -> None:
     for name in args.names:
         print(f"{name}: compiling, checking and timing", file=sys.stderr, flush=True)
         contenders = WORKLOADS[name].build(setup)
-        check_agreement(contenders)
-        results[name] = microseconds_per_step(contenders, 0 if args.check else args.rounds)
+        first = check_agreement(contenders)
+        times = microseconds_per_step(contenders, 0 if args.check else args.rounds)
+        flops = sum(each.flops() for each in contenders.values() if each.flops)
+        results[name] = _report.Result(times, first, flops)
     if args.check:
         return
     peak = _peak.gigaflops() if setup.native else math.inf
     setting = _report.setting(setup, args.rounds, peak)
-    print(_report.table(results, peak), setting, sep="\n\n")
-    if args.write and args.workload:
+    is_zoo = set(args.names) <= set(GROUPS["zoo"])
+    print((_report.zoo if is_zoo else _report.table)(results, peak), setting, sep="\n\n")
+    if args.write and is_zoo:
+        _publish.zoo(results, peak, setting)
+    elif args.write and args.workload:
         _publish.replace_block("shapes", f"{_report.summary(results, peak)}\n\n{setting}")
     elif args.write:
         _publish.updates(results, peak, setting)

@@ -20,6 +20,8 @@ class Contender(NamedTuple):
     answer: Callable[[], Sequence[Any]] | None
     """Called once, first: arrays computed from inputs that all contenders share. A contender that
     can't be given those inputs has none, and is checked as it is built."""
+    flops: Callable[[], int] | None = None
+    """Called once, last: the arithmetic in a step. None where memory sets the pace."""
 
 
 Workload = Mapping[str, Contender]
@@ -37,12 +39,16 @@ def require_close(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None
             raise SystemExit(f"hotloop and {name} differ by {error:.1e} in result {index}.")
 
 
-def check_agreement(contenders: Workload) -> None:
-    """Compare every contender with the first, which is hotloop."""
-    first, *others = ((name, each.answer) for name, each in contenders.items() if each.answer)
-    ours = list(map(_on_host, first[1]()))
-    for name, answer in others:
-        require_close(name, ours, answer())
+def check_agreement(contenders: Workload) -> dict[str, float]:
+    """Compare every contender with the first, which is hotloop. Returns each one's seconds."""
+    ours, seconds = None, {}
+    for name, contender in contenders.items():
+        if contender.answer is not None:
+            start = time.perf_counter()
+            answer = list(map(_on_host, contender.answer()))
+            seconds[name], ours = time.perf_counter() - start, ours or answer
+            require_close(name, ours, answer)
+    return seconds
 
 
 def microseconds_per_step(

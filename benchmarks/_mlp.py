@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import hotloop
+from benchmarks import _inductor, _work
 from benchmarks._measure import Contender, Workload
 from benchmarks._sac_problem import CHECKED_STEPS, Layers, random_layers
 from benchmarks._setup import Setup, TorchForm
@@ -31,13 +32,11 @@ def workload(
     xs, ys = map(torch.tensor, data)
     module, function = _ACTIVATIONS[activation]
 
-    def fused(backend: str) -> Any:
-        return hotloop.fuse(torch_update(layers, module), backend=backend)
-
-    runs = {
-        name: (partial(fused(where.get("backend", "auto")).run, xs, ys), steps)
-        for name, where in setup.backends().items()
-    }
+    updates = {name: torch_update(layers, module) for name in setup.backends()}
+    runs = {}
+    for name, where in setup.backends().items():
+        fused = hotloop.fuse(updates[name], backend=where.get("backend", "auto"))
+        runs[name] = (partial(fused.run, xs, ys), steps)
     runs |= {
         "JAX": (_jax_run(layers, function, data, transposed=True), steps),
         "JAX, weights as torch has them": (
@@ -48,10 +47,14 @@ def workload(
     for name, form in setup.torch_forms().items():
         update, few = torch_update(layers, module, form, fused=True), steps // 2
         runs[name] = (lambda f=update, n=few: torch.stack(list(map(f, xs[:n], ys))), few)
-    return {
+    contenders = {
         name: Contender(run, count, lambda run=run: [run()[:CHECKED_STEPS]])
         for name, (run, count) in runs.items()
     }
+    if "inductor" in setup.peers:
+        contenders[_inductor.NAME] = _inductor.regression(layers, activation, LR, xs, ys)
+    flops = partial(_work.flops, updates["hotloop"], xs[0], ys[0])
+    return contenders | {"hotloop": contenders["hotloop"]._replace(flops=flops)}
 
 
 def torch_update(

@@ -82,6 +82,14 @@ TWINS: dict[str, list[str]] = {
     "pad": ["constant_pad_nd(x, (1, 1, 1, 1))"],
     "matmul": [*_in_both_floats("{x} @ {y}"), "x @ row"],
     "fused_matmul": ["relu(addmm(row, x, y))"],
+    "convolution": [
+        "conv2d(x.view(4, 4, -1, len(x) // 4), y.flatten()[:288].view(8, 4, 3, 3), None, 1, 1)",
+        "conv2d(x.view(4, 4, -1, len(x) // 4), y.flatten()[:36].view(4, 1, 3, 3), groups=4)",
+        "conv1d(x.view(4, 4, -1), y.flatten()[:160].view(8, 4, 5), None, 2, 0, 2)",
+        "conv_transpose1d(x.view(4, 4, -1), y.flatten()[:128].view(4, 8, 4), None, 2)",
+        "nn.functional.avg_pool2d(x.view(4, 4, -1, len(x) // 4), 2)",
+    ],
+    "window_maximum": [f"max_pool2d(x.view(4, 4, -1, len(x) // 4), {n}, 2)" for n in (2, 3)],
     "dot": ["(x * y).sum(1)"],
     "gather": ["x[ids]", "x[:, ids]", "gather(x, 1, i)", "bucketize(x, edges)"],
     "scatter": ["index_copy(x, 0, ids, y)", "scatter(x, 1, i, 1.0)"],
@@ -104,7 +112,9 @@ NO_TWIN = {
     "They do no arithmetic": (
         *("input", "variable", "array", "tuple", "result", "stop", "when", "loop"),
     ),
-    "The training workloads time them": ("gradient", "sgd", "adagrad", "rmsprop", "adam"),
+    "The training workloads time them": (
+        *("gradient", "sgd", "adagrad", "rmsprop", "adam", "unpool"),
+    ),
 }
 
 

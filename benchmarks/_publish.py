@@ -8,7 +8,7 @@ from benchmarks import _report
 ROOT = Path(__file__).parents[1]
 PERFORMANCE = ROOT / "docs" / "reference" / "performance.md"
 
-_CHARTED = ("hotloop", "JAX", "SBX", "torch.compile", "torch eager", "Stable-Baselines3")
+_CHARTED = ("hotloop", "JAX", "SBX", "Inductor, whole step", "torch eager", "Stable-Baselines3")
 _COLOURS = ("#d9480f", "#1c7ed6", "#74c0fc", "#495057", "#868e96", "#ced4da")
 
 
@@ -24,13 +24,22 @@ def replace_block(name: str, text: str, page: Path = PERFORMANCE) -> None:
 
 def updates(results: _report.Results, peak: float, setting: str) -> None:
     replace_block("updates", f"{_report.table(results, peak)}\n\n{setting}")
+    peers = ("JAX", ("torch", "Inductor"))
     rows = [
-        [name, *(f"{_report.speed_over(times, peer):.1f}×" for peer in ("JAX", "torch"))]
-        for name, times in results.items()
+        [name, *(f"{_report.speed_over(result.times, peer):.1f}×" for peer in peers)]
+        for name, result in results.items()
     ]
-    headings = ["Workload", "Speed ÷ JAX's", "÷ the faster of torch eager and compiled"]
+    headings = ["Workload", "Speed ÷ JAX's", "÷ the fastest form of torch"]
     replace_block("speed", _report.markdown(headings, rows), ROOT / "README.md")
     _chart(results, ROOT / "docs" / "images" / "speed.png")
+
+
+def zoo(results: _report.Results, peak: float, setting: str) -> None:
+    replace_block("zoo", f"{_report.zoo(results, peak)}\n\n{setting}")
+    leads = sorted(_report.leads(results).items(), key=lambda pair: pair[1])
+    rows = [[name, f"{lead:.1f}×"] for name, lead in leads]
+    table = _report.markdown(["Model", "Speed ÷ best peer's"], rows)
+    replace_block("zoo", f"{_report.range_of_leads(results)}\n\n{table}", ROOT / "README.md")
 
 
 def _chart(results: _report.Results, path: Path) -> None:
@@ -38,7 +47,8 @@ def _chart(results: _report.Results, path: Path) -> None:
 
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     figure.suptitle("Thousands of steps per second (more is better)")
-    for panel, (workload, times) in zip(figure.subplots(2, 3).flat, results.items(), strict=True):
+    for panel, (workload, result) in zip(figure.subplots(2, 3).flat, results.items(), strict=True):
+        times = result.times
         shown = [pair for pair in zip(_CHARTED, _COLOURS, strict=True) if pair[0] in times]
         own = {
             name: _report.fastest(times, "JAX") if name == "JAX" else times[name]

@@ -1,6 +1,8 @@
 """The SAC workloads: whole updates, with the sampling of batches and noise."""
 
-from benchmarks import _sac_hotloop, _sac_jax, _sac_torch
+from functools import partial
+
+from benchmarks import _inductor, _sac_hotloop, _sac_jax, _sac_torch
 from benchmarks._measure import Workload
 from benchmarks._sac_problem import Problem
 from benchmarks._setup import Setup
@@ -12,6 +14,9 @@ def workload(setup: Setup, **sizes: int) -> Workload:
     contenders = {
         name: _sac_hotloop.contender(problem, **where) for name, where in setup.backends().items()
     }
+    if setup.native:
+        flops = partial(_sac_torch.flops, problem)
+        contenders["hotloop"] = contenders["hotloop"]._replace(flops=flops)
     if setup.native and "torch" in setup.peers:
         contenders["hotloop.fuse on the torch code"] = _sac_torch.fused_contender(problem)
     for suffix, options in setup.jax_forms().items():
@@ -19,6 +24,8 @@ def workload(setup: Setup, **sizes: int) -> Workload:
         contenders[f"JAX, critics under vmap{suffix}"] = _sac_jax.contender(problem, True, options)
     for name, form in setup.torch_forms().items():
         contenders[name] = _sac_torch.contender(problem, few, setup.device, form)
+    if setup.native and "inductor" in setup.peers:
+        contenders[_inductor.NAME] = _inductor.soft_actor_critic(problem)
     if setup.native and setup.peers & {"sb3", "sbx"}:
         from benchmarks import _sac_libraries
 

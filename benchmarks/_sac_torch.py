@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 import hotloop
 from benchmarks import _sac_problem as sac
+from benchmarks import _work
 from benchmarks._cuda_graphs import finished, graphed
 from benchmarks._measure import Contender
 from benchmarks._setup import TorchForm
@@ -50,6 +51,16 @@ def fused_contender(problem: sac.Problem) -> Contender:
     )
 
 
+def flops(problem: sac.Problem) -> int:
+    """A step's arithmetic, after about as much training as the timed steps have had."""
+    agent = _Agent(problem, capturable=False)
+    ids, noise = torch.tensor(problem.indices), torch.tensor(problem.noise)
+    fused = hotloop.fuse(agent.update)
+    for _ in range(6):
+        fused.run(torch.randint_like(ids, sac.ROWS), torch.randn_like(noise))
+    return _work.flops(agent.update, ids[0], noise[0])
+
+
 def _tensors(layers: sac.Layers, learned: bool) -> Network:
     return [torch.tensor(array, requires_grad=learned) for layer in layers for array in layer]
 
@@ -65,7 +76,12 @@ def _network(params: Network, x: Tensor) -> Tensor:
 
 
 def _sample(actor: Network, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_std = _network(actor, obs).chunk(2, -1)
+    return squashed(_network(actor, obs), noise)
+
+
+def squashed(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """An action and its log-density, from the actor's means and log-stds."""
+    mean, log_std = outputs.chunk(2, -1)
     log_std = log_std.clamp(*sac.LOG_STD_RANGE)
     action = torch.tanh(mean + log_std.exp() * noise)
     squash = torch.log(1 - action * action + sac.SQUASH_EPSILON)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-PEERS = ("jax", "torch", "compile", "sb3", "sbx", "xla")
+PEERS = ("jax", "torch", "compile", "inductor", "sb3", "sbx", "xla")
 
 
 class TorchForm(NamedTuple):

@@ -11,40 +11,36 @@ from benchmarks._setup import Setup
 class Recipe(NamedTuple):
     builder: str
     sizes: dict[str, object]
-    flops: int = 0
-    """In a step's matrix products, with none repeated or needless. 0 where memory sets the pace."""
 
     @property
     def needs_julia(self) -> bool:
         """`fuse` builds its programs as it runs, so they can't be exported ahead."""
-        return self.builder == "_mlp.workload"
+        return self.builder in ("_mlp.workload", "_zoo.workload")
 
     def build(self, setup: Setup) -> Workload:
         module, name = self.builder.split(".")
         return getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
 
 
-def _steps_for(flops: int) -> int:
-    return 1000 if flops < 3e7 else 300 if flops < 3e8 else 100
+def _steps_for(products: int) -> int:
+    """`products` is about the number of multiply-adds in a step."""
+    return 1000 if products < 1.5e7 else 300 if products < 1.5e8 else 100
 
 
 def _sac(obs_dim: int, action_dim: int, width: int, batch: int) -> Recipe:
-    actor = width * (obs_dim + width + 2 * action_dim)
-    critic = width * (obs_dim + action_dim + width + 1)
-    # Two passes through the actor and three through each critic. Backwards: all weights once, and
-    # the hidden layers of the actor once and of each critic twice, once down to the action.
-    forward = 2 * actor + 6 * critic
-    hidden = width * (width + 2 * action_dim) + 2 * width * (2 * (width + 1) + action_dim)
-    flops = 2 * batch * (forward + actor + 2 * critic + hidden)
     sizes = {"obs_dim": obs_dim, "action_dim": action_dim, "width": width, "batch": batch}
-    return Recipe("_sac.workload", sizes | {"steps": _steps_for(flops)}, flops)
+    steps = _steps_for(16 * batch * width * (obs_dim + action_dim + width))
+    return Recipe("_sac.workload", sizes | {"steps": steps})
 
 
 def _mlp(*widths: int, batch: int, activation: str = "relu") -> Recipe:
-    layers = [a * b for a, b in itertools.pairwise(widths)]
-    flops = 2 * batch * (3 * sum(layers) - layers[0])
-    sizes = {"widths": widths, "batch": batch, "steps": _steps_for(flops), "activation": activation}
-    return Recipe("_mlp.workload", sizes, flops)
+    steps = _steps_for(3 * batch * sum(a * b for a, b in itertools.pairwise(widths)))
+    sizes = {"widths": widths, "batch": batch, "steps": steps, "activation": activation}
+    return Recipe("_mlp.workload", sizes)
+
+
+def _zoo(model: str, steps: int, **options: object) -> Recipe:
+    return Recipe("_zoo.workload", {"model": model, "steps": steps, **options})
 
 
 STATED = {
@@ -73,4 +69,19 @@ OTHER_SHAPES = {
     "mlp-60-250-250-10-b200-tanh": _mlp(60, 250, 250, 10, batch=200, activation="tanh"),
 }
 
-WORKLOADS = STATED | OTHER_SHAPES
+ZOO = {
+    "lenet": _zoo("images.lenet", 16),
+    "resnet-bn": _zoo("images.resnet", 24),
+    "transformer": _zoo("sequences.transformer", 32),
+    "lstm": _zoo("sequences.lstm", 48),
+    "ln-gelu-mlp": _zoo("dense.residual_mlp", 100),
+    "softmax-1000": _zoo("dense.classifier", 200),
+    "ensemble-bmm": _zoo("dense.ensemble", 400),
+    "mf-dense-adam": _zoo("dense.factorisation", 200),
+    "pinn-f32": _zoo("dense.burgers", 300, dtype="float32"),
+    "pinn-f64": _zoo("dense.burgers", 150, dtype="float64"),
+    "ppo": _zoo("dense.ppo", 1000),
+}
+
+GROUPS = {"shapes": OTHER_SHAPES, "zoo": ZOO}
+WORKLOADS = STATED | OTHER_SHAPES | ZOO

@@ -57,8 +57,14 @@ def measure(operation: str, case: str, size: int, rounds: int) -> Result:
 
 def table(results: list[Result]) -> str:
     rows = [
-        [x.operation, "`{}`".format(x.case.replace("|", r"\|")), f"{x.size:,}"]
-        + [_report.number(x.ours), _report.number(x.eager), f"{x.ratio:.2f}"]
+        [
+            x.operation,
+            "`{}`".format(x.case.replace("|", r"\|")),
+            f"{x.size:,}",
+            _report.number(x.ours),
+            _report.number(x.eager),
+            f"{x.ratio:.2f}",
+        ]
         for x in results
     ]
     headings = ["Operation", "Case", "Elements", "hotloop, µs", "torch, µs", "Ratio"]

@@ -19,6 +19,22 @@ function Schedule(instructions::Vector{Instruction}, divided::Set{Instruction}, 
     return Schedule(parts, t, simulate!(t, zeros(Int, length(parts)), t.urgency))
 end
 
+"""
+The schedule in which lane `i` takes part `i` of every divisible instruction. Units follow the batch
+where there is one, so each core keeps its own examples from the first layer to the last.
+"""
+function side_by_side(instructions::Vector{Instruction}, lanes::Int)::Schedule
+    divided = Set{Instruction}(filter(is_divisible, instructions))
+    (; parts, timeline), chosen = Schedule(instructions, divided, lanes), Int[]
+    for part in parts
+        is_whole = part.to - part.from == part.instruction.units
+        push!(chosen, is_whole ? 0 : part.from == 0 ? 1 : chosen[end] + 1)
+    end
+    return Schedule(parts, timeline, simulate!(timeline, chosen, timeline.urgency))
+end
+
+const BIAS = Ref(0.93)
+
 function refined(s::Schedule, effort::Int)::Schedule
     return Schedule(s.parts, s.timeline, refine!(s.timeline, effort))
 end
@@ -71,7 +87,9 @@ function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
         latest.duration < 1.15best.duration && (latest = refined(latest, SEARCH_EFFORT ÷ 2))
         latest.duration < best.duration && (best = latest)
     end
-    return best
+    even = side_by_side(instructions, lanes)
+    get(ENV, "DBG", "") == "1" && println("est serial ", serial_cost(instructions), " best ", best.duration, " even ", even.duration)
+    return BIAS[] * even.duration < best.duration ? even : best
 end
 
 "The schedule for one thread. Each part follows its inputs closely, while those are in the cache."

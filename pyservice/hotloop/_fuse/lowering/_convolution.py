@@ -24,7 +24,9 @@ class Slide(NamedTuple):
 def slides(image: Shape, result: Shape, *settings: Sizes) -> list[Slide]:
     """`settings` are the taps, stride, dilation and padding. One entry holds for every axis."""
     columns = ([s[axis % len(s)] for axis in range(len(image))] for s in settings)
-    return [Slide(n, taps, m, *rest) for n, m, taps, *rest in zip(image, result, *columns, strict=True)]
+    return [
+        Slide(n, taps, m, *rest) for n, m, taps, *rest in zip(image, result, *columns, strict=True)
+    ]
 
 
 def lay_out(image: Shape, *settings: Sizes, ceil: bool = False) -> list[Slide]:
@@ -33,7 +35,9 @@ def lay_out(image: Shape, *settings: Sizes, ceil: bool = False) -> list[Slide]:
     for s in slides(image, image, *settings):
         room = s.image + 2 * s.padding - s.dilation * (s.taps - 1) - 1
         count = (room + (s.stride - 1 if ceil else 0)) // s.stride + 1
-        found.append(s._replace(result=count - (ceil and (count - 1) * s.stride >= s.image + s.padding)))
+        found.append(
+            s._replace(result=count - (ceil and (count - 1) * s.stride >= s.image + s.padding))
+        )
     return found
 
 
@@ -43,7 +47,9 @@ def _split(x: Value, axis: int, groups: int) -> Value:
 
 
 def _merged(x: Value, axis: int) -> Value:
-    return ops.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+    return ops.reshape(
+        x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+    )
 
 
 def _swapped(x: Value, a: int, b: int) -> Value:

@@ -33,7 +33,9 @@ def _max_pool(
     along = lay_out(x.shape[-rank:], kernel, stride or kernel, dilation, padding, ceil=ceil)
     shape = (*x.shape[:-rank], *(s.result for s in along))
     planes = ops.reshape(x, (math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])))
-    values, positions = ops.window_maximum(planes if x.is_float else planes.to(torch.float64), along)
+    values, positions = ops.window_maximum(
+        planes if x.is_float else planes.to(torch.float64), along
+    )
     values = values if x.is_float else ops.gather(ops.flatten(x), positions)
     return ops.reshape(values, shape), ops.reshape(positions, shape) - _plane_starts(x, rank)
 
