@@ -208,10 +208,14 @@ def _backend_fields(backend: str, device: str | None) -> dict[str, Option]:
 class RawCall:
     """A program with an address for each port, which the engine trusts. One thread at a time."""
 
+    DONE = _DONE
+
     def __init__(self, program: NativeProgram) -> None:
         self.program = program
         self._library = _library()
         self._words = (ctypes.c_int64 * (_FIRST_PORT + len(program.ports)))(program.handle)
+        self.words = memoryview(self._words).cast("B").cast("q")  # which is quicker to index
+        self._pointer = ctypes.c_void_p(self.address)
 
     @property
     def address(self) -> int:
@@ -226,6 +230,22 @@ class RawCall:
     def _begin(self) -> None:
         self._words[_DONE] = self._words[_FAILED] = 0
 
+    def once(self) -> Failure | None:
+        """Take one step, with the addresses that `words` has now."""
+        words, library = self.words, self._library
+        words[_DONE] = words[_FAILED] = 0
+        words[_TOTAL] = 1
+        library.guard()
+        if status := library.run(self._pointer):
+            raise self._error(status)
+        return None if words[_DONE] else self._run_to(1)
+
+    def _error(self, status: int) -> HotloopError:
+        if status == _DEVICE_FAULT:
+            fault = self._library.request("fault", {"handle": self.program.handle})["text"]
+            return HotloopError(f"Reactant failed to run the program: {fault}")
+        return HotloopError("There is not enough memory to run the program.")
+
     def _run_to(self, steps: int) -> Failure | None:
         """Go on until `steps` are done. Julia returns every 50 ms, so that Ctrl-C can arrive."""
         words, library = self._words, self._library
@@ -233,10 +253,7 @@ class RawCall:
         while words[_DONE] < steps and not words[_FAILED]:
             library.guard()
             if status := library.run(words):
-                if status == _DEVICE_FAULT:
-                    fault = library.request("fault", {"handle": self.program.handle})["text"]
-                    raise HotloopError(f"Reactant failed to run the program: {fault}")
-                raise HotloopError("There is not enough memory to run the program.")
+                raise self._error(status)
         failed = words[_FAILED]
         return Failure(words[_DONE], self.program.checks[failed - 1]) if failed else None
 

@@ -119,6 +119,10 @@ class VariantCache:
             first_line(self.function),
         )
 
+    def holds(self, entry: Entry) -> bool:
+        """Whether a variant is still among those that may be used."""
+        return any(x is entry for bucket in self._buckets.values() for x in bucket.entries)
+
     def serve_loop(self, name: str) -> None:
         """Note that the function is the body of a loop in `name`, which may refill arrays."""
         self.name, self._is_body = name, True

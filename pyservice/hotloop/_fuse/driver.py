@@ -22,13 +22,16 @@ from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
 
 MAX_SET_UPS = 4
+# os.environ takes a microsecond to find that a variable is unset, and the dict behind it doesn't.
+_ENVIRON = os.environ
+_VARIABLES, _DISABLE = _ENVIRON._data, _ENVIRON.encodekey("HOTLOOP_DISABLE")  # type: ignore[attr-defined]
 
 
 class Driver:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self._function, self._options = function, options
         self._executor = Executor(function, options)
-        self.cache = self._executor.cache
+        self.cache, self.shortcut = self._executor.cache, self._executor.shortcut
         self._has_fallen_back, self._set_ups = False, 0
         self._state: list[object] | None = None  # the containers that the first call was given
         self._opens_containers = True
@@ -38,7 +41,8 @@ class Driver:
         self.body: Driver | None = None
 
     def is_eager(self) -> bool:
-        disabled = os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
+        may_be_set = _DISABLE in _VARIABLES or os.environ is not _ENVIRON
+        disabled = may_be_set and os.environ.get("HOTLOOP_DISABLE", "0") not in ("0", "")
         return disabled or self._has_fallen_back or is_recording()
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:

@@ -6,6 +6,7 @@ one batch at a time.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,7 @@ class InMemoryEpoch:
     ) -> None:
         self._dataset = dataset
         batches: Any = loader.batch_sampler
-        # A real DataLoader draws the ids, so that it uses the generators just as `loader` would.
-        whole = data.BatchSampler(batches.sampler, len(batches.sampler) + 1, drop_last=False)
-        drawing = data.DataLoader(
-            _Ids(), batch_sampler=whole, generator=loader.generator, collate_fn=np.array
-        )
-        ids = np.concatenate([np.zeros(0, np.int64), *drawing])
+        ids = _draw_ids(batches.sampler, loader.generator)
         self._ids = torch.from_numpy(ids if rows is None else rows[ids])
         self._size = batches.batch_size
         self._end = len(ids) - len(ids) % self._size * batches.drop_last
@@ -77,6 +73,53 @@ class InMemoryEpoch:
         steps = 1 if one_batch else min(left // size, max(_STACK_BYTES // max(batch_bytes, 1), 1))
         ids = self._ids[done * self._size :][: steps * size]
         return tuple(_rows(x, ids).reshape(steps, size, *x.shape[1:]) for x in tensors)
+
+
+def _draw_ids(sampler: Any, generator: torch.Generator | None) -> Any:
+    """Return an epoch's ids, and use the generators just as a loader with these parts would."""
+    in_bulk = _is_familiar(sampler) and _bulk_draws_agree()
+    return (_ids_in_bulk if in_bulk else _ids_one_by_one)(sampler, generator)
+
+
+def _ids_one_by_one(sampler: Any, generator: torch.Generator | None) -> Any:
+    whole = data.BatchSampler(sampler, len(sampler) + 1, drop_last=False)
+    drawing = data.DataLoader(_Ids(), batch_sampler=whole, generator=generator, collate_fn=np.array)
+    return np.concatenate([np.zeros(0, np.int64), *drawing])
+
+
+def _ids_in_bulk(sampler: Any, generator: torch.Generator | None) -> Any:
+    torch.empty((), dtype=torch.int64).random_(generator=generator)  # the workers' seed
+    size = len(sampler.data_source)
+    if type(sampler) is data.SequentialSampler:
+        return np.arange(size)
+    if (own := sampler.generator) is None:
+        own = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    whole, rest = divmod(sampler.num_samples, size)
+    # torch draws one more permutation, even if it needs none of it. That shows only in a generator
+    # that outlives the epoch.
+    count = whole + (rest > 0 or own is sampler.generator)
+    ids = torch.cat([torch.randperm(size, generator=own) for _ in range(count)])
+    return ids[: sampler.num_samples].numpy()
+
+
+def _is_familiar(sampler: Any) -> bool:
+    """Whether `_ids_in_bulk` knows what it does."""
+    kind = type(sampler)
+    file = getattr(getattr(kind.__iter__, "__code__", None), "co_filename", "")
+    shuffles = kind is data.RandomSampler and not sampler.replacement and len(sampler.data_source)
+    return bool(shuffles or kind is data.SequentialSampler) and origin(file) == "library"
+
+
+@functools.cache
+def _bulk_draws_agree() -> bool:
+    """Try both ways on a small case, since another release of torch may draw differently."""
+    outcomes = []
+    for draw in (_ids_one_by_one, _ids_in_bulk):
+        generator = torch.Generator().manual_seed(0)
+        samplers = [data.RandomSampler(range(7), False, count, generator) for count in (7, 17)]
+        ids = [draw(x, generator).tolist() for x in samplers]
+        outcomes.append((ids, generator.get_state().tolist()))
+    return outcomes[0] == outcomes[1]
 
 
 def _is_torchs(dataset: object, kind: type) -> bool:

@@ -5,27 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hotloop._bridge import Failure
 from hotloop._errors import InputError
 from hotloop._fuse import tree
-from hotloop._fuse.audit import AuditClock
 from hotloop._fuse.bucket import Entry
-from hotloop._fuse.cache import Lookup, Options, VariantCache
+from hotloop._fuse.cache import MAX_VARIANTS, Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.script import Tape
 from hotloop._fuse.refusal import RefusalError, step_failed
 from hotloop._fuse.runtime import alias_checks
-from hotloop._fuse.runtime.fast_path import FastPath
+from hotloop._fuse.runtime.fast_path import FastPath, are_plain
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.lookahead import numbers_ahead
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.tentative import log_steps, take_tentative
+from hotloop._fuse.runtime.turns import can_take_turns, stack_results, take_turns
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.schedule import Stretch
 from hotloop._fuse.source import warn
@@ -34,6 +34,16 @@ from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
 _MOST_TRIES = 256
+MISSED = object()  # what `Executor.shortcut` returns for a call that it can't take
+# A run whose variants hold for fewer steps than the first goes step by step, so many at a time.
+_FEW_STEPS, _SINGLY_AT_ONCE = 8, 256
+
+
+class _Hot(NamedTuple):
+    """A variant that has been used again since the last recording."""
+
+    path: FastPath
+    entry: Entry
 
 
 class _Work(NamedTuple):
@@ -48,38 +58,75 @@ class _Work(NamedTuple):
 
 class Executor:
     def __init__(self, function: Callable[..., object], options: Options) -> None:
-        self._fast_paths: dict[tree.Spec, tuple[FastPath, AuditClock]] = {}
-        self.cache = VariantCache(function, options, self._fast_paths.clear)
-        self._has_warned = False
+        # By the arguments' spec, with the latest used first. `None` has the one for `shortcut`.
+        self._hot: dict[tree.Spec | None, list[_Hot]] = {}
+        self.cache = VariantCache(function, options, self._hot.clear)
+        self._has_warned = self._alternates = False
+
+    def shortcut(self, args: tuple[object, ...]) -> object:
+        """Take a step whose arguments are just tensors, if it is like the last such step."""
+        if (known := self._hot.get(None)) is None or alias_checks.any_copies():
+            return MISSED
+        path, (variant, clock) = known[0]
+        start = perf_counter()
+        if clock.left <= 0 or (numbers := path.match(args)) is None:
+            return MISSED
+        if type(results := path.take(args, numbers)) is not list:  # type: ignore[misc]
+            if isinstance(results, Failure):
+                raise step_failed(self.cache.name, results.message)
+            return MISSED
+        self.cache.latest, self.cache.repeats = variant, 0
+        clock.left -= perf_counter() - start
+        spec = variant.interface.result_spec
+        return results[0] if spec is tree.LEAF else tree.build(spec, iter(results))
 
     def step(self, arguments: tree.Flat, containers: Sequence[object]) -> object:
         """Take one step, and return its result. `containers` are those among the arguments."""
         spec, leaves = arguments
-        cache, known = self.cache, self._fast_paths.get(spec)
-        if known is not None and known[1].left > 0:
-            start, (path, clock), now = perf_counter(), known, modes()
-            variant = path.variant
-            with torch._C.DisableTorchFunction():
-                if (
-                    path.accepts(*leaves)
-                    and type(match := variant.matcher.match(leaves, now)) is Match
-                ):
-                    cache.latest, cache.repeats = variant, 0
+        cache, start = self.cache, perf_counter()
+        self._hot.pop(None, None)
+        if (found := self._find_hot(spec, leaves)) is not None:
+            (path, (variant, clock)), match = found
+            if path.take is not None and not variant.is_tentative:
+                with torch._C.DisableTorchFunction():
                     alias_checks.require_harmless(variant, match)
                     alias_checks.require_unchanged(variant, containers)
-                    results = path.take(leaves, match.numbers)
-                    if isinstance(results, Failure):
-                        raise step_failed(cache.name, results.message)
-                    if results is not None:
-                        clock.left -= perf_counter() - start
-                        return tree.build(variant.interface.result_spec, iter(results))
+                if isinstance(results := path.take(leaves, match.numbers), Failure):
+                    raise step_failed(cache.name, results.message)
+                if results is not None:
+                    if not containers and len(self._hot.get(spec, ())) == 1:
+                        self._hot[None] = [found[0]]
+                    clock.left -= perf_counter() - start
+                    return tree.build(variant.interface.result_spec, iter(results))
         recordings = cache.recordings
-        result, _, entry = self._take(_Work(arguments, containers))
-        if spec not in self._fast_paths and cache.recordings == recordings:
-            with torch._C.DisableTorchFunction():
-                if new := FastPath.of(entry.variant, leaves):
-                    self._fast_paths[spec] = new, entry.clock
+        result, _, entry = self._take(_Work(arguments, containers), found)
+        if cache.recordings == recordings and (found is None or found[0].entry is not entry):
+            self._make_hot(entry, arguments)
         return result.build()
+
+    def _find_hot(self, spec: tree.Spec, leaves: Sequence[Any]) -> tuple[_Hot, Match] | None:
+        for hot in self._hot.get(spec, ()):
+            path, (variant, clock) = hot
+            if clock.left > 0 and (numbers := path.match(leaves)) is not None:
+                match: object = Match(numbers, [])
+                if variant.matcher.slots:
+                    with torch._C.DisableTorchFunction():
+                        match = variant.matcher.match_slots(numbers)
+                if isinstance(match, Match):
+                    self.cache.latest = variant
+                    self.cache.repeats *= variant.is_tentative
+                    return hot, match
+        return None
+
+    def _make_hot(self, entry: Entry, arguments: tree.Flat) -> None:
+        """Put a variant that has just taken a step on `arguments` first among the hot ones."""
+        known = self._hot.setdefault(arguments.spec, [])
+        hot = next((x for x in known if x.entry is entry), None)
+        with torch._C.DisableTorchFunction():
+            if hot is None and self.cache.holds(entry) and are_plain(arguments.leaves):
+                hot = _Hot(FastPath(entry.variant, arguments.leaves), entry)
+        if hot is not None:
+            known[:] = [hot, *(x for x in known if x is not hot)][:MAX_VARIANTS]
 
     def steps(
         self, stretch: Stretch, done: int, sources: Sequence[object]
@@ -89,13 +136,46 @@ class Executor:
         `done` steps came before them. If the batches were copied from `sources`, a variant that
         changes those takes only one step.
         """
-        return self._take(_Work(stretch.arguments, stretch.containers, stretch, done, sources))[:2]
+        if self._alternates and done and (singly := self._singly(stretch, done, sources)):
+            return singly
+        recordings = self.cache.recordings
+        work = _Work(stretch.arguments, stretch.containers, stretch, done, sources)
+        result, taken, entry = self._take(work)
+        self._alternates = taken < min(_FEW_STEPS, stretch.steps) and not entry.variant.is_tentative
+        if self._alternates and self.cache.recordings == recordings:
+            with torch._C.DisableTorchFunction():
+                self._make_hot(entry, stretch.first())
+        return result, taken
 
-    def _take(self, work: _Work) -> tuple[tree.Flat, int, Entry]:
-        """Try variants until one fits, since host calls and branches may show that one doesn't."""
+    def _singly(
+        self, stretch: Stretch, done: int, sources: Sequence[object]
+    ) -> tuple[tree.Flat, int] | None:
+        """Take steps one by one on fast paths, for as long as the variants keep changing."""
+        hot = self._hot.get(stretch.arguments.spec, [])
+        if not hot or alias_checks.any_copies():
+            return None
+        latest, clock = hot[0].entry
+        paths = [x.path for x in hot if can_take_turns(x.path, latest, stretch.containers, sources)]
+        start, steps = perf_counter(), min(stretch.steps, _SINGLY_AT_ONCE)
+        rows, last = take_turns(paths, stretch.arguments.leaves, stretch.columns, steps, _FEW_STEPS)
+        clock.left -= perf_counter() - start
+        if isinstance(last, Failure):
+            raise _failed(self.cache.name, last, done + len(rows))
+        self._alternates = len(rows) == steps
+        if last is None:
+            return None
+        self.cache.latest, self.cache.repeats = last, 0
+        return stack_results(last, rows), len(rows)
+
+    def _take(self, work: _Work, found: tuple[_Hot, Match] | None = None) -> tuple[tree.Flat, int, Entry]:
+        """Try variants until one fits, since host calls and branches may show that one doesn't.
+
+        `found` is the first to try, if one is known to match.
+        """
         tape = Tape()
         try:
-            while (taken := self._try(work, tape)) is None:
+            while (taken := self._try(work, tape, found)) is None:
+                found = None
                 if len(tape.rejected) == _MOST_TRIES:
                     raise RefusalError(
                         f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
@@ -112,21 +192,24 @@ class Executor:
             raise
         return taken
 
-    def _try(self, work: _Work, tape: Tape) -> tuple[tree.Flat, int, Entry] | None:
+    def _try(self, work: _Work, tape: Tape, found: tuple[_Hot, Match] | None) -> tuple[tree.Flat, int, Entry] | None:
         arguments, containers, stretch, done, sources = work
         pending, runner, steps, rows = PendingState(), None, None, None
         columns = frozenset(stretch.columns.values if stretch else ())
         try:
             recordings = self.cache.recordings
-            call = Lookup(arguments, bool(stretch), modes(), pending, tape, columns)
-            entry, match = self.cache.find(call)
+            if found is not None:
+                (path, entry), match = found
+            else:
+                call = Lookup(arguments, bool(stretch), modes(), pending, tape, columns)
+                path, (entry, match) = None, self.cache.find(call)
             start, variant = perf_counter(), entry.variant
             with torch._C.DisableTorchFunction():
                 alias_checks.require_harmless(variant, match)
                 alias_checks.require_unchanged(variant, containers)
             if variant.is_tentative and not (stretch and _can_defer_logs(variant, tape)):
                 (runner := variant.runner).reset()
-                result = self._tentative(variant, call, match, done, () if stretch else containers)
+                result = self._tentative(variant, work, match, tape, path)
                 entry.clock.left -= perf_counter() - start
                 if result is None:
                     return None
@@ -167,17 +250,19 @@ class Executor:
                 to_completion(pending.remove)
 
     def _tentative(
-        self, variant: Variant, call: Lookup, match: Match, done: int, containers: Sequence[object]
+        self, variant: Variant, work: _Work, match: Match, tape: Tape, path: FastPath | None
     ) -> tree.Flat | None:
+        arguments, containers, stretch, done, _ = work
+        if stretch is not None:
+            with torch._C.DisableTorchFunction():
+                arguments, containers = stretch.first(), ()
         try:
-            outcome = take_tentative(
-                variant, call.first_step().leaves, match, call.tape, containers
-            )
+            outcome = take_tentative(variant, arguments.leaves, match, tape, containers, path)
         finally:
             if variant.replay.surprises:
                 self.cache.learn(variant)
         if isinstance(outcome, Failure):
-            raise _failed(self.cache.name, outcome, done if call.is_stacked else None)
+            raise _failed(self.cache.name, outcome, done if stretch else None)
         return outcome
 
     def _warn_of_held_branch(self, variant: Variant, steps: int) -> None:

@@ -17,6 +17,7 @@ from hotloop._fuse.cache import Options, VariantCache
 from hotloop._fuse.debug.explain import explain
 from hotloop._fuse.debug.profiling import profile
 from hotloop._fuse.driver import Driver
+from hotloop._fuse.executor import MISSED
 from hotloop._fuse.loops.search import HasLoop
 from hotloop._fuse.pipeline import is_recording
 from hotloop._fuse.refusal import RefusalError
@@ -68,11 +69,14 @@ class Fused:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step, with the function's own arguments, and return its result."""
-        if self._driver.is_eager():
+        driver = self._driver
+        if driver.is_eager():
             return self.__wrapped__(*args, **kwargs)
         with self._lock.held():
+            if not kwargs and (result := driver.shortcut(args)) is not MISSED:
+                return result
             try:
-                return self._driver.call(args, kwargs)
+                return driver.call(args, kwargs)
             except RefusalError as refusal:
                 raise refusal.public(self._cache.name) from refusal.__cause__
 

@@ -7,11 +7,12 @@ step relied, as a branch does, is also a guard.
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from hotloop._fuse.host import codegen
 from hotloop._fuse.source import Place, here
 from hotloop._fuse.tree import same
 
@@ -30,7 +31,20 @@ class Formula(NamedTuple):
 
 
 def constant(value: object) -> Formula:
-    return Formula(lambda numbers: value, frozenset())
+    return Formula(functools.partial(_constant, value), frozenset())
+
+
+def _constant(value: object, numbers: Sequence[Any]) -> object:
+    return value
+
+
+def expression(code: codegen.Function, read: Callable[[Sequence[Any]], Any]) -> str:
+    """Return source that does what `read` does, for a function that has the list as `numbers`."""
+    if type(read) is functools.partial and read.func is _constant:
+        return code(read.args[0])
+    if type(read) is operator.itemgetter:
+        return f"numbers[{read(range(1 << 62))}]"
+    return f"{code(read)}(numbers)"
 
 
 def input_at(index: int) -> Formula:
@@ -61,10 +75,27 @@ class Line(NamedTuple):
         return (value,) if self.reliance is None or same(value, self.recorded) else None
 
 
-@dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    inputs: int
-    lines: tuple[Line, ...]
+    def __init__(self, inputs: int, lines: tuple[Line, ...]) -> None:
+        self.inputs, self.lines = inputs, lines
+
+    def write(self, code: codegen.Function) -> None:
+        """Add what `run` does to a function, which then returns `None` if a guard fails."""
+        if not self.lines:
+            return
+        code.enter("try:")
+        for line in self.lines:
+            operands = ", ".join(expression(code, x) for x in line.operands)
+            code.add(f"numbers.append(value := {code(line.function)}({operands}))")
+            kind, recorded = type(line.recorded), code(line.recorded)
+            if line.reliance is None:
+                code.require(f"type(value) is {code(kind)}")
+            elif kind is bool:
+                code.require(f"value is {recorded}")
+            else:
+                code.require(f"{code(same)}(value, {recorded})")
+        code.leave()
+        code.add("except (ArithmeticError, ValueError): return None")
 
     def run(self, numbers: list[Any]) -> Line | None:
         """Append each line's result to the inputs in `numbers`. Return the first guard to fail."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Hashable
-from itertools import chain, repeat, starmap
+from itertools import chain, islice, repeat, starmap
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
 
+from hotloop._fuse.host import codegen
 from hotloop._fuse.host.dict_versions import is_versioned, version_reader
 from hotloop._fuse.host.snapshots import (
     HOOKS,
@@ -21,7 +22,9 @@ from hotloop._fuse.host.snapshots import (
     DictSnapshot,
     SequenceSnapshot,
 )
+from hotloop._fuse.host.tensor_words import tensor_fields
 from hotloop._fuse.host.walk import StateWalk
+from hotloop._fuse.host.words import Words
 from hotloop._fuse.tree import same
 
 Modes: TypeAlias = tuple[bool, bool, bool, bool, torch.dtype, list[object], int]
@@ -29,10 +32,12 @@ _MODE_NAMES = (
     *("the grad mode", "the inference mode", "CPU autocast", "CUDA autocast"),
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
-_CHECKS_BEFORE_UNROLLING, _MOST_UNROLLED = 20, 3000
+_LONGEST_UNROLLED = 32  # of the lists whose items get a line each
 _OWN_ATTRIBUTES = (
     *("__dict__", "__class__", "__code__", "__defaults__", "__kwdefaults__", "cell_contents"),
 )
+# Something was deleted, or another thread resized a dict.
+_VANISHED = (LookupError, AttributeError, ValueError, RuntimeError)
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
 _address = torch.Tensor.data_ptr
 
@@ -49,6 +54,23 @@ def modes() -> Modes:
         torch.get_default_dtype(),
         [getattr(mode, "device", mode) for mode in stack],
         torch._C._len_torch_dispatch_stack(),
+    )
+
+
+def require_modes(code: codegen.Function, expected: Modes) -> None:
+    """Add a test that `modes` gives `expected` to a function. The usual ones get a quicker test."""
+    grad, inference, *autocast, dtype, stack, depth = expected
+    test = f"{code(modes)}() == {code(expected)}"
+    if any(autocast) or stack or depth:
+        code.require(test)
+        return
+    code.require(
+        f"{code(torch.is_grad_enabled)}() is {grad}",
+        f"{code(torch.is_inference_mode_enabled)}() is {inference}",
+        f"not {code(torch._C._is_any_autocast_enabled)}() or {test}",
+        f"{code(torch.get_default_dtype)}() is {code(dtype)}",
+        f"not {code(torch._C._len_torch_function_stack)}()",
+        f"not {code(torch._C._len_torch_dispatch_stack)}()",
     )
 
 
@@ -75,9 +97,12 @@ class Guards:
     snapshot asked for its changes, which forgives an equal number, or a new attribute that the
     step doesn't read. A dict is checked by its version, until that changes for such a harmless
     reason, and from then on by its contents.
+
+    Once the quick check has passed often, generated code goes before it. That compares words of
+    memory wherever it can, and if it passes, so would the quick check.
     """
 
-    _unrolled: Callable[[], object] | None
+    _generated: Callable[[], object] | None
 
     def __init__(self, walk: StateWalk) -> None:
         self.snapshots = [
@@ -102,13 +127,14 @@ class Guards:
         self._versioned = [x for x in tables if is_versioned(x) and x]
         self._version = version_reader()
         self._versions = list(map(self._version, self._versioned))
+        self._patience = codegen.HOT
         self._refresh()
 
     def _refresh(self) -> None:
         """Build the quick check from the state as it is now, which is known to be equivalent."""
         # The quick check fails until the last line, so Ctrl-C can't leave it half built.
         self._expected: list[object] | None = None
-        self._checks, self._unrolled = 0, None
+        self._checks, self._generated = 0, None
         pairs = zip(self._versioned, self._versions, strict=True)
         quiet = {id(x): (x, was) for x, was in pairs if self._version(x) == was}
         versioned, versions = [x for x, _ in quiet.values()], [was for _, was in quiet.values()]
@@ -157,31 +183,59 @@ class Guards:
         with contextlib.suppress(ValueError):  # an empty cell
             self._expected = list(self._read())
 
-    def _is_identical(self, expected: list[object]) -> bool:
-        if self._unrolled is not None:
-            return bool(self._unrolled())
-        self._checks += 1
-        if self._checks == _CHECKS_BEFORE_UNROLLING and len(expected) <= _MOST_UNROLLED:
-            self._unrolled = self._unroll(expected)
-        return all(map(operator.is_, self._read(), expected))
+    def _generate(self, expected: list[object]) -> Callable[[], object]:
+        """Write a check that the state is as now. It holds good if `_unchanged` is true next."""
+        code, words, values = codegen.Function(), Words(), iter(expected)
+        tests = []  # for what no word tells
+        if not all(map(words.add_version, self._versioned)):
+            read = f"{code(self._version)}, {code(self._versioned)}"
+            tests.append(f"[*map({read})] == {code(self._versions)}")
+        tests += [f"not {code(x)}" for x in self._empty if not words.add_length(x)]
+        sized = zip(self._sized, self._sizes, strict=True)
+        tests += [f"len({code(x)}) == {size}" for x, size in sized if not words.add_length(x)]
+        named = zip(self._named, self._spelling, strict=True)
+        tests += [f"[*{code(x)}] == {code(keys)}" for x, keys in named]
+        for owner, key, value in zip(self._dicts, self._keys, values, strict=False):
+            tests.append(_item(code, owner, key, value))
+        for owner, name, value in zip(self._owners, self._names, values, strict=False):
+            if not words.add_attribute(owner, name, value):
+                tests.append(_attribute(code, owner, name, value))
+        views, rest = [], list[object]()
+        for view in self._views:
+            items = list(islice(values, len(view)))
+            if type(view) is list and len(items) <= _LONGEST_UNROLLED:
+                tests += [f"{code(view)}[{i}] is {code(x)}" for i, x in enumerate(items)]
+            else:
+                views.append(view)
+                rest += items
+        if views:
+            joined = f"{code(chain.from_iterable)}({code(views)})"
+            tests.append(f"all(map({code(operator.is_)}, {joined}, {code(rest)}))")
+        for owner, key, value in self._equal:
+            now = f"{code(dict.get)}({code(owner)}, {code(key)}, {code(MISSING)})"
+            tests.append(f"{code(same)}({now}, {code(value)})")
+        tests += self._tensor_tests(code, words)
+        tests += [f"{code(x.equal)}({code(x.read)}(), {code(x)}.saved)" for x in self._contents]
+        words.require(code)
+        code.require(*tests)
+        code.add("return True")
+        return code.finish()
 
-    def _unroll(self, expected: list[object]) -> Callable[[], object]:
-        """Generate one expression that makes all the comparisons, to save the iterators' cost.
-
-        Its source holds only numbered names, and none of the user's text.
-        """
-        names: dict[str, object] = {"get": dict.get, "missing": MISSING, "is_": operator.is_}
-        places = [*zip(self._dicts, self._keys, strict=True)]
-        places += zip(self._owners, self._names, strict=True)
-        terms = []
-        for i, ((owner, key), value) in enumerate(zip(places, expected, strict=False)):
-            names |= {f"o{i}": owner, f"k{i}": key, f"v{i}": value}
-            read = _item if i < len(self._dicts) else _attribute
-            terms.append(read(owner, key, value).format(o=f"o{i}", k=f"k{i}", v=f"v{i}"))
-        names |= {"join": chain.from_iterable, "views": self._views, "rest": expected[len(terms) :]}
-        terms.append("all(map(is_, join(views), rest))")
-        check: Callable[[], object] = eval(f"lambda: {' and '.join(terms)}", names)
-        return check
+    def _tensor_tests(self, code: codegen.Function, words: Words) -> list[str]:
+        """Add the tensors to `words`, and return tests for those that can't be."""
+        fields, tests = tensor_fields(), []
+        watched = {id(x) for x in self._placed if fields and fields.add(words, x)}
+        if rest := [x for x in self._placed if id(x) not in watched]:
+            tests.append(f"{code(layout_check(rest))}(*{code(rest)})")
+            addresses = list(map(_address, rest))
+            tests.append(f"[*map({code(_address)}, {code(rest)})] == {code(addresses)}")
+        if self._others:
+            described = f"[*map({code(_describe)}, {code(self._others)})]"
+            tests.append(f"{described} == {code(self._described)}")
+        for read, tensors in self._unhooked:
+            if rest := [x for x in tensors if id(x) not in watched]:
+                tests.append(f"not any(map({code(read)}, {code(rest)}))")
+        return tests
 
     def _read(self) -> chain[object]:
         return chain(
@@ -197,7 +251,7 @@ class Guards:
                 and list(map(self._version, self._versioned)) == self._versions
                 and list(map(len, self._sized)) == self._sizes
                 and list(map(list, self._named)) == self._spelling
-                and self._is_identical(self._expected)
+                and all(map(operator.is_, self._read(), self._expected))
                 and not any(self._empty)
                 and all([same(dict.get(x, key, MISSING), value) for x, key, value in self._equal])  # noqa: C419
                 and self._layouts_hold(*self._placed)
@@ -206,12 +260,32 @@ class Guards:
                 and not any(chain.from_iterable(starmap(map, self._unhooked)))
                 and not any(chain.from_iterable(map(ContentSnapshot.changes, self._contents)))
             )
-        except (KeyError, AttributeError, ValueError, RuntimeError):
-            return False  # something was deleted, or another thread resized a dict
+        except _VANISHED:
+            return False
+
+    def hold(self) -> bool:
+        """Whether all is as it was. If not, `broken` may yet find that nothing which matters is."""
+        if (generated := self._generated) is not None:
+            try:
+                if generated():
+                    return True
+            except _VANISHED:
+                pass
+        if not self._unchanged():
+            return False
+        self._generated = None
+        self._checks += 1
+        if self._checks >= self._patience and self._expected is not None:
+            self._checks, self._patience = 0, 2 * self._patience
+            with contextlib.suppress(*_VANISHED):
+                generated = self._generate(self._expected)
+                if self._unchanged() and generated():  # another thread may have changed something
+                    self._generated = generated
+        return True
 
     def broken(self) -> list[Change]:
         """Return what has changed since the recording."""
-        if self._unchanged():
+        if self.hold():
             return []
         changes = [change for snapshot in self.snapshots for change in snapshot.changes()]
         if not changes:
@@ -219,18 +293,20 @@ class Guards:
         return changes
 
 
-def _item(owner: object, key: Hashable, value: object) -> str:
-    """Return a template for the quickest test that a dict `{o}` has the value `{v}` under `{k}`."""
+def _item(code: codegen.Function, owner: object, key: Hashable, value: object) -> str:
+    """Return the quickest test that a dict has `value` under `key`."""
     if type(owner) is not dict:
-        return "get({o}, {k}, missing) is {v}"
-    return "{k} not in {o}" if value is MISSING else "{o}[{k}] is {v}"
+        return f"{code(dict.get)}({code(owner)}, {code(key)}, {code(MISSING)}) is {code(value)}"
+    if value is MISSING:
+        return f"{code(key)} not in {code(owner)}"
+    return f"{code(owner)}[{code(key)}] is {code(value)}"
 
 
-def _attribute(owner: object, name: Hashable, value: object) -> str:
-    """Return a template for the quickest test that `{o}`'s attribute `{k}` is `{v}`."""
+def _attribute(code: codegen.Function, owner: object, name: str, value: object) -> str:
+    """Return the quickest test that an attribute is `value`."""
     if name in _OWN_ATTRIBUTES and value is not MISSING:
-        return f"{{o}}.{name} is {{v}}"
-    return "getattr({o}, {k}, missing) is {v}"
+        return f"{code(owner)}.{name} is {code(value)}"
+    return f"getattr({code(owner)}, {code(name)}, {code(MISSING)}) is {code(value)}"
 
 
 def _is_globals(table: DictSnapshot) -> bool:

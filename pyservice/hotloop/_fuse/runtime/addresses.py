@@ -20,6 +20,16 @@ class AddressRanges:
             else:
                 self._edges += [start, start + size]
 
+    def edges_for(self, size: int) -> list[int]:
+        """Return edges such that `size` bytes overlap if `bisect` gives their start an odd place."""
+        edges: list[int] = []
+        for start, end in zip(self._edges[::2], self._edges[1::2], strict=True):
+            if edges and start - size < edges[-1]:
+                edges[-1] = end
+            else:
+                edges += [start - size + 1, end]
+        return edges
+
     def overlap(self, tensor: torch.Tensor) -> bool:
         storage = tensor.untyped_storage()
         start = storage.data_ptr()

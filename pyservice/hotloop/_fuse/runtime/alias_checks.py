@@ -34,6 +34,7 @@ class _Copy(NamedTuple):
 
 _copies: dict[int, _Copy] = {}
 _numbers = itertools.count()
+any_copies = _copies.__len__  # without which `require_harmless` has nothing to check
 
 
 def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:

@@ -1,85 +1,166 @@
-"""Takes a single step of the commonest kind, with `Invocation`'s loops left to C.
+"""Generates, for a variant that is called again, straight-line code that takes a single step.
 
-Such a step reads its arguments, and leaves nothing in Python but dense gradients, counters and
-its results.
+It does what `Matcher` and `Invocation` do, for calls whose arguments are like those of an earlier
+one. Anything else it turns away, having changed nothing, and that call takes the general way.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from itertools import repeat
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from hotloop._bridge import Failure
+from hotloop._fuse import tree
+from hotloop._fuse.binding.outputs import Output
+from hotloop._fuse.host.arithmetic import HOST, expression
+from hotloop._fuse.host.codegen import Function
 from hotloop._fuse.host.guards import layout_check
+from hotloop._fuse.host.snapshots import put_in_order
 from hotloop._fuse.runtime.runners import NativeRunner
 from hotloop._fuse.runtime.variant import Variant
-from hotloop._lock import to_completion
+
+# Takes the leaves, with the host's tensors after them, and the step's numbers. Returns the leaves
+# of the result, or `None` if the tensors need a closer look. It fills the host's registers.
+Take = Callable[[Sequence[Any], list[Any]], list[Any] | Failure | None]
 
 
 class FastPath:
-    """It serves the calls of `variant` whose arguments pass `accepts`: those like `leaves`."""
+    """Serves the calls of `variant` whose leaves are like `leaves`, which must be `are_plain`."""
 
-    def __init__(self, variant: Variant, runner: NativeRunner, leaves: list[Any]) -> None:
-        arguments, results = variant.interface.arguments, variant.interface.results
-        self.variant, self._runner = variant, runner
-        self.accepts = layout_check(leaves)
-        self._read = list(arguments)
-        self._parameters = [x.parameter for x in variant.gradients]
-        self._likes = [x.like for x in variant.gradients]
-        self._likes += [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
-        self._numbers = [i for i, made in enumerate(results) if made.number is not None]
-        ports = [*(x.port for x in variant.gradients), *(made.ports[0] for made in results)]
-        ports += [*(x.port for x in arguments.values()), *variant.step_numbers]
-        self._places = runner.places(ports + ["rng"] * ("rng" in variant.program.ports))
+    def __init__(self, variant: Variant, leaves: Sequence[Any]) -> None:
+        self.variant, self._count = variant, len(leaves)
+        code = Function("leaves")
+        code.require(f"len(leaves) == {len(leaves)}")
+        _require_like(code, leaves, 0)
+        variant.matcher.write(code, len(leaves))
+        # Returns the step's numbers if the call fits, but for its slots.
+        self.match: Callable[[Sequence[Any]], list[Any] | None] = code.finish()
+        self.take: Take | None = None
+        self._is_simple = _is_simple(variant)
+        if not variant.interface.host_tensors:
+            self.prepare(leaves)
 
-    @classmethod
-    def of(cls, variant: Variant, leaves: list[Any]) -> FastPath | None:
-        """Return the fast path for a step that has just been taken, if it is of that kind."""
-        runner, ports, interface = variant.runner, variant.program.ports, variant.interface
-        if (
-            isinstance(runner, NativeRunner)
-            and variant.is_steady
-            and not variant.is_tentative
-            and not (variant.matcher.slots or variant.other_stores)
-            and all(len(made.ports) == 1 for made in interface.results)
-            and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
-            and all(type(x) is torch.Tensor and x.layout == torch.strided for x in leaves)
-            and all(x.dtype != torch.uint8 for x in (*leaves, *interface.results))
-            and all(x.is_contiguous() and not x.is_neg() for x in leaves)
-        ):
-            return cls(variant, runner, leaves)
-        return None
+    def prepare(self, leaves: Sequence[Any]) -> None:
+        """Make `take`, if the step is of that kind. `leaves` include the host's tensors."""
+        if self._is_simple and are_plain(leaves):
+            self.take = _write_take(self.variant, leaves, self._count)
+        self._is_simple = False
 
-    def take(self, leaves: list[Any], numbers: list[Any]) -> list[Any] | Failure | None:
-        """Return the leaves of the result, or `None` if the arguments need a closer look."""
-        variant, runner = self.variant, self._runner
-        read = list(map(leaves.__getitem__, self._read))
-        if any(map(variant.written.overlap, read)):
-            return None
-        variant.set_numbers(numbers)
-        made = list(map(torch.empty_like, self._likes))
-        runner.reset()
-        tensors = [*made, *read, *variant.step_numbers.values()]
-        if (seeds := variant.seeds(1)) is not None:
-            tensors.append(seeds.values)
-        try:
-            if failure := runner.step(self._places, tensors):
-                return failure
-        finally:
-            to_completion(self._write_back, made, numbers)
-            if seeds is not None and not runner.done:
-                seeds.keep_only(0)
-        results: list[Any] = made[len(self._parameters) :]
-        for index in self._numbers:
-            results[index] = results[index].item()
-        return results
 
-    def _write_back(self, made: list[torch.Tensor], numbers: list[Any]) -> None:
-        if self._runner.done:
-            torch.autograd.graph.increment_version(self.variant.interface.changed)
-            deque(map(setattr, self._parameters, repeat("grad"), made), 0)
-            for assignment in self.variant.interface.counters.assignments:
-                assignment.apply(numbers)
+def are_plain(leaves: Sequence[Any]) -> bool:
+    """Whether they are numbers, and tensors whose memory a program can read as it is."""
+    return all(
+        type(x) is torch.Tensor
+        and x.layout == torch.strided
+        and x.dtype != torch.uint8
+        and x.is_contiguous()
+        and not x.is_neg()
+        for x in leaves
+        if type(x) not in tree.NUMBERS
+    )
+
+
+def _is_simple(variant: Variant) -> bool:
+    """Whether a step leaves nothing in Python but dense gradients, counters and its outputs."""
+    interface, ports = variant.interface, variant.program.ports
+    outputs = [*interface.results, *interface.host_outputs.values()]
+    return (
+        isinstance(variant.runner, NativeRunner)
+        and not (variant.matcher.slots or variant.other_stores or interface.aliases)
+        and all(len(x.ports) < 2 and x.dtype != torch.uint8 for x in outputs)
+        and all(port in ports for x in outputs for port in x.ports)
+        and not any(x.formula and HOST in x.formula.sources for x in outputs)
+        and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
+    )
+
+
+def _require_like(code: Function, leaves: Sequence[Any], start: int) -> None:
+    tensors = {i: x for i, x in enumerate(leaves) if i >= start and type(x) is torch.Tensor}
+    if tensors:
+        listed = ", ".join(f"leaves[{i}]" for i in tensors)
+        code.require(f"{code(layout_check(list(tensors.values())))}({listed})")
+    for index in sorted(set(range(start, len(leaves))) - tensors.keys()):
+        code.require(f"type(leaves[{index}]) is {code(type(leaves[index]))}")
+
+
+def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take:
+    """The first `matched` leaves have been checked already."""
+    interface, runner, code = variant.interface, variant.runner, Function("leaves, numbers")
+    assert isinstance(runner, NativeRunner)
+    if variant.preconditions.modes[5]:  # torch function modes
+        code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
+
+    def bind(port: str, address: str) -> None:
+        code.add(f"{code(runner.words)}[{variant.program.words[port]}] = {address}")
+
+    _require_like(code, leaves, matched)
+    for index, argument in interface.arguments.items():
+        code.add(f"address = leaves[{index}].data_ptr()")
+        if edges := variant.written.edges_for(leaves[index].nbytes):
+            code.require(f"not {code(bisect)}({code(edges)}, address) & 1")
+        bind(argument.port, "address")
+    for buffer, read in variant.formulas:
+        code.add(f"{code(buffer)}[()] = {expression(code, read)}")
+    for port, tensor in variant.step_numbers.items():
+        bind(port, str(tensor.data_ptr()))
+
+    def allocate(made: Output, name: str) -> str:
+        """Bind an output, and return an expression for its value after the step."""
+        if made.formula is not None:
+            return expression(code, made.formula.read)
+        like = torch.empty_strided(made.shape, made.strides, dtype=made.dtype, device="cpu")
+        if made.number is not None:
+            bind(made.ports[0], str(like.data_ptr()))
+            return f"{code(like.numpy())}.item()"
+        code.add(f"{name} = {code(torch.empty_like)}({code(like)})")
+        bind(made.ports[0], f"{name}.data_ptr()")
+        return name
+
+    results = [allocate(x, f"result{i}") for i, x in enumerate(interface.results)]
+    registers = {key: allocate(x, f"output{key}") for key, x in interface.host_outputs.items()}
+    if variant.gradients:
+        code.add(f"buffers, is_new = {code(variant.pool.take)}()", "addresses = buffers.addresses")
+        for index, port in enumerate(variant.pool.ports):
+            bind(port, f"addresses[{index}]")
+    if "rng" in variant.program.ports:
+        code.add(f"seeds = {code(variant.seeds)}(1)")
+        bind("rng", "seeds.values.data_ptr()")
+    _write_step(code, variant, runner)
+    code.add(*(f"numbers[-1][{key}] = {value}" for key, value in registers.items()))
+    code.add(f"return [{', '.join(results)}]")
+    return code.finish()
+
+
+def _write_step(code: Function, variant: Variant, runner: NativeRunner) -> None:
+    """Run the program, and then do what `Invocation._write_back` does, `to_completion`."""
+    writes = _writes(code, variant)
+    seeds = ["seeds.keep_only(0)"] * ("rng" in variant.program.ports)
+    if not writes and not seeds:
+        code.add(f"failure = {code(runner.once)}()")
+    else:
+        done = f"{code(runner.words)}[{runner.DONE}]"
+        code.add(f"{done} = 0", "try:", f" failure = {code(runner.once)}()")
+        code.add(f" if {done}:", *(f"  {x}" for x in writes or ["pass"]))
+        code.add("except BaseException:", f" if {done}:", *(f"  {x}" for x in writes or ["pass"]))
+        code.add(*(f" else: {x}" for x in seeds), " raise")
+    code.add("if failure is not None:", *(f" {x}" for x in seeds), " return failure")
+
+
+def _writes(code: Function, variant: Variant) -> list[str]:
+    interface, lines = variant.interface, []
+    if interface.changed:
+        lines.append(f"{code(torch.autograd.graph.increment_version)}({code(interface.changed)})")
+    for assignment in interface.counters.assignments:
+        (snapshot, key), spec, formulas = assignment
+        if spec == tree.LEAF:
+            lines.append(f"{code(snapshot.put)}({code(key)}, {expression(code, formulas[0].read)})")
+        else:
+            lines.append(f"{code(assignment.apply)}(numbers)")
+    if variant.gradients:
+        lines.append(f"if is_new: {code(variant.pool.assign)}(buffers)")
+    if interface.new_keys:
+        lines.append(f"{code(put_in_order)}({code(interface.new_keys)})")
+    return lines

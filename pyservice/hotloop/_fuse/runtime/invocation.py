@@ -54,8 +54,7 @@ class Invocation:
             self._allocate(made, lead)
         for made in variant.interface.host_outputs.values():
             self._allocate(made, lead)
-        for _, port, like in variant.gradients:
-            self.tensors[port] = torch.empty_like(like)
+        self.tensors.update(zip(variant.pool.ports, variant.pool.spare().tensors, strict=True))
         for slot in variant.other_stores:
             for index, made in enumerate(slot.outputs):
                 if index not in slot.carried:

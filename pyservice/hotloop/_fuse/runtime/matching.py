@@ -14,7 +14,8 @@ from hotloop._fuse import tree
 from hotloop._fuse.binding.result import Preconditions
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.memory import memory_shape
-from hotloop._fuse.host.guards import Guards, Modes, changed_mode
+from hotloop._fuse.host.codegen import Function
+from hotloop._fuse.host.guards import Guards, Modes, changed_mode, require_modes
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.runtime.addresses import AddressRanges
 
@@ -72,7 +73,41 @@ class Matcher:
         for counts in self._counts:
             if len(set(map(_item, counts))) > 1:
                 return CacheMiss("the step counts of an optimiser's parameters now differ")
-        return self._match_slots(numbers) if self.slots else Match(numbers, [])
+        return self.match_slots(numbers) if self.slots else Match(numbers, [])
+
+    def write(self, code: Function, leaves: int) -> None:
+        """End a function of so many `leaves` with all that `match` checks but the slots.
+
+        It returns the numbers, or `None` if the call needs a closer look.
+        """
+        needs = self._needs
+        require_modes(code, needs.modes)
+        code.add("numbers = [*leaves]")
+        for (snapshot, key), spec, kinds in needs.symbolic:
+            value = f"{code(snapshot.get)}({code(key)})"
+            if spec == tree.LEAF:
+                code.add(f"numbers.append({value})")
+            else:
+                code.require(f"{code(tree.flatten)}({value}, numbers) == {code(spec)}")
+            code.require(*(f"type(numbers[{i}]) is {code(x)}" for i, x in enumerate(kinds, leaves)))
+            leaves += len(kinds)
+        self.write_numbers(code)
+        kinds = [type(x.owner) for x in needs.walk.tensors.values()]
+        if needs.modes[5] or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
+            code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
+        code.require(f"{code(self.guards.hold)}()")
+        for parameter, is_without in zip(self._parameters, self._without_grad, strict=True):
+            code.require(f"{code(parameter)}.grad {'is' if is_without else 'is not'} None")
+        code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))
+        for counts in (x for x in self._counts if x[1:]):
+            code.require(" == ".join(f"{code(x.reshape(1).data)}[0]" for x in counts))
+        code.add("return numbers")
+
+    def write_numbers(self, code: Function) -> None:
+        """Add what `check_numbers` does to a function, which returns `None` for a miss."""
+        for index, value in self._needs.constant_arguments:
+            code.require(f"{code(tree.same)}(numbers[{index}], {code(value)})")
+        self._needs.arithmetic.write(code)
 
     def _numbers(self, leaves: list[tree.Leaf]) -> list[tree.Leaf] | CacheMiss:
         numbers = leaves[:]
@@ -95,7 +130,7 @@ class Matcher:
             return CacheMiss(what, is_branch=isinstance(line.recorded, bool))
         return None
 
-    def _match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
+    def match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
         held, addresses = [], set()
         for slot in self.slots:
             if (leaves := slot.read()) is None:

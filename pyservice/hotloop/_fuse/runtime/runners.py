@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Mapping
-from itertools import repeat
-from operator import setitem
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -40,22 +37,13 @@ class NativeRunner(RawCall):
         self._checked = True
 
     def _bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        words, index = self._words, self.program.words
+        words, index = self.words, self.program.words
         for name, tensor in tensors.items():
             if name in index:
                 words[index[name]] = tensor.data_ptr()
 
     def reset(self) -> None:
         self._begin()
-
-    def places(self, ports: list[str]) -> list[int]:
-        return [self.program.words[name] for name in ports]
-
-    def step(self, places: list[int], tensors: list[torch.Tensor]) -> Failure | None:
-        """After `reset`, take one step with tensors like those that an earlier `run` had there."""
-        words: Any = self._words
-        deque(map(setitem, repeat(words), places, map(torch.Tensor.data_ptr, tensors)), 0)
-        return self._run_to(1)
 
     def run(self, steps: int, tensors: dict[str, torch.Tensor]) -> Failure | None:
         """`tensors` must hold every port that isn't fixed, each dense and of the port's size."""

@@ -12,36 +12,52 @@ from hotloop._fuse import tree
 from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.host.snapshots import put_in_order
 from hotloop._fuse.runtime import alias_checks
+from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
 
 
 def take_tentative(
-    variant: Variant, leaves: list[Any], match: Match, tape: Tape, containers: Sequence[object]
+    variant: Variant,
+    leaves: list[Any],
+    match: Match,
+    tape: Tape,
+    containers: Sequence[object],
+    path: FastPath | None = None,
 ) -> tree.Flat | Failure | None:
-    """Return the result, or `None` if the step needs another variant, of which `tape` tells."""
+    """Return the result, or `None` if the step needs another variant, of which `tape` tells.
+
+    `path` is the variant's fast path, if that is what found the `match`.
+    """
     interface, numbers = variant.interface, match.numbers
     if (reason := variant.replay.before(numbers, tape)) is not None:
         tape.reject(variant, reason)
         return None
+    invocation, results = None, None
     with torch._C.DisableTorchFunction():
         leaves = [*leaves, *[x.read(numbers) for x in interface.host_tensors]]
-        invocation = Invocation(variant, leaves, match, None)
-        if (failure := invocation.run()) is not None:
-            return None if took_other_branch(variant, failure, tape) else failure
-        if interface.aliases:
-            alias_checks.remember(interface.aliases, leaves)
-        for outcome in tape.calls if variant.writes_arguments else ():
-            outcome.write_back()
+        if path is not None:
+            path.prepare(leaves)
+            results = path.take and path.take(leaves, numbers)
+        if results is None:
+            invocation = Invocation(variant, leaves, match, None)
+            results = invocation.run()
+        if isinstance(results, Failure):
+            return None if took_other_branch(variant, results, tape) else results
         registers: Any = numbers[-1]
         registers[CONTAINERS] = containers
-        for key, made in interface.host_outputs.items():
-            registers[key] = invocation.make(made)
+        if invocation is not None:
+            if interface.aliases:
+                alias_checks.remember(interface.aliases, leaves)
+            for outcome in tape.calls if variant.writes_arguments else ():
+                outcome.write_back()
+            for key, made in interface.host_outputs.items():
+                registers[key] = invocation.make(made)
     tape.calls.clear()  # the step stands now, whatever its last calls do
     variant.replay.after(numbers)
     put_in_order(interface.new_keys)
-    return invocation.result()
+    return invocation.result() if invocation else tree.Flat(interface.result_spec, results or [])
 
 
 def log_steps(variant: Variant, invocation: Invocation, done: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -14,17 +13,10 @@ from hotloop._fuse.binding.outputs import describe
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.runtime.addresses import AddressRanges
+from hotloop._fuse.runtime.gradients import FreshGradient, GradientPool
 from hotloop._fuse.runtime.matching import Matcher
 from hotloop._fuse.runtime.runners import CopyingRunner, NativeRunner, Runner
 from hotloop._fuse.runtime.seeds import Seeds
-
-
-class FreshGradient(NamedTuple):
-    """A dense `.grad` that each step makes afresh. Most slots are, so they get a short way."""
-
-    parameter: torch.Tensor
-    port: str
-    like: torch.Tensor
 
 
 class Variant:
@@ -44,11 +36,11 @@ class Variant:
             for port, x in interface.numbers.items()
             if port in self.program.ports
         }
-        self._formulas = []
+        self.formulas = []
         for port, buffer in buffers.items():
             formula = interface.numbers[port].formula
             if formula.sources:
-                self._formulas.append((buffer.numpy(), formula.read))
+                self.formulas.append((buffer.numpy(), formula.read))
             else:
                 buffer.numpy()[()] = formula.read([])
         # The ports that are bound to the same memory on every call, and the numbers that are not.
@@ -64,6 +56,7 @@ class Variant:
                 self.gradients.append(gradient)
             else:
                 self.other_stores.append(slot)
+        self.pool = GradientPool(self.gradients, bool(self.program.checks))
         stores = [x.location for x in interface.counters.assignments]
         stores += [x.location for x in interface.slots if x.is_stored]
         self.stores = {id(x.snapshot.owner): x for x in stores}  # by the dict or object stored in
@@ -107,7 +100,7 @@ class Variant:
 
     def set_numbers(self, numbers: Sequence[tree.Leaf]) -> None:
         """Fill the ports that depend on a call's numbers."""
-        for buffer, read in self._formulas:
+        for buffer, read in self.formulas:
             buffer[()] = read(numbers)
 
 
