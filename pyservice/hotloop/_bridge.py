@@ -230,6 +230,12 @@ class RawCall:
     def _begin(self) -> None:
         self._words[_DONE] = self._words[_FAILED] = 0
 
+    def twin(self) -> RawCall:
+        """Another call, which starts with the same addresses."""
+        twin = RawCall(self.program)
+        twin.words[:] = self.words
+        return twin
+
     def once(self) -> Failure | None:
         """Take one step, with the addresses that `words` has now."""
         words, library = self.words, self._library

@@ -134,6 +134,16 @@ class Twins:
         assert_close(state_of(self.ours), state_of(self.eager))
 
 
+def heat(step, *args):
+    """Call a fused function, or `Twins`, until generated code checks its guards."""
+    fused = getattr(step, "fused", step)
+    for _ in range(100):
+        step(*args)
+        if fused._cache.latest.matcher.guards.generated is not bool:
+            return step(*args)
+    raise AssertionError(f"The step stays cold.\n{fused.explain()}")
+
+
 def _kept(leaf):
     return None if leaf is None else torch.as_tensor(leaf).detach().clone()
 

@@ -20,7 +20,8 @@ _SAMPLERS = (
     *(data.SequentialSampler, data.RandomSampler),
     *(data.SubsetRandomSampler, data.WeightedRandomSampler),
 )
-_STACK_BYTES = 4 << 20  # so that a stack is still in the cache when the steps read it
+_IN_NUMPY = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)
+_STACK_BYTES = 2 << 20  # so that a stack is still in the cache when the steps read it
 
 
 class _Ids(data.Dataset[int]):
@@ -136,5 +137,13 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _rows(tensor: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    if (
+        tensor.is_cpu
+        and tensor.dtype in _IN_NUMPY
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        # NumPy copies short rows faster. `Tensor.numpy` would stop the dataset from being resized.
+        return torch.from_numpy(np.from_dlpack(tensor).take(ids.numpy(), 0))
     ids = ids.to(tensor.device)
     return tensor[ids] if ids.min() < 0 else tensor.index_select(0, ids)  # the second is faster

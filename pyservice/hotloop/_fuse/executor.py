@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -39,7 +40,8 @@ MISSED = object()  # what `Executor.shortcut` returns for a call that it can't t
 _FEW_STEPS, _SINGLY_AT_ONCE = 8, 256
 
 
-class _Hot(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Hot:
     """A variant that has been used again since the last recording."""
 
     path: FastPath
@@ -65,19 +67,20 @@ class Executor:
 
     def shortcut(self, args: tuple[object, ...]) -> object:
         """Take a step whose arguments are just tensors, if it is like the last such step."""
-        if (known := self._hot.get(None)) is None or alias_checks.any_copies():
+        if (known := self._hot.get(None)) is None:
             return MISSED
-        path, (variant, clock) = known[0]
-        start = perf_counter()
+        path, clock, start = known[0].path, known[0].entry.clock, perf_counter()
+        if alias_checks.any_copies() and alias_checks.uses_copies(path.variant):
+            return MISSED
         if clock.left <= 0 or (numbers := path.match(args)) is None:
             return MISSED
         if type(results := path.take(args, numbers)) is not list:  # type: ignore[misc]
             if isinstance(results, Failure):
                 raise step_failed(self.cache.name, results.message)
             return MISSED
-        self.cache.latest, self.cache.repeats = variant, 0
+        self.cache.latest, self.cache.repeats = path.variant, 0
         clock.left -= perf_counter() - start
-        spec = variant.interface.result_spec
+        spec = path.variant.interface.result_spec
         return results[0] if spec is tree.LEAF else tree.build(spec, iter(results))
 
     def step(self, arguments: tree.Flat, containers: Sequence[object]) -> object:
@@ -86,7 +89,7 @@ class Executor:
         cache, start = self.cache, perf_counter()
         self._hot.pop(None, None)
         if (found := self._find_hot(spec, leaves)) is not None:
-            (path, (variant, clock)), match = found
+            path, (variant, clock), match = found[0].path, found[0].entry, found[1]
             if path.take is not None and not variant.is_tentative:
                 with torch._C.DisableTorchFunction():
                     alias_checks.require_harmless(variant, match)
@@ -94,7 +97,9 @@ class Executor:
                 if isinstance(results := path.take(leaves, match.numbers), Failure):
                     raise step_failed(cache.name, results.message)
                 if results is not None:
-                    if not containers and len(self._hot.get(spec, ())) == 1:
+                    # A shortcut would also skip the driver, which is what verifies a step.
+                    is_alone = len(self._hot.get(spec, ())) == 1
+                    if is_alone and not (containers or cache.options.verify):
                         self._hot[None] = [found[0]]
                     clock.left -= perf_counter() - start
                     return tree.build(variant.interface.result_spec, iter(results))
@@ -106,8 +111,8 @@ class Executor:
 
     def _find_hot(self, spec: tree.Spec, leaves: Sequence[Any]) -> tuple[_Hot, Match] | None:
         for hot in self._hot.get(spec, ()):
-            path, (variant, clock) = hot
-            if clock.left > 0 and (numbers := path.match(leaves)) is not None:
+            if hot.entry.clock.left > 0 and (numbers := hot.path.match(leaves)) is not None:
+                variant = hot.path.variant
                 match: object = Match(numbers, [])
                 if variant.matcher.slots:
                     with torch._C.DisableTorchFunction():
@@ -152,13 +157,15 @@ class Executor:
     ) -> tuple[tree.Flat, int] | None:
         """Take steps one by one on fast paths, for as long as the variants keep changing."""
         hot = self._hot.get(stretch.arguments.spec, [])
-        if not hot or alias_checks.any_copies():
+        if not hot:
             return None
-        latest, clock = hot[0].entry
+        latest = hot[0].entry.variant
+        hot = [x for x in hot if x.entry.clock.left > 0]  # the others are due for an audit
         paths = [x.path for x in hot if can_take_turns(x.path, latest, stretch.containers, sources)]
         start, steps = perf_counter(), min(stretch.steps, _SINGLY_AT_ONCE)
         rows, last = take_turns(paths, stretch.arguments.leaves, stretch.columns, steps, _FEW_STEPS)
-        clock.left -= perf_counter() - start
+        for each in hot:
+            each.entry.clock.left -= (perf_counter() - start) / len(hot)
         if isinstance(last, Failure):
             raise _failed(self.cache.name, last, done + len(rows))
         self._alternates = len(rows) == steps
@@ -167,7 +174,9 @@ class Executor:
         self.cache.latest, self.cache.repeats = last, 0
         return stack_results(last, rows), len(rows)
 
-    def _take(self, work: _Work, found: tuple[_Hot, Match] | None = None) -> tuple[tree.Flat, int, Entry]:
+    def _take(
+        self, work: _Work, found: tuple[_Hot, Match] | None = None
+    ) -> tuple[tree.Flat, int, Entry]:
         """Try variants until one fits, since host calls and branches may show that one doesn't.
 
         `found` is the first to try, if one is known to match.
@@ -192,14 +201,16 @@ class Executor:
             raise
         return taken
 
-    def _try(self, work: _Work, tape: Tape, found: tuple[_Hot, Match] | None) -> tuple[tree.Flat, int, Entry] | None:
+    def _try(
+        self, work: _Work, tape: Tape, found: tuple[_Hot, Match] | None
+    ) -> tuple[tree.Flat, int, Entry] | None:
         arguments, containers, stretch, done, sources = work
         pending, runner, steps, rows = PendingState(), None, None, None
         columns = frozenset(stretch.columns.values if stretch else ())
         try:
             recordings = self.cache.recordings
             if found is not None:
-                (path, entry), match = found
+                path, entry, match = found[0].path, found[0].entry, found[1]
             else:
                 call = Lookup(arguments, bool(stretch), modes(), pending, tape, columns)
                 path, (entry, match) = None, self.cache.find(call)

@@ -19,7 +19,7 @@ import torch
 from torch import nn, optim
 
 import hotloop
-from support.fusing import Twins, assert_same, batches, mlp, regression
+from support.fusing import Twins, assert_same, batches, heat, mlp, regression
 
 pytestmark = pytest.mark.host_independent
 X, Y = batches(8)
@@ -195,6 +195,8 @@ def test_a_change_to_what_the_step_reads_takes_effect(state):
     assert_same(fused(X), X * 2)
     assert fused.recordings == 1
     for value in (3.0, 4.0, 5.0, 6.0):
+        if value in (3.0, 6.0):
+            heat(fused, X)
         change(value)
         assert_same(fused(X), X * value)
     assert fused.compilations <= 2
@@ -251,10 +253,15 @@ def add_a_layer(s):
         add_a_layer,
     ],
 )
-def test_a_change_to_the_model_between_calls_takes_effect(change):
+@pytest.mark.parametrize("is_hot", [False, True])
+def test_a_change_to_the_model_between_calls_takes_effect(change, is_hot):
     twins = Twins(with_batch_norm)
     twins.run(X[:2], Y[:2])
+    if is_hot:
+        heat(twins, X[0], Y[0])
     twins.both(change)
+    if is_hot:
+        twins(X[1], Y[1])
     twins.run(X[2:5], Y[2:5])
 
 
@@ -348,6 +355,8 @@ def test_a_change_to_hidden_state_takes_effect(state):
     fused = hotloop.fuse(lambda x: x * read())
     assert_same(fused(X), X * 2)
     for value in (3.0, 4.0, 5.0):
+        if value != 4.0:
+            heat(fused, X)
         change(value)
         assert_same(fused(X), X * value)
 

@@ -32,6 +32,7 @@ _MODE_NAMES = (
     *("the grad mode", "the inference mode", "CPU autocast", "CUDA autocast"),
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
+_MOST_PATIENCE = 512
 _LONGEST_UNROLLED = 32  # of the lists whose items get a line each
 _OWN_ATTRIBUTES = (
     *("__dict__", "__class__", "__code__", "__defaults__", "__kwdefaults__", "cell_contents"),
@@ -39,7 +40,7 @@ _OWN_ATTRIBUTES = (
 # Something was deleted, or another thread resized a dict.
 _VANISHED = (LookupError, AttributeError, ValueError, RuntimeError)
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
-_address = torch.Tensor.data_ptr
+_address, _grad = torch.Tensor.data_ptr, operator.attrgetter("grad")
 
 
 def modes() -> Modes:
@@ -99,10 +100,10 @@ class Guards:
     reason, and from then on by its contents.
 
     Once the quick check has passed often, generated code goes before it. That compares words of
-    memory wherever it can, and if it passes, so would the quick check.
+    memory wherever it can. If it passes, so would the quick check and `same_have_grads`.
     """
 
-    _generated: Callable[[], object] | None
+    generated: Callable[[], object]
 
     def __init__(self, walk: StateWalk) -> None:
         self.snapshots = [
@@ -127,6 +128,9 @@ class Guards:
         self._versioned = [x for x in tables if is_versioned(x) and x]
         self._version = version_reader()
         self._versions = list(map(self._version, self._versioned))
+        self.leaves = [x for x in tensors if x.leaf]
+        self._parameters = [x.owner for x in self.leaves]
+        self._without_grad = [x.grad is None for x in self.leaves]
         self._patience = codegen.HOT
         self._refresh()
 
@@ -134,7 +138,7 @@ class Guards:
         """Build the quick check from the state as it is now, which is known to be equivalent."""
         # The quick check fails until the last line, so Ctrl-C can't leave it half built.
         self._expected: list[object] | None = None
-        self._checks, self._generated = 0, None
+        self._checks, self.generated = 0, bool
         pairs = zip(self._versioned, self._versions, strict=True)
         quiet = {id(x): (x, was) for x, was in pairs if self._version(x) == was}
         versioned, versions = [x for x, _ in quiet.values()], [was for _, was in quiet.values()]
@@ -216,15 +220,22 @@ class Guards:
             tests.append(f"{code(same)}({now}, {code(value)})")
         tests += self._tensor_tests(code, words)
         tests += [f"{code(x.equal)}({code(x.read)}(), {code(x)}.saved)" for x in self._contents]
+        code.enter("try:")
         words.require(code)
         code.require(*tests)
-        code.add("return True")
+        code.leave()
+        code.add(f"except {code(_VANISHED)}: return None", "return True")
         return code.finish()
 
     def _tensor_tests(self, code: codegen.Function, words: Words) -> list[str]:
         """Add the tensors to `words`, and return tests for those that can't be."""
         fields, tests = tensor_fields(), []
         watched = {id(x) for x in self._placed if fields and fields.add(words, x)}
+        for tensor, is_without in zip(self._parameters, self._without_grad, strict=True):
+            if is_without and fields and id(tensor) in watched:
+                fields.add_lack_of_grad(words, tensor)
+            else:
+                tests.append(f"{code(tensor)}.grad {'is' if is_without else 'is not'} None")
         if rest := [x for x in self._placed if id(x) not in watched]:
             tests.append(f"{code(layout_check(rest))}(*{code(rest)})")
             addresses = list(map(_address, rest))
@@ -263,29 +274,29 @@ class Guards:
         except _VANISHED:
             return False
 
+    def same_have_grads(self) -> bool:
+        """Whether the `leaves` that have a gradient are those that had one."""
+        return [
+            *map(operator.is_, map(_grad, self._parameters), repeat(None))
+        ] == self._without_grad
+
     def hold(self) -> bool:
-        """Whether all is as it was. If not, `broken` may yet find that nothing which matters is."""
-        if (generated := self._generated) is not None:
-            try:
-                if generated():
-                    return True
-            except _VANISHED:
-                pass
+        """The quick check. If it fails, `broken` may yet find that no change matters."""
         if not self._unchanged():
             return False
-        self._generated = None
         self._checks += 1
         if self._checks >= self._patience and self._expected is not None:
-            self._checks, self._patience = 0, 2 * self._patience
+            # Generating takes as long as many checks, and a harmless change may soon undo it.
+            self._checks, self._patience = 0, min(2 * self._patience, _MOST_PATIENCE)
             with contextlib.suppress(*_VANISHED):
                 generated = self._generate(self._expected)
                 if self._unchanged() and generated():  # another thread may have changed something
-                    self._generated = generated
+                    self.generated = generated
         return True
 
     def broken(self) -> list[Change]:
         """Return what has changed since the recording."""
-        if self.hold():
+        if self.generated() or self.hold():
             return []
         changes = [change for snapshot in self.snapshots for change in snapshot.changes()]
         if not changes:

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from hotloop._fuse.host.snapshots import HOOKS
-from hotloop._fuse.host.words import IS_SUPPORTED, Words, dict_at, find_attribute, word
+from hotloop._fuse.host.words import IS_SUPPORTED, Words, dict_at, find_attribute, probed_word, word
 
-_MOST_WORDS = 32  # how far a search goes. It stops at the field, so it stays inside the object.
+_MOST_WORDS = 32  # how far a search goes
 _MOST_AXES = 5  # torch keeps more elsewhere
 
 
@@ -40,6 +40,10 @@ class TensorFields:
         self._data = range(data, _holding(storage._cdata, storage.nbytes(), data) + 1)
         self._autograd = _changing(_new, lambda x: x._cdata, torch.Tensor.requires_grad_)
         self._grad = self._in_autograd(lambda x: setattr(x, "grad", _new()))
+        autograd = probed_word((probe := _learning())._cdata, self._autograd)
+        self._no_grad, probe.grad = probed_word(autograd, self._grad), (grad := _new())
+        if probed_word(autograd, self._grad) != grad._cdata:
+            raise LookupError
         self._learning = [
             self._in_autograd(torch.Tensor.requires_grad_),
             self._in_autograd(_give_history),
@@ -47,7 +51,7 @@ class TensorFields:
         self._extras = [_found(dict_at(torch.Tensor)), torch.Tensor.__weakrefoffset__ // 8]
 
     def _in_autograd(self, change: Callable[[torch.Tensor], object]) -> int:
-        return _changing(_once_learnt, lambda x: word(x._cdata, self._autograd), change)
+        return _changing(_once_learnt, lambda x: probed_word(x._cdata, self._autograd), change)
 
     def add(self, words: Words, tensor: torch.Tensor) -> bool:
         """Watch a tensor's memory, layout, `requires_grad` and lack of hooks, if that can be."""
@@ -80,6 +84,11 @@ class TensorFields:
         words.watch(word(tensor._cdata, self._storage), range(1, self._data.start), 2)
         return True
 
+    def add_lack_of_grad(self, words: Words, tensor: torch.Tensor) -> None:
+        """Require that a tensor which `add` has taken has no gradient."""
+        if autograd := word(tensor._cdata, self._autograd):
+            words.expect(autograd, self._grad, self._no_grad, 2)
+
     def expect_grad(self, words: Words, parameter: torch.Tensor, grad: torch.Tensor) -> bool:
         """Require that `parameter.grad` is `grad`."""
         if not (autograd := word(parameter._cdata, self._autograd)):
@@ -96,19 +105,19 @@ def tensor_fields() -> TensorFields | None:
     """Return the fields, or `None` if they fail to show any change that they should."""
     if not IS_SUPPORTED:
         return None
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        try:
+    try:
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             fields = TensorFields()
             shows_changes = all(_shows(fields.add, *x) for x in _CHANGES)
             shows_users = all(_shows(fields.add_users, _new, x) for x in _USES)
-        except (LookupError, AttributeError, RuntimeError, TypeError):
-            return None
+    except (LookupError, AttributeError, RuntimeError, TypeError):
+        return None
     return fields if shows_changes and shows_users else None
 
 
@@ -147,7 +156,9 @@ def _found(index: int | None) -> int:
 
 
 def _holding(address: int, value: int, start: int = 1) -> int:
-    return _found(next((i for i in range(start, _MOST_WORDS) if word(address, i) == value), None))
+    """Return the first word that holds `value`."""
+    found = (i for i in range(start, _MOST_WORDS) if probed_word(address, i) == value)
+    return _found(next(found, None))
 
 
 def _changing(
@@ -157,9 +168,9 @@ def _changing(
 ) -> int:
     """Return the first word that `change` changes."""
     for index in range(1, _MOST_WORDS):
-        before = word(address(tensor := make()), index)
+        before = probed_word(address(tensor := make()), index)
         change(tensor)
-        if word(address(tensor), index) != before:
+        if probed_word(address(tensor), index) != before:
             return index
     raise LookupError
 
@@ -174,6 +185,7 @@ _CHANGES: list[tuple[Callable[[], torch.Tensor], Callable[[Any], object]]] = [
     (_new, _as_data(lambda x: x[:1])),
     (_new, _as_data(lambda x: x[..., None])),
     (_new, _as_data(lambda x: x.view(torch.int32))),
+    (_new, _as_data(torch._neg_view)),
     (lambda: _new(4).resize_(2), lambda x: x.as_strided_((2,), (1,), 1)),
     (_new, lambda x: x.untyped_storage().resize_(4096)),
     (_new, torch.Tensor.requires_grad_),
@@ -187,4 +199,5 @@ _USES: list[Callable[[Any], object]] = [
     *(lambda x: x, weakref.ref, torch.Tensor.detach, torch.Tensor.untyped_storage),
     *(lambda x: x[0], lambda x: x.numpy(), lambda x: setattr(x, "note", 1)),
     lambda x: x * _learning(),  # autograd saves it
+    torch.utils.dlpack.to_dlpack,
 ]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 import types
 from collections import OrderedDict, deque
@@ -21,8 +22,14 @@ from hotloop._fuse.host.codegen import Function
 from hotloop._fuse.host.dict_versions import is_versioned, version_reader
 
 WORD = 8
-IS_SUPPORTED = sys.implementation.name == "cpython" and ctypes.sizeof(ctypes.c_void_p) == WORD
+# An object must start with its reference count and its type, unlike in a free-threaded build.
+IS_SUPPORTED = (
+    sys.implementation.name == "cpython"
+    and ctypes.sizeof(ctypes.c_void_p) == WORD
+    and object.__basicsize__ == 2 * WORD
+)
 _MANAGED_DICT, _MANAGED_DICT_AT = 1 << 4, -3  # such a dict's pointer comes before the object
+_TYPE_AT = 1
 _MEMBERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
@@ -41,7 +48,24 @@ def _gather() -> Callable[[Any], Any]:
 
 
 def word(address: int, index: int = 0) -> int:
+    """Read a word of memory that is known to be there."""
     return ctypes.c_uint64.from_address(address + WORD * index).value
+
+
+def probed_word(address: int, index: int = 0) -> int:
+    """Like `word`, for an address that is a guess. Raises `LookupError` if nothing is there.
+
+    The system copies the word through a pipe, and so reports what would otherwise be a crash.
+    """
+    ends: tuple[int, ...] = ()
+    try:
+        ends = os.pipe()
+        os.write(ends[1], (ctypes.c_char * WORD).from_address(address + WORD * index))
+        return int.from_bytes(os.read(ends[0], WORD), sys.byteorder)
+    except (OSError, OverflowError) as error:
+        raise LookupError from error
+    finally:
+        deque(map(os.close, ends), 0)
 
 
 class Words:
@@ -75,7 +99,8 @@ class Words:
             for at, index in enumerate(indices.tolist()):
                 if (value := level[index]) is not None:
                     values[at] = value
-            code.require(f"{code(_gather())}({code(indices)}).tobytes() == {code(values.tobytes())}")
+            read = f"{code(_gather())}({code(indices)})"
+            code.require(f"{read}.tobytes() == {code(values.tobytes())}")
 
     def check(self) -> Callable[[], object]:
         """Return a function that tells whether the words are as they are now."""
@@ -97,7 +122,7 @@ class Words:
         member = next((vars(x)[name] for x in kind.__mro__ if name in vars(x)), None)
         if not IS_SUPPORTED or type(member) not in _MEMBERS:
             return False
-        self.keep(value, kind)
+        self.keep(owner, value, kind)
         if (at := _fields_at().get(member)) is not None:
             held = word(id(owner), at)
             places = [at] if held == id(value) or (value is None and not held) else []
@@ -109,8 +134,8 @@ class Words:
             places = [i for i in _body(owner) if word(id(owner), i) == id(value)]
         else:
             return False
-        self.keep(owner)
-        self.watch(id(owner), places)
+        # Another class could keep the attribute elsewhere, or compute it.
+        self.watch(id(owner), [_TYPE_AT, *places] if places else [])
         return bool(places)
 
     def _add(self, owner: object, at: int | None) -> bool:
@@ -153,7 +178,8 @@ def _lengths_at() -> dict[type, int | None]:
         for size in (3, 11):
             fill(dict.fromkeys(range(size)))
             yield len(probe)
-        probe.popitem() if isinstance(probe, dict) else probe.pop()
+        # A deque's last index would follow its length, if it only changed at that end.
+        next(getattr(probe, x) for x in ("popleft", "popitem", "pop") if hasattr(probe, x))()
         yield len(probe)
 
     probes: list[object] = [[], {}, OrderedDict(), set(), deque()]
@@ -186,7 +212,11 @@ def dict_at(kind: type) -> int | None:
 def _finds_managed_dicts() -> bool:
     probe = type("Probe", (), {})()
     tables: list[dict[str, object]] = [{}, {}]
-    return bool(type(probe).__flags__ & _MANAGED_DICT) and all(
-        setattr(probe, "__dict__", x) or word(id(probe), _MANAGED_DICT_AT) == id(x)  # type: ignore[func-returns-value]  # noqa: B010
-        for x in tables
-    )
+    for table in tables:
+        probe.__dict__ = table
+        try:
+            if probed_word(id(probe), _MANAGED_DICT_AT) != id(table):
+                return False
+        except LookupError:
+            return False
+    return bool(type(probe).__flags__ & _MANAGED_DICT)

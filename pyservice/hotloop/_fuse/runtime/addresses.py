@@ -21,7 +21,7 @@ class AddressRanges:
                 self._edges += [start, start + size]
 
     def edges_for(self, size: int) -> list[int]:
-        """Return edges such that `size` bytes overlap if `bisect` gives their start an odd place."""
+        """Return edges among which `bisect` gives an odd place to `size` bytes that overlap."""
         edges: list[int] = []
         for start, end in zip(self._edges[::2], self._edges[1::2], strict=True):
             if edges and start - size < edges[-1]:

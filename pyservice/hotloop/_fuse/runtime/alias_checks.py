@@ -34,7 +34,7 @@ class _Copy(NamedTuple):
 
 _copies: dict[int, _Copy] = {}
 _numbers = itertools.count()
-any_copies = _copies.__len__  # without which `require_harmless` has nothing to check
+any_copies = _copies.__len__
 
 
 def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:
@@ -52,6 +52,13 @@ def _add(copy: torch.Tensor, original: torch.Tensor, both_are_copies: bool, what
     kept = weakref.ref(original) if both_are_copies else lambda: original
     watched = weakref.ref(copy, lambda _: known.pop(number, None))
     _copies[number] = _Copy(watched, kept, original.clone(), what)
+
+
+def uses_copies(variant: Variant) -> bool:
+    """If not, and the variant has no slots, `require_harmless` has nothing to refuse."""
+    with torch._C.DisableTorchFunction():
+        copies = [each.copy() for each in list(_copies.values())]
+        return any(x is not None and variant.static.overlap(x) for x in copies)
 
 
 def require_harmless(variant: Variant, match: Match) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hotloop._bridge import Failure
+from hotloop._bridge import Failure, RawCall
 from hotloop._fuse import tree
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.host.arithmetic import HOST, expression
@@ -86,15 +86,25 @@ def _require_like(code: Function, leaves: Sequence[Any], start: int) -> None:
         code.require(f"type(leaves[{index}]) is {code(type(leaves[index]))}")
 
 
-def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take:
+def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take | None:
     """The first `matched` leaves have been checked already."""
-    interface, runner, code = variant.interface, variant.runner, Function("leaves, numbers")
-    assert isinstance(runner, NativeRunner)
+    assert isinstance(variant.runner, NativeRunner)
+    # With a call of its own, an address that stays the same needs binding only once.
+    interface, runner, code = variant.interface, variant.runner.twin(), Function("leaves, numbers")
+    words = variant.program.words
     if variant.preconditions.modes[5]:  # torch function modes
         code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
 
+    unbound = words.keys() - variant.fixed.keys()
+
     def bind(port: str, address: str) -> None:
-        code.add(f"{code(runner.words)}[{variant.program.words[port]}] = {address}")
+        unbound.discard(port)
+        code.add(f"{code(runner.words)}[{words[port]}] = {address}")
+
+    def bind_once(port: str, tensor: torch.Tensor) -> None:
+        unbound.discard(port)
+        code(tensor)  # keeps it alive
+        runner.words[words[port]] = tensor.data_ptr()
 
     _require_like(code, leaves, matched)
     for index, argument in interface.arguments.items():
@@ -105,36 +115,45 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take:
     for buffer, read in variant.formulas:
         code.add(f"{code(buffer)}[()] = {expression(code, read)}")
     for port, tensor in variant.step_numbers.items():
-        bind(port, str(tensor.data_ptr()))
+        bind_once(port, tensor)
+
+    # Inductor's allocator, which skips torch's dispatcher.
+    empty: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
     def allocate(made: Output, name: str) -> str:
         """Bind an output, and return an expression for its value after the step."""
         if made.formula is not None:
             return expression(code, made.formula.read)
-        like = torch.empty_strided(made.shape, made.strides, dtype=made.dtype, device="cpu")
+        layout = tuple(made.shape), made.strides, made.dtype
         if made.number is not None:
-            bind(made.ports[0], str(like.data_ptr()))
-            return f"{code(like.numpy())}.item()"
-        code.add(f"{name} = {code(torch.empty_like)}({code(like)})")
+            bind_once(made.ports[0], kept := empty(*layout))
+            return f"{code(kept.numpy())}.item()"
+        code.add(f"{name} = {code(empty)}({', '.join(map(code, layout))})")
         bind(made.ports[0], f"{name}.data_ptr()")
         return name
 
     results = [allocate(x, f"result{i}") for i, x in enumerate(interface.results)]
     registers = {key: allocate(x, f"output{key}") for key, x in interface.host_outputs.items()}
     if variant.gradients:
-        code.add(f"buffers, is_new = {code(variant.pool.take)}()", "addresses = buffers.addresses")
+        bound = f"{code([None])}[0]"
+        code.add(f"buffers, is_new = {code(variant.pool.take)}()")
+        code.enter(f"if (addresses := buffers.addresses) is not {bound}:")
+        code.add(f"{bound} = None")
         for index, port in enumerate(variant.pool.ports):
             bind(port, f"addresses[{index}]")
+        code.add(f"{bound} = addresses")
+        code.leave()
     if "rng" in variant.program.ports:
         code.add(f"seeds = {code(variant.seeds)}(1)")
         bind("rng", "seeds.values.data_ptr()")
     _write_step(code, variant, runner)
     code.add(*(f"numbers[-1][{key}] = {value}" for key, value in registers.items()))
     code.add(f"return [{', '.join(results)}]")
-    return code.finish()
+    # Such a port would keep the address of an earlier call's tensor, which may be gone.
+    return None if unbound else code.finish()
 
 
-def _write_step(code: Function, variant: Variant, runner: NativeRunner) -> None:
+def _write_step(code: Function, variant: Variant, runner: RawCall) -> None:
     """Run the program, and then do what `Invocation._write_back` does, `to_completion`."""
     writes = _writes(code, variant)
     seeds = ["seeds.keep_only(0)"] * ("rng" in variant.program.ports)
@@ -152,7 +171,7 @@ def _write_step(code: Function, variant: Variant, runner: NativeRunner) -> None:
 def _writes(code: Function, variant: Variant) -> list[str]:
     interface, lines = variant.interface, []
     if interface.changed:
-        lines.append(f"{code(torch.autograd.graph.increment_version)}({code(interface.changed)})")
+        lines.append(f"{code(torch._C._increment_version)}({code(interface.changed)})")
     for assignment in interface.counters.assignments:
         (snapshot, key), spec, formulas = assignment
         if spec == tree.LEAF:

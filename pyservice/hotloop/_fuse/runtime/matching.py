@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +17,7 @@ from hotloop._fuse.host.guards import Guards, Modes, changed_mode, require_modes
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.runtime.addresses import AddressRanges
 
-_grad, _item = operator.attrgetter("grad"), np.ndarray.item
+_item = np.ndarray.item
 
 
 class Match(NamedTuple):
@@ -47,9 +45,6 @@ class Matcher:
         self._counts = [[x.numpy() for x in group] for group in needs.equal_counts]
         # A gradient that the step doesn't read matters only by being there.
         self.slots = [x for x in slots if x.key != "grad" or x.ports or x.pinned]
-        self._leaves = [x for x in needs.walk.tensors.values() if x.leaf]
-        self._parameters = [snapshot.owner for snapshot in self._leaves]
-        self._without_grad = [snapshot.grad is None for snapshot in self._leaves]
 
     def may_match(self, leaves: list[tree.Leaf]) -> bool:
         """Check only the numbers, which is quick, and tells apart the variants of a branch."""
@@ -61,9 +56,9 @@ class Matcher:
             return CacheMiss(f"{changed_mode(needs.modes, modes)} changed")
         if changes := self.guards.broken():
             return CacheMiss(_summary(changes), changes)
-        if [*map(operator.is_, map(_grad, self._parameters), repeat(None))] != self._without_grad:
-            pairs = zip(self._leaves, self._without_grad, strict=True)
-            leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
+        if not self.guards.same_have_grads():
+            leaf = next(x for x in self.guards.leaves if (x.owner.grad is None) != (x.grad is None))
+            was = leaf.grad is None
             return CacheMiss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
         for location, kind in needs.host_objects:
             if type(location.get()) is not kind:
@@ -95,9 +90,8 @@ class Matcher:
         kinds = [type(x.owner) for x in needs.walk.tensors.values()]
         if needs.modes[5] or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
             code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
-        code.require(f"{code(self.guards.hold)}()")
-        for parameter, is_without in zip(self._parameters, self._without_grad, strict=True):
-            code.require(f"{code(parameter)}.grad {'is' if is_without else 'is not'} None")
+        guards = code(self.guards)
+        code.require(f"{guards}.generated() or {guards}.hold() and {guards}.same_have_grads()")
         code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))
         for counts in (x for x in self._counts if x[1:]):
             code.require(" == ".join(f"{code(x.reshape(1).data)}[0]" for x in counts))

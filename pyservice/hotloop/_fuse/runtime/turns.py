@@ -16,19 +16,22 @@ from hotloop._bridge import Failure
 from hotloop._fuse import tree
 from hotloop._fuse.host.numbers import dtype_for
 from hotloop._fuse.refusal import RefusalError
-from hotloop._fuse.runtime.alias_checks import require_unchanged
+from hotloop._fuse.runtime.alias_checks import require_unchanged, uses_copies
 from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.lookahead import Columns
 from hotloop._fuse.runtime.variant import Variant
 
 
-def can_take_turns(path: FastPath, other: Variant, given: Sequence[object], sources: Sequence[object]) -> bool:
+def can_take_turns(
+    path: FastPath, other: Variant, given: Sequence[object], sources: Sequence[object]
+) -> bool:
     """Whether its results stack with `other`'s, and it can't change what the batches come from."""
     variant = path.variant
     return (
         path.take is not None
         and not variant.is_tentative
         and _result_form(variant) == _result_form(other)
+        and not uses_copies(variant)
         and not _stores_in(variant, given)
         and not any(map(variant.changes, sources))
     )
