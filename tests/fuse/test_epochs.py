@@ -37,7 +37,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_an_epoch_matches_the_eager_loop(name, monkeypatch):
-    monkeypatch.setattr(epochs, "_STACK_BYTES", 500)  # three batches
+    monkeypatch.setattr(epochs, "_MOST_BYTES", 500)  # three batches
     outcomes = []
     for is_fused in (False, True):
         torch.manual_seed(0)

@@ -22,6 +22,8 @@ _SAMPLERS = (
 )
 _IN_NUMPY = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)
 _STACK_BYTES = 2 << 20  # so that a stack is still in the cache when the steps read it
+# Each stack has a fixed cost, so one of wide batches may be larger, until it has so many steps.
+_ENOUGH_STEPS, _MOST_BYTES = 64, 8 << 20
 
 
 class _Ids(data.Dataset[int]):
@@ -71,7 +73,8 @@ class InMemoryEpoch:
         if left <= 0:
             return ()
         size, batch_bytes = min(left, self._size), self._size * sum(x[:1].nbytes for x in tensors)
-        steps = 1 if one_batch else min(left // size, max(_STACK_BYTES // max(batch_bytes, 1), 1))
+        room = min(max(_STACK_BYTES, _ENOUGH_STEPS * batch_bytes), _MOST_BYTES)
+        steps = 1 if one_batch else min(left // size, max(room // max(batch_bytes, 1), 1))
         ids = self._ids[done * self._size :][: steps * size]
         return tuple(_rows(x, ids).reshape(steps, size, *x.shape[1:]) for x in tensors)
 

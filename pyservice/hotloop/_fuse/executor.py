@@ -63,7 +63,9 @@ class Executor:
         # By the arguments' spec, with the latest used first. `None` has the one for `shortcut`.
         self._hot: dict[tree.Spec | None, list[_Hot]] = {}
         self.cache = VariantCache(function, options, self._hot.clear)
-        self._has_warned = self._alternates = False
+        self._has_warned = False
+        # Whether a run's last variant held only briefly, or else had to take a step by itself.
+        self._alternates = self._is_tentative = False
 
     def shortcut(self, args: tuple[object, ...]) -> object:
         """Take a step whose arguments are just tensors, if it is like the last such step."""
@@ -114,7 +116,7 @@ class Executor:
             if hot.entry.clock.left > 0 and (numbers := hot.path.match(leaves)) is not None:
                 variant = hot.path.variant
                 match: object = Match(numbers, [])
-                if variant.matcher.slots:
+                if variant.matcher.binds_slots:
                     with torch._C.DisableTorchFunction():
                         match = variant.matcher.match_slots(numbers)
                 if isinstance(match, Match):
@@ -143,11 +145,18 @@ class Executor:
         """
         if self._alternates and done and (singly := self._singly(stretch, done, sources)):
             return singly
-        recordings = self.cache.recordings
+        recordings, found = self.cache.recordings, None
+        if self._is_tentative and done:
+            with torch._C.DisableTorchFunction():
+                first = stretch.first()
+            found = self._find_hot(*first)
         work = _Work(stretch.arguments, stretch.containers, stretch, done, sources)
-        result, taken, entry = self._take(work)
-        self._alternates = taken < min(_FEW_STEPS, stretch.steps) and not entry.variant.is_tentative
-        if self._alternates and self.cache.recordings == recordings:
+        result, taken, entry = self._take(work, found)
+        is_brief = taken < min(_FEW_STEPS, stretch.steps)
+        self._is_tentative = is_brief and entry.variant.is_tentative
+        self._alternates = is_brief and not self._is_tentative
+        is_known = found is not None and found[0].entry is entry
+        if is_brief and not is_known and self.cache.recordings == recordings:
             with torch._C.DisableTorchFunction():
                 self._make_hot(entry, stretch.first())
         return result, taken

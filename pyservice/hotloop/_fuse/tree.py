@@ -30,6 +30,8 @@ ATOMS = (
     *(np.number, np.bool_, np.dtype, torch.dtype, torch.device, torch.Size),
     *(torch.layout, torch.memory_format),
 )
+_PLAIN_ATOMS = frozenset({type(None), bool, str, torch.Size})
+_BUILT_IN = frozenset({tuple, list, dict, int, float, *_PLAIN_ATOMS})
 
 
 class Proxy:
@@ -143,7 +145,9 @@ def flatten(
     values to be leaves.
     """
     kind = type(value)
-    if isinstance(value, torch.Tensor):
+    # This runs on every call, and an `isinstance` that fails is slow. So common types skip those.
+    is_built_in = kind in _BUILT_IN
+    if not is_built_in and isinstance(value, torch.Tensor):
         if (
             containers is not None
             and is_leaf is None
@@ -152,10 +156,13 @@ def flatten(
             return Opaque(value)
         leaves.append(value)
         return LEAF
-    if kind in NUMBERS or issubclass(kind, Proxy) or (is_leaf is not None and is_leaf(value)):
+    is_number = kind in NUMBERS or (not is_built_in and issubclass(kind, Proxy))
+    if is_number or (is_leaf is not None and is_leaf(value)):
         leaves.append(value)
         return LEAF
     keys: Keys = None
+    if kind in _PLAIN_ATOMS:
+        return kind, value
     if kind is tuple or kind is list or (isinstance(value, tuple) and _is_named(kind)):
         children = value
     elif kind is dict or kind is OrderedDict:
@@ -178,7 +185,13 @@ def flatten(
         )
     if containers is not None:
         containers.append(value)
-    specs = [flatten(x, leaves, containers, opens, depth + 1, is_leaf) for x in children]
+    specs: list[Spec] = []
+    for child in children:
+        if type(child) is torch.Tensor and (containers is None or not child.requires_grad):
+            leaves.append(child)
+            specs.append(LEAF)
+        else:
+            specs.append(flatten(child, leaves, containers, opens, depth + 1, is_leaf))
     return kind, keys, tuple(specs)
 
 
@@ -221,13 +234,15 @@ def build(spec: Spec, leaves: Iterator[object]) -> Any:
     """The inverse of `flatten`. It runs none of the user's constructors."""
     if isinstance(spec, str):
         return next(leaves)
-    if isinstance(spec, Opaque):
+    if not isinstance(spec, tuple):
         return spec.value
     if len(spec) == 2:
         return spec[1]
     kind: Any
     kind, keys, specs = spec
-    children = [build(child, leaves) for child in specs]
+    children = [next(leaves) if child is LEAF else build(child, leaves) for child in specs]
+    if kind is tuple:
+        return tuple(children)
     if keys is None:
         return tuple.__new__(kind, children) if hasattr(kind, "_fields") else kind(children)
     if isinstance(keys, Context):

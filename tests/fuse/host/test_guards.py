@@ -257,11 +257,14 @@ def add_a_layer(s):
 def test_a_change_to_the_model_between_calls_takes_effect(change, is_hot):
     twins = Twins(with_batch_norm)
     twins.run(X[:2], Y[:2])
+    # In a small batch a unit may be always on. Its bias's gradient is then all rounding, which a
+    # new Adam would scale up.
+    batch = X.flatten(0, 1), Y.flatten(0, 1)
     if is_hot:
-        heat(twins, X[0], Y[0])
+        heat(twins, *batch)
     twins.both(change)
     if is_hot:
-        twins(X[1], Y[1])
+        twins(*batch)
     twins.run(X[2:5], Y[2:5])
 
 

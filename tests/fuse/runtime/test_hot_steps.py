@@ -316,7 +316,8 @@ def test_a_failed_check_leaves_the_gradients_and_the_generator():
 
         def step(x, y):
             loss = s.descend(s.error(x, y) + 0 * torch.rand(()))
-            assert loss.isfinite()
+            if not loss.isfinite():
+                raise ValueError("diverged")
             return loss
 
         s.step = step
@@ -340,7 +341,8 @@ def alternating():
         s.scheduler.step()
         if s.count % 3 == 0 and s.count < 50:
             s.marks += loss
-        assert loss.isfinite()
+        if not loss.isfinite():
+            raise ValueError("diverged")
         return loss, loss.item(), s.count
 
     s.step = step
@@ -416,3 +418,35 @@ def test_host_calls_and_branches_match_eager():
         return s
 
     matches_eager(make, lambda step, s: ([step() for _ in range(40)], step.run(steps=20)))
+
+
+def storing():
+    s = regression(optim.SGD)
+    s.kept, s.belief = None, None
+
+    def step(x, y):
+        s.belief = torch.distributions.Normal(s.model(x).detach(), 1.0)
+        s.kept = {"batch": x, "loss": s.descend(s.error(x, y)).item()}
+        return s.belief.log_prob(y)
+
+    s.step = step
+    return s
+
+
+def test_what_a_step_stores_is_new_each_time():
+    twins, stored = Twins(storing), []
+    heat(twins, X[0], Y[0])
+    for x, y in zip(X, Y, strict=True):
+        twins(x, y)
+        stored.append([(s.belief.loc, s.kept) for s in (twins.ours, twins.eager)])
+    assert_close(*zip(*stored, strict=True))
+    twins.both(lambda s: setattr(s, "kept", None))
+    twins(X[0], Y[0])
+
+
+def test_a_copy_that_a_hot_step_stored_is_not_taken_for_its_original():
+    s, x = storing(), X[0].clone()
+    heat(hotloop.fuse(s.step), x, Y[0])
+    x.zero_()  # in eager torch, this changes `s.kept` too
+    with pytest.raises(hotloop.HotloopError, match="share memory with an argument"):
+        hotloop.fuse(lambda: s.kept["batch"] + 1)()

@@ -33,7 +33,7 @@ _MODE_NAMES = (
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
 _MOST_PATIENCE = 512
-_LONGEST_UNROLLED = 32  # of the lists whose items get a line each
+_LONGEST_UNROLLED = 32  # of the containers whose items get a line each
 _OWN_ATTRIBUTES = (
     *("__dict__", "__class__", "__code__", "__defaults__", "__kwdefaults__", "cell_contents"),
 )
@@ -205,10 +205,13 @@ class Guards:
             if not words.add_attribute(owner, name, value):
                 tests.append(_attribute(code, owner, name, value))
         views, rest = [], list[object]()
-        for view in self._views:
+        code.enter("try:")
+        for number, view in enumerate(self._views):
             items = list(islice(values, len(view)))
-            if type(view) is list and len(items) <= _LONGEST_UNROLLED:
-                tests += [f"{code(view)}[{i}] is {code(x)}" for i, x in enumerate(items)]
+            if len(items) <= _LONGEST_UNROLLED:
+                names = [f"item{number}_{i}" for i in range(len(items))]
+                code.add(f"[{', '.join(names)}] = {code(view)}")
+                tests += [f"{x} is {code(item)}" for x, item in zip(names, items, strict=True)]
             else:
                 views.append(view)
                 rest += items
@@ -220,7 +223,6 @@ class Guards:
             tests.append(f"{code(same)}({now}, {code(value)})")
         tests += self._tensor_tests(code, words)
         tests += [f"{code(x.equal)}({code(x.read)}(), {code(x)}.saved)" for x in self._contents]
-        code.enter("try:")
         words.require(code)
         code.require(*tests)
         code.leave()

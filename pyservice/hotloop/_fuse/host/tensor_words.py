@@ -199,5 +199,5 @@ _USES: list[Callable[[Any], object]] = [
     *(lambda x: x, weakref.ref, torch.Tensor.detach, torch.Tensor.untyped_storage),
     *(lambda x: x[0], lambda x: x.numpy(), lambda x: setattr(x, "note", 1)),
     lambda x: x * _learning(),  # autograd saves it
-    torch.utils.dlpack.to_dlpack,
+    lambda x: x.__dlpack__(),
 ]

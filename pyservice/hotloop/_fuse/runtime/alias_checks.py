@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.binding.aliases import AliasPairs
+from hotloop._fuse.binding.aliases import AliasPairs, Holder
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
@@ -29,7 +29,8 @@ class _Copy(NamedTuple):
     copy: Callable[[], torch.Tensor | None]
     original: Callable[[], torch.Tensor | None]
     before: torch.Tensor
-    what: str
+    holder: Holder
+    other: Holder
 
 
 _copies: dict[int, _Copy] = {}
@@ -40,22 +41,24 @@ any_copies = _copies.__len__
 def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:
     """Note the copies that a call has left. `arguments` are its last step's."""
     for holder, other in pairs:
-        what = f"{holder.name}, which a fused step made share memory with {other.name}"
-        _add(holder.tensor(arguments), other.tensor(arguments), other.slot is not None, what)
-    for number in list(_copies)[:-_MOST_COPIES]:
-        _copies.pop(number, None)
+        remember_pair(holder, other, holder.tensor(arguments), other.tensor(arguments))
 
 
-def _add(copy: torch.Tensor, original: torch.Tensor, both_are_copies: bool, what: str) -> None:
+def remember_pair(
+    holder: Holder, other: Holder, copy: torch.Tensor, original: torch.Tensor
+) -> None:
+    """Note that `holder` has a `copy` of the `original` in `other`."""
     number, known = next(_numbers), _copies
     # Two copies must not keep each other alive.
-    kept = weakref.ref(original) if both_are_copies else lambda: original
+    kept = weakref.ref(original) if other.slot is not None else lambda: original
     watched = weakref.ref(copy, lambda _: known.pop(number, None))
-    _copies[number] = _Copy(watched, kept, original.clone(), what)
+    _copies[number] = _Copy(watched, kept, original.clone(), holder, other)
+    for oldest in list(_copies)[:-_MOST_COPIES] if len(_copies) > _MOST_COPIES else ():
+        _copies.pop(oldest, None)
 
 
 def uses_copies(variant: Variant) -> bool:
-    """If not, and the variant has no slots, `require_harmless` has nothing to refuse."""
+    """If not, and the program reads no slot, `require_harmless` has nothing to refuse."""
     with torch._C.DisableTorchFunction():
         copies = [each.copy() for each in list(_copies.values())]
         return any(x is not None and variant.static.overlap(x) for x in copies)
@@ -75,10 +78,11 @@ def require_harmless(variant: Variant, match: Match) -> None:
         copy, original = each.copy(), each.original()
         if copy is None or original is None:
             continue
-        is_read = id(copy) in read or variant.static.overlap(copy)
-        if writes(copy) or (is_read and (writes(original) or not _equal(original, each.before))):
+        is_read = id(copy) in read or variant.static.overlap(copy)  # as is all that it writes
+        if is_read and (writes(copy) or writes(original) or not _equal(original, each.before)):
             raise RefusalError(
-                f"uses {each.what}, and one of the two is changed in place",
+                f"uses {each.holder.name}, which a fused step made share memory with "
+                f"{each.other.name}, and one of the two is changed in place",
                 "Store a clone(), and assign it anew before the next call.",
             )
 

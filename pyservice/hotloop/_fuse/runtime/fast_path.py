@@ -6,6 +6,7 @@ one. Anything else it turns away, having changed nothing, and that call takes th
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,17 +15,20 @@ import torch
 
 from hotloop._bridge import Failure, RawCall
 from hotloop._fuse import tree
+from hotloop._fuse.binding.aliases import Holder
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.host.arithmetic import HOST, expression
 from hotloop._fuse.host.codegen import Function
 from hotloop._fuse.host.guards import layout_check
-from hotloop._fuse.host.snapshots import put_in_order
+from hotloop._fuse.host.snapshots import Identity, put_in_order
+from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.runners import NativeRunner
 from hotloop._fuse.runtime.variant import Variant
 
 # Takes the leaves, with the host's tensors after them, and the step's numbers. Returns the leaves
 # of the result, or `None` if the tensors need a closer look. It fills the host's registers.
 Take = Callable[[Sequence[Any], list[Any]], list[Any] | Failure | None]
+Stored = dict[Identity, list[str]]  # for each slot, expressions for the leaves that it is given
 
 
 class FastPath:
@@ -36,7 +40,7 @@ class FastPath:
         code.require(f"len(leaves) == {len(leaves)}")
         _require_like(code, leaves, 0)
         variant.matcher.write(code, len(leaves))
-        # Returns the step's numbers if the call fits, but for its slots.
+        # Returns the step's numbers if the call fits, but for any slots that the program reads.
         self.match: Callable[[Sequence[Any]], list[Any] | None] = code.finish()
         self.take: Take | None = None
         self._is_simple = _is_simple(variant)
@@ -64,14 +68,15 @@ def are_plain(leaves: Sequence[Any]) -> bool:
 
 
 def _is_simple(variant: Variant) -> bool:
-    """Whether a step leaves nothing in Python but dense gradients, counters and its outputs."""
+    """Whether a step reads no slot, changes no argument, and makes only dense tensors."""
     interface, ports = variant.interface, variant.program.ports
     outputs = [*interface.results, *interface.host_outputs.values()]
+    made = [*outputs, *(x for slot in variant.other_stores for x in slot.outputs)]
     return (
         isinstance(variant.runner, NativeRunner)
-        and not (variant.matcher.slots or variant.other_stores or interface.aliases)
-        and all(len(x.ports) < 2 and x.dtype != torch.uint8 for x in outputs)
-        and all(port in ports for x in outputs for port in x.ports)
+        and not (variant.matcher.binds_slots or any(x.carried for x in variant.other_stores))
+        and all(len(x.ports) < 2 and x.dtype != torch.uint8 for x in made)
+        and all(port in ports for x in made for port in x.ports)
         and not any(x.formula and HOST in x.formula.sources for x in outputs)
         and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
     )
@@ -134,6 +139,10 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
 
     results = [allocate(x, f"result{i}") for i, x in enumerate(interface.results)]
     registers = {key: allocate(x, f"output{key}") for key, x in interface.host_outputs.items()}
+    stored = {
+        slot.location.identity: [allocate(x, f"stored{i}_{j}") for j, x in enumerate(slot.outputs)]
+        for i, slot in enumerate(variant.other_stores)
+    }
     if variant.gradients:
         bound = f"{code([None])}[0]"
         code.add(f"buffers, is_new = {code(variant.pool.take)}()")
@@ -146,16 +155,16 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
     if "rng" in variant.program.ports:
         code.add(f"seeds = {code(variant.seeds)}(1)")
         bind("rng", "seeds.values.data_ptr()")
-    _write_step(code, variant, runner)
+    _write_step(code, variant, runner, _writes(code, variant, stored))
+    _write_copies(code, variant, stored)
     code.add(*(f"numbers[-1][{key}] = {value}" for key, value in registers.items()))
     code.add(f"return [{', '.join(results)}]")
     # Such a port would keep the address of an earlier call's tensor, which may be gone.
     return None if unbound else code.finish()
 
 
-def _write_step(code: Function, variant: Variant, runner: RawCall) -> None:
+def _write_step(code: Function, variant: Variant, runner: RawCall, writes: list[str]) -> None:
     """Run the program, and then do what `Invocation._write_back` does, `to_completion`."""
-    writes = _writes(code, variant)
     seeds = ["seeds.keep_only(0)"] * ("rng" in variant.program.ports)
     if not writes and not seeds:
         code.add(f"failure = {code(runner.once)}()")
@@ -168,7 +177,20 @@ def _write_step(code: Function, variant: Variant, runner: RawCall) -> None:
     code.add("if failure is not None:", *(f" {x}" for x in seeds), " return failure")
 
 
-def _writes(code: Function, variant: Variant) -> list[str]:
+def _write_copies(code: Function, variant: Variant, stored: Stored) -> None:
+    """Do what `alias_checks.remember` does, with the tensors at hand."""
+
+    def tensor(holder: Holder) -> str:
+        if holder.slot is not None:
+            return stored[holder.slot.location.identity][holder.at]
+        return f"leaves[{holder.at}]" if holder.view is None else code(holder.view)
+
+    for pair in variant.interface.aliases:
+        with_holders = code(functools.partial(alias_checks.remember_pair, *pair))
+        code.add(f"{with_holders}({', '.join(map(tensor, pair))})")
+
+
+def _writes(code: Function, variant: Variant, stored: Stored) -> list[str]:
     interface, lines = variant.interface, []
     if interface.changed:
         lines.append(f"{code(torch._C._increment_version)}({code(interface.changed)})")
@@ -180,6 +202,10 @@ def _writes(code: Function, variant: Variant) -> list[str]:
             lines.append(f"{code(assignment.apply)}(numbers)")
     if variant.gradients:
         lines.append(f"if is_new: {code(variant.pool.assign)}(buffers)")
+    for slot in variant.other_stores:
+        leaves = ", ".join(stored[slot.location.identity])
+        value = f"{code(tree.build)}({code(slot.new_spec)}, iter([{leaves}]))"
+        lines.append(f"{code(slot.location.put)}({value})")
     if interface.new_keys:
         lines.append(f"{code(put_in_order)}({code(interface.new_keys)})")
     return lines

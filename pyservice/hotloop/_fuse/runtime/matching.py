@@ -45,6 +45,7 @@ class Matcher:
         self._counts = [[x.numpy() for x in group] for group in needs.equal_counts]
         # A gradient that the step doesn't read matters only by being there.
         self.slots = [x for x in slots if x.key != "grad" or x.ports or x.pinned]
+        self.binds_slots = any(x.ports for x in self.slots)
 
     def may_match(self, leaves: list[tree.Leaf]) -> bool:
         """Check only the numbers, which is quick, and tells apart the variants of a branch."""
@@ -71,9 +72,10 @@ class Matcher:
         return self.match_slots(numbers) if self.slots else Match(numbers, [])
 
     def write(self, code: Function, leaves: int) -> None:
-        """End a function of so many `leaves` with all that `match` checks but the slots.
+        """End a function of so many `leaves` with all that `match` checks.
 
-        It returns the numbers, or `None` if the call needs a closer look.
+        It returns the numbers, or `None` if the call needs a closer look. If the program
+        `binds_slots`, `match_slots` must follow.
         """
         needs = self._needs
         require_modes(code, needs.modes)
@@ -88,13 +90,15 @@ class Matcher:
             leaves += len(kinds)
         self.write_numbers(code)
         kinds = [type(x.owner) for x in needs.walk.tensors.values()]
-        if needs.modes[5] or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
+        slots = [] if self.binds_slots else self.slots
+        if needs.modes[5] or slots or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
             code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
         guards = code(self.guards)
         code.require(f"{guards}.generated() or {guards}.hold() and {guards}.same_have_grads()")
         code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))
         for counts in (x for x in self._counts if x[1:]):
             code.require(" == ".join(f"{code(x.reshape(1).data)}[0]" for x in counts))
+        code.require(*(f"{code(x.read)}() is not None" for x in slots))
         code.add("return numbers")
 
     def write_numbers(self, code: Function) -> None:
