@@ -72,7 +72,7 @@ class Executor:
         if (known := self._hot.get(None)) is None:
             return MISSED
         path, clock, start = known[0].path, known[0].entry.clock, perf_counter()
-        if alias_checks.any_copies() and alias_checks.uses_copies(path.variant):
+        if path.variant.may_use_copies and alias_checks.uses_copies(path.variant):
             return MISSED
         if clock.left <= 0 or (numbers := path.match(args)) is None:
             return MISSED

@@ -31,6 +31,7 @@ ATOMS = (
     *(torch.layout, torch.memory_format),
 )
 _PLAIN_ATOMS = frozenset({type(None), bool, str, torch.Size})
+_RECORDS, _NO_RECORDS = (Distribution, SimpleNamespace), (type, tuple, list, dict)
 _BUILT_IN = frozenset({tuple, list, dict, int, float, *_PLAIN_ATOMS})
 
 
@@ -200,6 +201,8 @@ def has_children(value: object) -> bool:
     kind = type(value)
     if kind in (tuple, list, dict, OrderedDict, defaultdict):
         return True
+    if kind is torch.Tensor:
+        return False
     if issubclass(kind, tuple):
         return _is_named(kind)
     return kind is not deque and (kind in SUPPORTED_NODES or _fields(value) is not None)
@@ -212,7 +215,7 @@ def _is_named(kind: type) -> bool:
 def _fields(value: Any) -> dict[str, object] | None:
     """Return the attributes of an object that only carries data, and `None` for any other."""
     own = getattr(value, "__dict__", None)
-    if isinstance(value, type | tuple | list | dict):
+    if isinstance(value, _NO_RECORDS):
         return None
     if hasattr(type(value), "__dataclass_fields__"):
         if isinstance(value, torch.nn.Module):
@@ -223,7 +226,7 @@ def _fields(value: Any) -> dict[str, object] | None:
         return None
     if isinstance(value, Transform):  # it remembers its inverse weakly, and can make it again
         return {key: None if type(x) is weakref.ref else x for key, x in own.items()}
-    if isinstance(value, Distribution | SimpleNamespace):
+    if isinstance(value, _RECORDS):
         return own
     maker: object = type(value).__new__
     plain = maker is object.__new__

@@ -380,7 +380,7 @@ def test_hot_steps_are_audited(monkeypatch, many):
 
     def step(x):
         s.count += 1
-        return layer(x) + 1 if many and s.count % 2 else layer(x)
+        return x + 1 if many and s.count % 2 else layer(x)
 
     # Time passes only as the clock is read, so an audit is due after some hundreds of steps.
     ticks = iter(range(10**9))
@@ -450,3 +450,9 @@ def test_a_copy_that_a_hot_step_stored_is_not_taken_for_its_original():
     x.zero_()  # in eager torch, this changes `s.kept` too
     with pytest.raises(hotloop.HotloopError, match="share memory with an argument"):
         hotloop.fuse(lambda: s.kept["batch"] + 1)()
+
+
+def test_an_argument_may_go_unused():
+    fused = hotloop.fuse(lambda unused, x: x * 2)
+    heat(fused, Y[0], X[0])
+    assert_same(fused(Y[1], X[1]), X[1] * 2)

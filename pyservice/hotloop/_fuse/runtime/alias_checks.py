@@ -35,7 +35,6 @@ class _Copy(NamedTuple):
 
 _copies: dict[int, _Copy] = {}
 _numbers = itertools.count()
-any_copies = _copies.__len__
 
 
 def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:
@@ -59,14 +58,19 @@ def remember_pair(
 
 def uses_copies(variant: Variant) -> bool:
     """If not, and the program reads no slot, `require_harmless` has nothing to refuse."""
-    with torch._C.DisableTorchFunction():
-        copies = [each.copy() for each in list(_copies.values())]
-        return any(x is not None and variant.static.overlap(x) for x in copies)
+    # A copy is made in new memory, so one that is yet to come can't be among the variant's own.
+    if variant.may_use_copies:
+        with torch._C.DisableTorchFunction():
+            copies = [each.copy() for each in list(_copies.values())]
+            variant.may_use_copies = any(
+                x is not None and variant.static.overlap(x) for x in copies
+            )
+    return variant.may_use_copies
 
 
 def require_harmless(variant: Variant, match: Match) -> None:
     """Refuse a step that writes a copy, or reads one whose original has changed or will."""
-    if not _copies:
+    if not (_copies and (match.held or uses_copies(variant))):
         return
     read = {id(leaves[index]) for slot, leaves in match.held for index in slot.ports}
     written = {id(leaves[index]) for slot, leaves in match.held for index in slot.written}
@@ -89,7 +93,9 @@ def require_harmless(variant: Variant, match: Match) -> None:
 
 def require_unchanged(variant: Variant, containers: Sequence[object]) -> None:
     """Refuse a step that stores, under another name, in a container of which it is given a copy."""
-    for container in containers:
+    for container in containers if variant.stores else ():
+        if type(container) in (tuple, list, dict) and id(container) not in variant.stores:
+            continue  # it has no attributes
         attributes = getattr(container, "__dict__", {})
         # A TensorDict keeps its items in a dict among its attributes.
         for each in (container, attributes, *(x for x in attributes.values() if type(x) is dict)):

@@ -78,7 +78,7 @@ def _is_simple(variant: Variant) -> bool:
         and all(len(x.ports) < 2 and x.dtype != torch.uint8 for x in made)
         and all(port in ports for x in made for port in x.ports)
         and not any(x.formula and HOST in x.formula.sources for x in outputs)
-        and all(x.port in ports and not any(x[1:]) for x in interface.arguments.values())
+        and not any(any(x[1:]) for x in interface.arguments.values())
     )
 
 
@@ -116,7 +116,8 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
         code.add(f"address = leaves[{index}].data_ptr()")
         if edges := variant.written.edges_for(leaves[index].nbytes):
             code.require(f"not {code(bisect)}({code(edges)}, address) & 1")
-        bind(argument.port, "address")
+        if argument.port in words:
+            bind(argument.port, "address")
     for buffer, read in variant.formulas:
         code.add(f"{code(buffer)}[()] = {expression(code, read)}")
     for port, tensor in variant.step_numbers.items():
@@ -152,9 +153,9 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
             bind(port, f"addresses[{index}]")
         code.add(f"{bound} = addresses")
         code.leave()
-    if "rng" in variant.program.ports:
-        code.add(f"seeds = {code(variant.seeds)}(1)")
-        bind("rng", "seeds.values.data_ptr()")
+    if (rng := variant.program.ports.get("rng")) is not None:
+        bind_once("rng", kept := torch.empty((1, *rng.shape), dtype=torch.int64, device="cpu"))
+        code.add(f"seeds = {code(variant.seeds)}(1, {code(kept)})")
     _write_step(code, variant, runner, _writes(code, variant, stored))
     _write_copies(code, variant, stored)
     code.add(*(f"numbers[-1][{key}] = {value}" for key, value in registers.items()))

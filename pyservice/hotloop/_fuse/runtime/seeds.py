@@ -10,9 +10,13 @@ from hotloop._bridge import Port
 class Seeds:
     """Each step takes a seed of its own, so the draws don't depend on how steps form calls."""
 
-    def __init__(self, generator: torch.Generator, port: Port, steps: int) -> None:
+    def __init__(
+        self, generator: torch.Generator, port: Port, steps: int, into: torch.Tensor | None = None
+    ) -> None:
         self._generator, self._shape, self._before = generator, port.shape, generator.get_state()
-        self.values = self._draw(generator, steps)
+        self.values = (
+            self._draw(generator, steps) if into is None else into.random_(generator=generator)
+        )
 
     def _draw(self, generator: torch.Generator, steps: int) -> torch.Tensor:
         seeds = torch.empty((steps, *self._shape), dtype=torch.int64, device=generator.device)

@@ -29,6 +29,7 @@ class Variant:
         self.states = {name for name, port in self.program.ports.items() if port.role == "state"}
         self.static = AddressRanges(interface.storages.values())
         self.written = AddressRanges(interface.storages[port] for port in interface.written)
+        self.may_use_copies = True  # until `alias_checks` finds that it doesn't
         self.matcher = Matcher(step.preconditions, interface.slots, self.static)
 
         buffers = {
@@ -85,11 +86,11 @@ class Variant:
             return NativeRunner(self.program, fixed)
         return CopyingRunner(self.backend.load(self.program), fixed)
 
-    def seeds(self, steps: int) -> Seeds | None:
-        """Draw the seeds of `steps` steps, if the program needs any."""
+    def seeds(self, steps: int, into: torch.Tensor | None = None) -> Seeds | None:
+        """Draw the seeds of `steps` steps, if the program needs any, perhaps `into` a tensor."""
         if (port := self.program.ports.get("rng")) is None:
             return None
-        return Seeds(self.interface.generator or torch.default_generator, port, steps)
+        return Seeds(self.interface.generator or torch.default_generator, port, steps, into)
 
     def changes(self, value: object) -> bool:
         """Whether a step may store in this dict or object, or write to this tensor."""
