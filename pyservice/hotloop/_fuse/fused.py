@@ -109,7 +109,7 @@ class Fused:
 
         Args:
             loader: Gives the batches. One that is a tuple or a list is spread over the function's
-                arguments. A `DataLoader` over a `TensorDataset` is about as fast as `run`.
+                arguments. A `DataLoader` over a `TensorDataset` takes many steps at a time.
             progress: Show a progress bar.
 
         Returns:
