@@ -6,6 +6,7 @@ one batch at a time.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ _SAMPLERS = (
     *(data.SequentialSampler, data.RandomSampler),
     *(data.SubsetRandomSampler, data.WeightedRandomSampler),
 )
-_STACK_BYTES = 4 << 20  # so that a stack is still in the cache when the steps read it
+_IN_NUMPY = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)
+_STACK_BYTES = 2 << 20  # so that a stack is still in the cache when the steps read it
+# Each stack has a fixed cost, so one of wide batches may be larger, until it has so many steps.
+_ENOUGH_STEPS, _MOST_BYTES = 64, 8 << 20
 
 
 class _Ids(data.Dataset[int]):
@@ -35,12 +39,7 @@ class InMemoryEpoch:
     ) -> None:
         self._dataset = dataset
         batches: Any = loader.batch_sampler
-        # A real DataLoader draws the ids, so that it uses the generators just as `loader` would.
-        whole = data.BatchSampler(batches.sampler, len(batches.sampler) + 1, drop_last=False)
-        drawing = data.DataLoader(
-            _Ids(), batch_sampler=whole, generator=loader.generator, collate_fn=np.array
-        )
-        ids = np.concatenate([np.zeros(0, np.int64), *drawing])
+        ids = _draw_ids(batches.sampler, loader.generator)
         self._ids = torch.from_numpy(ids if rows is None else rows[ids])
         self._size = batches.batch_size
         self._end = len(ids) - len(ids) % self._size * batches.drop_last
@@ -74,9 +73,57 @@ class InMemoryEpoch:
         if left <= 0:
             return ()
         size, batch_bytes = min(left, self._size), self._size * sum(x[:1].nbytes for x in tensors)
-        steps = 1 if one_batch else min(left // size, max(_STACK_BYTES // max(batch_bytes, 1), 1))
+        room = min(max(_STACK_BYTES, _ENOUGH_STEPS * batch_bytes), _MOST_BYTES)
+        steps = 1 if one_batch else min(left // size, max(room // max(batch_bytes, 1), 1))
         ids = self._ids[done * self._size :][: steps * size]
         return tuple(_rows(x, ids).reshape(steps, size, *x.shape[1:]) for x in tensors)
+
+
+def _draw_ids(sampler: Any, generator: torch.Generator | None) -> Any:
+    """Return an epoch's ids, and use the generators just as a loader with these parts would."""
+    in_bulk = _is_familiar(sampler) and _bulk_draws_agree()
+    return (_ids_in_bulk if in_bulk else _ids_one_by_one)(sampler, generator)
+
+
+def _ids_one_by_one(sampler: Any, generator: torch.Generator | None) -> Any:
+    whole = data.BatchSampler(sampler, len(sampler) + 1, drop_last=False)
+    drawing = data.DataLoader(_Ids(), batch_sampler=whole, generator=generator, collate_fn=np.array)
+    return np.concatenate([np.zeros(0, np.int64), *drawing])
+
+
+def _ids_in_bulk(sampler: Any, generator: torch.Generator | None) -> Any:
+    torch.empty((), dtype=torch.int64).random_(generator=generator)  # the workers' seed
+    size = len(sampler.data_source)
+    if type(sampler) is data.SequentialSampler:
+        return np.arange(size)
+    if (own := sampler.generator) is None:
+        own = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    whole, rest = divmod(sampler.num_samples, size)
+    # torch draws one more permutation, even if it needs none of it. That shows only in a generator
+    # that outlives the epoch.
+    count = whole + (rest > 0 or own is sampler.generator)
+    ids = torch.cat([torch.randperm(size, generator=own) for _ in range(count)])
+    return ids[: sampler.num_samples].numpy()
+
+
+def _is_familiar(sampler: Any) -> bool:
+    """Whether `_ids_in_bulk` knows what it does."""
+    kind = type(sampler)
+    file = getattr(getattr(kind.__iter__, "__code__", None), "co_filename", "")
+    shuffles = kind is data.RandomSampler and not sampler.replacement and len(sampler.data_source)
+    return bool(shuffles or kind is data.SequentialSampler) and origin(file) == "library"
+
+
+@functools.cache
+def _bulk_draws_agree() -> bool:
+    """Try both ways on a small case, since another release of torch may draw differently."""
+    outcomes = []
+    for draw in (_ids_one_by_one, _ids_in_bulk):
+        generator = torch.Generator().manual_seed(0)
+        samplers = [data.RandomSampler(range(7), False, count, generator) for count in (7, 17)]
+        ids = [draw(x, generator).tolist() for x in samplers]
+        outcomes.append((ids, generator.get_state().tolist()))
+    return outcomes[0] == outcomes[1]
 
 
 def _is_torchs(dataset: object, kind: type) -> bool:
@@ -93,5 +140,13 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _rows(tensor: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    if (
+        tensor.is_cpu
+        and tensor.dtype in _IN_NUMPY
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        # NumPy copies short rows faster. `Tensor.numpy` would stop the dataset from being resized.
+        return torch.from_numpy(np.from_dlpack(tensor).take(ids.numpy(), 0))
     ids = ids.to(tensor.device)
     return tensor[ids] if ids.min() < 0 else tensor.index_select(0, ids)  # the second is faster

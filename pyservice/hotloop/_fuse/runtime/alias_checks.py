@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.binding.aliases import AliasPairs
+from hotloop._fuse.binding.aliases import AliasPairs, Holder
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
@@ -29,7 +29,8 @@ class _Copy(NamedTuple):
     copy: Callable[[], torch.Tensor | None]
     original: Callable[[], torch.Tensor | None]
     before: torch.Tensor
-    what: str
+    holder: Holder
+    other: Holder
 
 
 _copies: dict[int, _Copy] = {}
@@ -39,23 +40,37 @@ _numbers = itertools.count()
 def remember(pairs: AliasPairs, arguments: list[tree.Leaf]) -> None:
     """Note the copies that a call has left. `arguments` are its last step's."""
     for holder, other in pairs:
-        what = f"{holder.name}, which a fused step made share memory with {other.name}"
-        _add(holder.tensor(arguments), other.tensor(arguments), other.slot is not None, what)
-    for number in list(_copies)[:-_MOST_COPIES]:
-        _copies.pop(number, None)
+        remember_pair(holder, other, holder.tensor(arguments), other.tensor(arguments))
 
 
-def _add(copy: torch.Tensor, original: torch.Tensor, both_are_copies: bool, what: str) -> None:
+def remember_pair(
+    holder: Holder, other: Holder, copy: torch.Tensor, original: torch.Tensor
+) -> None:
+    """Note that `holder` has a `copy` of the `original` in `other`."""
     number, known = next(_numbers), _copies
     # Two copies must not keep each other alive.
-    kept = weakref.ref(original) if both_are_copies else lambda: original
+    kept = weakref.ref(original) if other.slot is not None else lambda: original
     watched = weakref.ref(copy, lambda _: known.pop(number, None))
-    _copies[number] = _Copy(watched, kept, original.clone(), what)
+    _copies[number] = _Copy(watched, kept, original.clone(), holder, other)
+    for oldest in list(_copies)[:-_MOST_COPIES] if len(_copies) > _MOST_COPIES else ():
+        _copies.pop(oldest, None)
+
+
+def uses_copies(variant: Variant) -> bool:
+    """If not, and the program reads no slot, `require_harmless` has nothing to refuse."""
+    # A copy is made in new memory, so one that is yet to come can't be among the variant's own.
+    if variant.may_use_copies:
+        with torch._C.DisableTorchFunction():
+            copies = [each.copy() for each in list(_copies.values())]
+            variant.may_use_copies = any(
+                x is not None and variant.static.overlap(x) for x in copies
+            )
+    return variant.may_use_copies
 
 
 def require_harmless(variant: Variant, match: Match) -> None:
     """Refuse a step that writes a copy, or reads one whose original has changed or will."""
-    if not _copies:
+    if not (_copies and (match.held or uses_copies(variant))):
         return
     read = {id(leaves[index]) for slot, leaves in match.held for index in slot.ports}
     written = {id(leaves[index]) for slot, leaves in match.held for index in slot.written}
@@ -67,17 +82,20 @@ def require_harmless(variant: Variant, match: Match) -> None:
         copy, original = each.copy(), each.original()
         if copy is None or original is None:
             continue
-        is_read = id(copy) in read or variant.static.overlap(copy)
-        if writes(copy) or (is_read and (writes(original) or not _equal(original, each.before))):
+        is_read = id(copy) in read or variant.static.overlap(copy)  # as is all that it writes
+        if is_read and (writes(copy) or writes(original) or not _equal(original, each.before)):
             raise RefusalError(
-                f"uses {each.what}, and one of the two is changed in place",
+                f"uses {each.holder.name}, which a fused step made share memory with "
+                f"{each.other.name}, and one of the two is changed in place",
                 "Store a clone(), and assign it anew before the next call.",
             )
 
 
 def require_unchanged(variant: Variant, containers: Sequence[object]) -> None:
     """Refuse a step that stores, under another name, in a container of which it is given a copy."""
-    for container in containers:
+    for container in containers if variant.stores else ():
+        if type(container) in (tuple, list, dict) and id(container) not in variant.stores:
+            continue  # it has no attributes
         attributes = getattr(container, "__dict__", {})
         # A TensorDict keeps its items in a dict among its attributes.
         for each in (container, attributes, *(x for x in attributes.values() if type(x) is dict)):

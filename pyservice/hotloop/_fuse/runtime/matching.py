@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +12,12 @@ from hotloop._fuse import tree
 from hotloop._fuse.binding.result import Preconditions
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.memory import memory_shape
-from hotloop._fuse.host.guards import Guards, Modes, changed_mode
+from hotloop._fuse.host.codegen import Function
+from hotloop._fuse.host.guards import Guards, Modes, changed_mode, require_modes
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.runtime.addresses import AddressRanges
 
-_grad, _item = operator.attrgetter("grad"), np.ndarray.item
+_item = np.ndarray.item
 
 
 class Match(NamedTuple):
@@ -46,9 +45,7 @@ class Matcher:
         self._counts = [[x.numpy() for x in group] for group in needs.equal_counts]
         # A gradient that the step doesn't read matters only by being there.
         self.slots = [x for x in slots if x.key != "grad" or x.ports or x.pinned]
-        self._leaves = [x for x in needs.walk.tensors.values() if x.leaf]
-        self._parameters = [snapshot.owner for snapshot in self._leaves]
-        self._without_grad = [snapshot.grad is None for snapshot in self._leaves]
+        self.binds_slots = any(x.ports for x in self.slots)
 
     def may_match(self, leaves: list[tree.Leaf]) -> bool:
         """Check only the numbers, which is quick, and tells apart the variants of a branch."""
@@ -60,9 +57,9 @@ class Matcher:
             return CacheMiss(f"{changed_mode(needs.modes, modes)} changed")
         if changes := self.guards.broken():
             return CacheMiss(_summary(changes), changes)
-        if [*map(operator.is_, map(_grad, self._parameters), repeat(None))] != self._without_grad:
-            pairs = zip(self._leaves, self._without_grad, strict=True)
-            leaf, was = next(x for x in pairs if (x[0].owner.grad is None) != x[1])
+        if not self.guards.same_have_grads():
+            leaf = next(x for x in self.guards.leaves if (x.owner.grad is None) != (x.grad is None))
+            was = leaf.grad is None
             return CacheMiss(f"{leaf.path}.grad {'is no longer' if was else 'is now'} None")
         for location, kind in needs.host_objects:
             if type(location.get()) is not kind:
@@ -72,7 +69,43 @@ class Matcher:
         for counts in self._counts:
             if len(set(map(_item, counts))) > 1:
                 return CacheMiss("the step counts of an optimiser's parameters now differ")
-        return self._match_slots(numbers) if self.slots else Match(numbers, [])
+        return self.match_slots(numbers) if self.slots else Match(numbers, [])
+
+    def write(self, code: Function, leaves: int) -> None:
+        """End a function of so many `leaves` with all that `match` checks.
+
+        It returns the numbers, or `None` if the call needs a closer look. If the program
+        `binds_slots`, `match_slots` must follow.
+        """
+        needs = self._needs
+        require_modes(code, needs.modes)
+        code.add("numbers = [*leaves]")
+        for (snapshot, key), spec, kinds in needs.symbolic:
+            value = f"{code(snapshot.get)}({code(key)})"
+            if spec == tree.LEAF:
+                code.add(f"numbers.append({value})")
+            else:
+                code.require(f"{code(tree.flatten)}({value}, numbers) == {code(spec)}")
+            code.require(*(f"type(numbers[{i}]) is {code(x)}" for i, x in enumerate(kinds, leaves)))
+            leaves += len(kinds)
+        self.write_numbers(code)
+        kinds = [type(x.owner) for x in needs.walk.tensors.values()]
+        slots = [] if self.binds_slots else self.slots
+        if needs.modes[5] or slots or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
+            code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
+        guards = code(self.guards)
+        code.require(f"{guards}.generated() or {guards}.hold() and {guards}.same_have_grads()")
+        code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))
+        for counts in (x for x in self._counts if x[1:]):
+            code.require(" == ".join(f"{code(x.reshape(1).data)}[0]" for x in counts))
+        code.require(*(f"{code(x.read)}() is not None" for x in slots))
+        code.add("return numbers")
+
+    def write_numbers(self, code: Function) -> None:
+        """Add what `check_numbers` does to a function, which returns `None` for a miss."""
+        for index, value in self._needs.constant_arguments:
+            code.require(f"{code(tree.same)}(numbers[{index}], {code(value)})")
+        self._needs.arithmetic.write(code)
 
     def _numbers(self, leaves: list[tree.Leaf]) -> list[tree.Leaf] | CacheMiss:
         numbers = leaves[:]
@@ -95,7 +128,7 @@ class Matcher:
             return CacheMiss(what, is_branch=isinstance(line.recorded, bool))
         return None
 
-    def _match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
+    def match_slots(self, numbers: list[tree.Leaf]) -> Match | CacheMiss:
         held, addresses = [], set()
         for slot in self.slots:
             if (leaves := slot.read()) is None:
