@@ -23,7 +23,9 @@ function rehearse(recorded::Program)::Nothing
     reply = Bridge.load(program, 1)
     sprint(Bridge.TOML.print, reply)
     sprint(Bridge.TOML.print, Bridge.xla_functions(program; tf32 = false, cpu = true))
-    foreach(width -> Engine.Plan(program; threads = 2, width), rehearsed_widths())
+    for width in rehearsed_widths()
+        Engine.write_loops(Engine.Plan(program; threads = 2, width), Set{String}())
+    end
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end
@@ -84,6 +86,7 @@ function rehearse_all()::Nothing
     precompile(Bridge.print_rows, (Ptr{UInt8}, Ptr{Float32}, Int, Int))
     precompile(Corpus.fill_buckets!, (Ptr{Corpus.Bucket}, Ptr{Float64}, Int))
     precompile(Bridge.request, (Cstring,))
+    precompile(Engine.compile_loops!, (Engine.Plan,))
     precompile(Engine.work_forever, (Ptr{Cvoid},))
     return nothing
 end

@@ -39,6 +39,25 @@ function rehearsed_loop(type::String, n::Int)::Vector{String}
     ]
 end
 
+"Lines that follow `n` others: layers of a convolutional network, with their gradients' kernels."
+function rehearsed_layers(type::String, n::Int)::Vector{String}
+    still = "1 1 1 0 1 1 1 1 0 1"
+    return String[
+        "pad $type;1;16 16;0 1 0 1;",
+        "reshape $type;$(n + 1);16 1 1 4 1 4;;",
+        "reshape $type;1;1 1 1 4;;",
+        "reshape $type;$(n + 1);16 1 1 4 4;;",
+        "convolution $type;$(n + 2) $(n + 3);16 1 1 1 1 4;16 1 1 0 1 $still;",
+        "convolution $type;$(n + 2) $(n + 4);3 1 1 4 1 4;3 1 1 1 1 $still;",
+        "window_maximum tuple;$(n + 1);;16 2 8 2 1 0 1 1 1 1 1 0 1 1 1 1 1 0;",
+        "result $type;$(n + 7);8 16;1;",
+        "result int64;$(n + 7);8 16;2;",
+        "unpool $type;$(n + 9) $(n + 8);16 16;16;",
+        "permute $type;$(n + 10);16 16;2 1;",
+        "softmax $type;$(n + 11);16 16;1;",
+    ]
+end
+
 "Lines that use every kernel on `type`. Node 1 is a matrix of it, 2 a Float64, and 3 two Int64s."
 function rehearsed_nodes(type::String)::Vector{String}
     lines = [
@@ -77,6 +96,7 @@ function rehearsed_nodes(type::String)::Vector{String}
         push!(lines, "$kind tuple;1 7 2 $(join(args, " "));;$flags;x g steps $names")
         push!(lines, "result $type;$(length(lines));2 2;1;")
     end
+    append!(lines, rehearsed_layers(type, length(lines)))
     append!(lines, rehearsed_loop(type, length(lines)))
     return push!(lines, "softmax $type;1;2 2;1;", "log_softmax $type;1;2 2;1;")
 end

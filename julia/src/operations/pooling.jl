@@ -5,8 +5,9 @@
 # three axes, the attributes are the plane's size, the window's, the result's, the stride, the dilation
 # and the padding in front.
 #
-# No gradient passes through it. A front end gathers at the positions instead, so that the gradient is
-# a scatter, and `engine/planning/patterns.jl` gives both their kernels.
+# Enzyme would take the gradient through the decomposition. So a front end finds the positions with no
+# gradient, and gathers at them. The gradient is then a scatter, and `engine/planning/patterns.jl`
+# gives both their kernels.
 
 pooled_slides(node::Node)::Vector{Slide} = Slide[Slide(node.attrs[(6i - 5):(6i)]..., 1) for i in 1:3]
 
@@ -57,7 +58,7 @@ function decompose_window_maximum(node::Node)::Node
     x, windows = node.args[1], Matrix{Int64}(window_pixels(pooled_slides(node)))
     (taps, outputs), planes = size(windows), size(x, 2)
     pixels = constant(x.graph, reshape(windows, 1, taps, outputs))
-    values = IR.gather(IR.transposed(x), IR.reshape_to(pixels, [length(windows)]))
+    values = IR.gather(IR.transposed(IR.stop_gradient(x)), IR.reshape_to(pixels, [length(windows)]))
     values = IR.reshape_to(values, [planes, taps, outputs])
     largest = IR.reduce_along(:maximum, values, [2])
     # A window's pixels are in order, so the last NaN has the largest of these, and then the first hit.
@@ -66,8 +67,9 @@ function decompose_window_maximum(node::Node)::Node
     best = IR.reduce_along(:maximum, IR.select(apply(:unequal, values, values), pixels, hits), [2])
     place = IR.select(apply(:less, best, 0), apply(:negate, best), best)
     positions = apply(:add, place, apply(:multiply, IR.iota(x.graph, [planes]), size(x, 1)))
-    by_plane(y::Node) = IR.transposed(IR.reshape_to(y, [planes, outputs]))
-    return IR.tuple_of(Node[by_plane(largest), by_plane(positions)])
+    positions = IR.transposed(IR.reshape_to(positions, [planes, outputs]))
+    picked = IR.gather(IR.reshape_to(x, [1, length(x)]), IR.reshape_to(positions, [length(positions)]))
+    return IR.tuple_of(Node[IR.reshape_to(picked, positions.dims), positions])
 end
 
 function lower_window_maximum(l::Lowering, node::Node)::Vector{View}
@@ -91,7 +93,6 @@ define(
     reference = window_maximum_reference,
     decomposition = decompose_window_maximum,
     kernel = lower_window_maximum,
-    differentiable = false,
     examples = [example_pooling],
 )
 
@@ -108,10 +109,12 @@ end
 function decompose_unpool(node::Node)::Node
     (positions, values), pixels = node.args, node.attrs[1]
     starts = apply(:multiply, IR.iota(node.graph, [1, size(node, 2)]), pixels)
-    is_inside = apply(:and, apply(:less_equal, starts, positions), apply(:less, positions, apply(:add, starts, pixels)))
-    ids = IR.reshape_to(IR.select(is_inside, positions, constant(node.graph, Int64, -1)), [length(values)])
+    is_below = apply(:less, positions, apply(:add, starts, pixels))
+    is_inside = apply(:and, apply(:less_equal, starts, positions), is_below)
+    kept = IR.select(is_inside, values, constant(node.graph, node.type, 0))
     zeros = constant(node.graph, node.type, 0, [1, length(node)])
-    sums = IR.scatter(:scatter_add, zeros, ids, IR.reshape_to(values, [1, length(values)]))
+    ids = IR.reshape_to(positions, [length(values)])
+    sums = IR.scatter(:scatter_add, zeros, ids, IR.reshape_to(kept, [1, length(values)]))
     return IR.reshape_to(sums, node.dims)
 end
 

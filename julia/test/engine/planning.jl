@@ -71,8 +71,8 @@ end
     end
 
     @testset "has dependencies in proportion to its length" begin
-        edges(count) = sum(part -> length(part.inputs), planned_parts(case(count)))
-        @test edges(1000) < 5 * edges(250)
+        parts = planned_parts(case(1000))
+        @test sum(part -> length(part.inputs), parts) < 4 * length(parts)
     end
 end
 

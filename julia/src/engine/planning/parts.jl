@@ -74,6 +74,29 @@ function add_barrier!(history::History, part::Part)::Nothing
     return nothing
 end
 
+"Whether a part's `bytes` of an access are all touched, and by no other part of its instruction."
+function owns(part::Part, access::Access, bytes::UnitRange{Int})::Bool
+    is_apart(from::Int, to::Int) = from == to || isdisjoint(footprint(access, from, to), bytes)
+    return is_dense(access.view) && is_apart(0, part.from) && is_apart(part.to, part.instruction.units)
+end
+
+"What is left of a touch once `bytes` are taken from its ends."
+function without_ends(old::Touch, bytes::UnitRange{Int})::Touch
+    from = first(old.bytes) in bytes ? last(bytes) + 1 : first(old.bytes)
+    to = last(old.bytes) in bytes ? first(bytes) - 1 : last(old.bytes)
+    return Touch(old.part, from:to, old.is_barrier)
+end
+
+"Forget the bytes that `part` has waited for and overwrites. Later parts need only wait for it."
+function forget_overwritten!(history::History, part::Part, bytes::UnitRange{Int})::Nothing
+    for touches in (history.reads, history.writes)
+        map!(old -> haskey(part.inputs, old.part) ? without_ends(old, bytes) : old, touches, touches)
+        filter!(old -> !isempty(old.bytes), touches)
+    end
+    history.writers = min(history.writers, length(history.writes))
+    return nothing
+end
+
 "Set the `inputs` of each of `parts`, which are in an order that is correct on one thread."
 function find_inputs!(parts::Vector{Part})::Vector{Part}
     histories = Dict{Tuple{Int, Int}, History}()
@@ -85,6 +108,7 @@ function find_inputs!(parts::Vector{Part})::Vector{Part}
             wait_for!(part, bytes, history.writes)
             if access.writes
                 wait_for!(part, bytes, history.reads)
+                owns(part, access, bytes) && forget_overwritten!(history, part, bytes)
                 history.writers += part.from == 0
                 history.writers > MOST_WRITERS && add_barrier!(history, part)
             end
