@@ -8,8 +8,8 @@ end
 
 """
 Take a program through every stage but Enzyme, which may not be installed yet. Each gradient is
-replaced by a value of its size, so the plan computes nonsense, and is thrown away. Planning compiles
-the kernels; running them would compile them a second time.
+replaced by a value of its size, so the plan computes nonsense, and is thrown away. Planning
+compiles the kernels; running them would compile them a second time.
 """
 function rehearse(recorded::Program)::Nothing
     roots = IR.rewrite(IR.roots(recorded)) do node, _

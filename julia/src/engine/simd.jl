@@ -251,7 +251,8 @@ end
 @generated function cast(::Type{S}, x::Vec{W, T}) where {S, W, T}
     name = cast_name(T, S)
     # Without `freeze`, a float past the integer's range would be undefined behaviour.
-    code = "%c = $name $(llvm_name(W, T)) %a1 to $(llvm_name(W, S))\n%r = freeze $(llvm_name(W, S)) %c"
+    from, to = llvm_name(W, T), llvm_name(W, S)
+    code = "%c = $name $from %a1 to $to\n%r = freeze $to %c"
     return llvm(code, Lanes{W, S}, Tuple{Lanes{W, T}}, :(x.lanes))
 end
 

@@ -42,7 +42,11 @@ const PRECISION_ATTRIBUTES = Dict(
 
 "The same, as a convolution spells them."
 const PRECISION_CONFIGS = Dict(
-    key => replace(text, "precision" => "precision_config", r"HIGH\w*" => s"#stablehlo<precision \0>")
+    key => replace(
+        text,
+        "precision" => "precision_config",
+        r"HIGH\w*" => s"#stablehlo<precision \0>",
+    )
     for (key, text) in PRECISION_ATTRIBUTES
 )
 

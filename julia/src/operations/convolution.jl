@@ -3,9 +3,9 @@
 #     (X, Y, Z, inputs, groups, images) ⋆ (taps…, inputs, outputs, groups)
 #         → (X′, Y′, Z′, outputs, groups, images)
 #
-# For each axis of space, the attributes are the result's size, the stride, the dilation, the padding
-# in front, and the spacing of the input's elements (`Engine.Slide`). Like a matrix product's, both
-# gradients are this same operation on permuted arguments.
+# For each axis of space, the attributes are the result's size, the stride, the dilation, the
+# padding in front, and the spacing of the input's elements (`Engine.Slide`). Like a matrix
+# product's, both gradients are this same operation on permuted arguments.
 
 using ..Engine: Slide
 
@@ -83,7 +83,8 @@ end
 
 "Whether vectors are better filled along the taps than along the outputs."
 function has_long_taps(slides::Vector{Slide})::Bool
-    return all(s -> s.spacing == 1, slides) && prod(s -> s.taps, slides) > prod(s -> s.outputs, slides)
+    return all(s -> s.spacing == 1, slides) &&
+        prod(s -> s.taps, slides) > prod(s -> s.outputs, slides)
 end
 
 """
@@ -107,7 +108,11 @@ end
 function lower_convolution(l::Lowering, node::Node)::View
     x, w = view_of(l, node.args[1]), view_of(l, node.args[2])
     has_long_taps(slides_of(node)) && return lower_correlation(l, node, x, w)
-    return computed!(y -> Engine.convolution_instruction(y, x, w, slides_of(node), l.width), l, node)
+    return computed!(
+        y -> Engine.convolution_instruction(y, x, w, slides_of(node), l.width),
+        l,
+        node,
+    )
 end
 
 const NO_SLIDE = [1, 1, 1, 0, 1]
@@ -123,8 +128,20 @@ define(
     kernel = lower_convolution,
     costly = true,
     examples = [
-        x -> IR.convolution(x(7, 6, 1, 2, 1, 2), x(3, 2, 1, 2, 4), [4, 2, 1, 1, 1, 4, 1, 2, 0, 1, NO_SLIDE...]),
-        x -> IR.convolution(x(5, 1, 1, 1, 2, 3), x(3, 1, 1, 1, 3, 2), [9, 1, 1, 1, 2, NO_SLIDE..., NO_SLIDE...]),
-        x -> IR.convolution(x(9, 1, 1, 3, 2, 2), x(5, 1, 1, 3, 2, 2), [3, 1, 2, 1, 1, NO_SLIDE..., NO_SLIDE...]),
+        x -> IR.convolution(
+            x(7, 6, 1, 2, 1, 2),
+            x(3, 2, 1, 2, 4),
+            [4, 2, 1, 1, 1, 4, 1, 2, 0, 1, NO_SLIDE...],
+        ),
+        x -> IR.convolution(
+            x(5, 1, 1, 1, 2, 3),
+            x(3, 1, 1, 1, 3, 2),
+            [9, 1, 1, 1, 2, NO_SLIDE..., NO_SLIDE...],
+        ),
+        x -> IR.convolution(
+            x(9, 1, 1, 3, 2, 2),
+            x(5, 1, 1, 3, 2, 2),
+            [3, 1, 2, 1, 1, NO_SLIDE..., NO_SLIDE...],
+        ),
     ],
 )

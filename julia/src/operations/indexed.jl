@@ -121,8 +121,7 @@ function lower_scatter(l::Lowering, node::Node)::View
     return result
 end
 
-define(
-    :scatter;
+define(:scatter;
     arity = 3:3,
     shape = scatter_shape,
     reference = scatter_reference,

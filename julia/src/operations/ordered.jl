@@ -122,6 +122,7 @@ define(
     decomposition = decompose_partial_argsort,
     kernel = lower_argsort,
     examples = [
-        x -> add(draft(:partial_argsort, [x(99, 3)]; attrs)) for attrs in ([1, 0, 3], [0, 49, 2])
+        x -> add(draft(:partial_argsort, [x(99, 3)]; attrs))
+        for attrs in ([1, 0, 3], [0, 49, 2])
     ],
 )

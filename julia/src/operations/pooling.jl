@@ -1,15 +1,18 @@
 # Max pooling. Each column of the argument is one plane of pixels.
 #
-# `window_maximum` has two results: each window's largest pixel, and that pixel's position in the whole
-# argument, from 0. The first of equal pixels wins, and so does the last NaN, as in torch. For each of
-# three axes, the attributes are the plane's size, the window's, the result's, the stride, the dilation
-# and the padding in front.
+# `window_maximum` has two results: each window's largest pixel, and that pixel's position in the
+# whole argument, from 0. The first of equal pixels wins, and so does the last NaN, as in torch. For
+# each of three axes, the attributes are the plane's size, the window's, the result's, the stride,
+# the dilation and the padding in front.
 #
-# Enzyme would take the gradient through the decomposition. So a front end finds the positions with no
-# gradient, and gathers at them. The gradient is then a scatter, and `engine/planning/patterns.jl`
-# gives both their kernels.
+# Enzyme would take the gradient through the decomposition. So a front end finds the positions with
+# no gradient, and gathers at them. The gradient is then a scatter, and
+# `engine/planning/patterns.jl` gives both their kernels.
 
-pooled_slides(node::Node)::Vector{Slide} = Slide[Slide(node.attrs[(6i - 5):(6i)]..., 1) for i in 1:3]
+pooled_slides(node::Node)::Vector{Slide} = Slide[
+    Slide(node.attrs[(6i - 5):(6i)]..., 1)
+    for i in 1:3
+]
 
 "The most taps in all the windows of a plane."
 const MOST_POOLED = 2^26
@@ -27,7 +30,9 @@ function window_maximum_shape(node::Node)::Vector{ArrayType}
     return ArrayType[(common_type(node), dims), (Int64, dims)]
 end
 
-"The pixels of each window as a column, from 0. One in the padding repeats a neighbour in the image."
+"""
+The pixels of each window as a column, from 0. One in the padding repeats a neighbour in the image.
+"""
 function window_pixels(slides::Vector{Slide})::Matrix{Int32}
     pixels, size = zeros(Int32, 1, 1), 1
     for s in slides
@@ -61,14 +66,18 @@ function decompose_window_maximum(node::Node)::Node
     values = IR.gather(IR.transposed(IR.stop_gradient(x)), IR.reshape_to(pixels, [length(windows)]))
     values = IR.reshape_to(values, [planes, taps, outputs])
     largest = IR.reduce_along(:maximum, values, [2])
-    # A window's pixels are in order, so the last NaN has the largest of these, and then the first hit.
+    # A window's pixels are in order, so the last NaN has the largest of these, and then the first
+    # hit.
     none = constant(x.graph, Int64, -size(x, 1))
     hits = IR.select(apply(:equal, values, largest), apply(:negate, pixels), none)
     best = IR.reduce_along(:maximum, IR.select(apply(:unequal, values, values), pixels, hits), [2])
     place = IR.select(apply(:less, best, 0), apply(:negate, best), best)
     positions = apply(:add, place, apply(:multiply, IR.iota(x.graph, [planes]), size(x, 1)))
     positions = IR.transposed(IR.reshape_to(positions, [planes, outputs]))
-    picked = IR.gather(IR.reshape_to(x, [1, length(x)]), IR.reshape_to(positions, [length(positions)]))
+    picked = IR.gather(
+        IR.reshape_to(x, [1, length(x)]),
+        IR.reshape_to(positions, [length(positions)]),
+    )
     return IR.tuple_of(Node[IR.reshape_to(picked, positions.dims), positions])
 end
 

@@ -14,7 +14,9 @@ end
 function window_settings(@nospecialize(x), taps::Sizes, stride::Sizes, dilation::Sizes, pad::Sizes)
     rank = ndims(x) - 2
     if !(1 <= rank <= 3)
-        throw(HotLoopError("x has size $(size(x)), but needs 1 to 3 axes, then channels and images."))
+        throw(HotLoopError(
+            "x has size $(size(x)), but needs 1 to 3 axes, then channels and images.",
+        ))
     end
     image, taps = per_axis("x", size(x)[1:rank], rank, 1), per_axis("the window", taps, rank, 1)
     stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
@@ -26,7 +28,8 @@ end
 
 "The array of size `dims` that `f(nodes...)` stands for. On ordinary `arrays` it is computed now."
 function by_graph(@nospecialize(f), dims::Shape, arrays::Vector{Any})
-    any(x -> x isa Traced, arrays) && return traced(IR.reshape_to(f(promoted(arrays)...), dims), dims)
+    any(x -> x isa Traced, arrays) &&
+        return traced(IR.reshape_to(f(promoted(arrays)...), dims), dims)
     graph, type = IR.Graph(), promote_type(map(eltype, arrays)...)
     inputs = Node[IR.input(graph, type, collect(Int, size(x))) for x in arrays]
     return reshape(only(IR.interpret(IR.Body(inputs, Node[f(inputs...)]), arrays)), dims...)
@@ -35,9 +38,9 @@ end
 """
     convolution(x, weight; stride = 1, pad = 0, dilation = 1, groups = 1)
 
-A convolutional layer, as in torch: the taps are not flipped. `x` has size `(width, height, channels,
-images)`, or one or three axes of space, and `weight` has `(taps..., channels ÷ groups, filters)`. Each
-setting is one number, or one for each axis of space.
+A convolutional layer, as in torch: the taps are not flipped. `x` has size `(width, height,
+channels, images)`, or one or three axes of space, and `weight` has `(taps..., channels ÷ groups,
+filters)`. Each setting is one number, or one for each axis of space.
 
     HotLoop.convolution(reshape([1.0, 2, 4], 3, 1, 1), reshape([-1.0, 1], 2, 1, 1))[:]  # [1.0, 2.0]
 """

@@ -35,7 +35,10 @@ end
         sizes = seed % 4 == 0 ? LARGE_SIZES : SMALL_SIZES
         g = RandomGraph(seed, FLOATS[mod1(seed, 2)], sizes, EXACT, 8 + seed % 20)
         inputs, width = fractional(g.rng, g.values[inputs_of(g)]), Engine.WIDTHS[mod1(seed, 3)]
-        return test_second_tier(compile(xs -> evaluate(g, xs, outputs_of(g)), inputs; width), inputs)
+        return test_second_tier(
+            compile(xs -> evaluate(g, xs, outputs_of(g)), inputs; width),
+            inputs,
+        )
     end
     @test changed >= 40Engine.can_compile()
 end
@@ -54,10 +57,18 @@ end
             return map(some, all) do r, xs
                 node = IR.add(IR.draft(r.op, IR.Node[x.node for x in xs]; type = r.result))
                 # A lone operation is left to the interpreter.
-                return HotLoop.Tracer.traced(IR.select(IR.apply(:equal, node, 1), IR.constant(node.graph, node.type, 0), node), [203])
+                return HotLoop.Tracer.traced(
+                    IR.select(
+                        IR.apply(:equal, node, 1),
+                        IR.constant(node.graph, node.type, 0),
+                        node,
+                    ),
+                    [203],
+                )
             end
         end
-        @test test_second_tier(compile(results, inputs), inputs) == Engine.can_compile() * length(some)
+        @test test_second_tier(compile(results, inputs), inputs) ==
+            Engine.can_compile() * length(some)
     end
 end
 
@@ -76,7 +87,10 @@ end
     step(x, _, w) = x .+ (w * w)' * x, w * w
     x, w = whole(Xoshiro(1), Float64, 9, 9), whole(Xoshiro(2), Float64, 9, 9)
     loop, expected = compile_loop(step, x; hyper = w), copy(x)
-    products = filter(call -> call.kernel isa Union{Engine.TiledProduct, Engine.DotProduct}, parts(loop))
+    products = filter(
+        call -> call.kernel isa Union{Engine.TiledProduct, Engine.DotProduct},
+        parts(loop),
+    )
     @test sort(map(call -> length(call.conditions), products)) == [0, 1]
     for setting in (w, w .+ 1)
         squares = run!(loop, x; hyper = setting, steps = 3)
@@ -97,6 +111,10 @@ end
     rng = Xoshiro(seed)
     x = whole(rng, FLOATS[mod1(seed, 2)], rand(rng, [1, 3, 4, 7, 8, 19, 70], 3)...)
     order, step = randperm(rng, 3), rand(rng, 1:2)
-    f(x) = Any[permutedims(x, order), x[1:step:end, :, :], reshape(permutedims(x, order), :, 1) .+ 1]
+    f(x) = Any[
+        permutedims(x, order),
+        x[1:step:end, :, :],
+        reshape(permutedims(x, order), :, 1) .+ 1,
+    ]
     @test same_values(compiled(f, x; threads = 2), f(x))
 end

@@ -47,7 +47,11 @@ end
         hidden = HotLoop.max_pool(tanh.(HotLoop.convolution(x, a; options...)), 2; pad = 1)
         return weighted_total([HotLoop.mean_pool(HotLoop.convolution(hidden, b; pad = 1), 2)])
     end
-    arrays(inputs) = Any[randn(rng, 9, 8, 4, 3), randn(rng, 3, 2, inputs, 4), randn(rng, 2, 2, 4, 2)]
+    arrays(inputs) = Any[
+        randn(rng, 9, 8, 4, 3),
+        randn(rng, 3, 2, inputs, 4),
+        randn(rng, 2, 2, 4, 2),
+    ]
     test_gradients([
         "strided" => (xs -> network(xs; stride = (2, 3), pad = (1, 0)), arrays(4)),
         "grouped and dilated" => (xs -> network(xs; groups = 2, dilation = 2), arrays(2)),

@@ -28,7 +28,10 @@ end
 
 @testset "the verifier looks inside a loop's body" begin
     outer, inner = IR.input(IR.Graph(), Float32, [2]), IR.input(IR.Graph(), Float32, [2])
-    loop(next) = IR.results_of(IR.loop_node(IR.Loop(IR.Body([inner], [next]), 3, 1, 0, false), [outer]))
+    loop(next) = IR.results_of(IR.loop_node(
+        IR.Loop(IR.Body([inner], [next]), 3, 1, 0, false),
+        [outer],
+    ))
     @test IR.verify(loop(IR.apply(:exp, inner))) == [outer]
     test_refused(() -> IR.verify(loop(forged(:slice, [inner], Float32, [2], [1, 1]))), "1 to 2")
     test_refused(() -> IR.verify(loop(IR.input(inner.graph, Float32, [2]))), "gives a value")

@@ -1,6 +1,6 @@
 # Machine code from LLVM's textual IR, through the C interface of the LLVM that Julia ships with.
-# The IR is already vectorised, so it needs no optimisation passes, and a loop compiles several times
-# faster than the same Julia function would.
+# The IR is already vectorised, so it needs no optimisation passes, and a loop compiles several
+# times faster than the same Julia function would.
 
 const Handle = Ptr{Cvoid}
 
@@ -26,7 +26,8 @@ const JIT = Ref{Handle}(C_NULL)
 
 "Compile a module, and return the addresses of the functions that it defines under `names`."
 function machine_code(text::String, names::Vector{String})::Vector{Int}
-    JIT[] == C_NULL && check_llvm(@llvm LLVMOrcCreateLLJIT(JIT::Ref{Handle}, C_NULL::Handle)::Handle)
+    JIT[] == C_NULL &&
+        check_llvm(@llvm LLVMOrcCreateLLJIT(JIT::Ref{Handle}, C_NULL::Handle)::Handle)
     jit, shared = JIT[], @llvm LLVMOrcCreateNewThreadSafeContext()::Handle
     context = @llvm LLVMOrcThreadSafeContextGetContext(shared::Handle)::Handle
     buffer = @llvm LLVMCreateMemoryBufferWithMemoryRangeCopy(
@@ -49,7 +50,9 @@ function machine_code(text::String, names::Vector{String})::Vector{Int}
     unit = @llvm LLVMOrcCreateNewThreadSafeModule(parsed[]::Handle, shared::Handle)::Handle
     @llvm LLVMOrcDisposeThreadSafeContext(shared::Handle)::Cvoid
     library = @llvm LLVMOrcLLJITGetMainJITDylib(jit::Handle)::Handle
-    check_llvm(@llvm LLVMOrcLLJITAddLLVMIRModule(jit::Handle, library::Handle, unit::Handle)::Handle)
+    check_llvm(
+        @llvm LLVMOrcLLJITAddLLVMIRModule(jit::Handle, library::Handle, unit::Handle)::Handle
+    )
     return map(names) do name
         address = Ref(0)
         check_llvm(@llvm LLVMOrcLLJITLookup(jit::Handle, address::Ref{Int}, name::Cstring)::Handle)

@@ -1,9 +1,9 @@
-# A run of a map's operations as one loop in LLVM's IR. Values stay in the processor's registers, and
-# broadcast or strided arrays are addressed where they are.
+# A run of a map's operations as one loop in LLVM's IR. Values stay in the processor's registers,
+# and broadcast or strided arrays are addressed where they are.
 #
 # The function takes a table of its operands' addresses, the block's first column, and its number of
-# columns. The shapes are constants of the text, so a column's last vector has exactly the lanes that
-# are left, and needs no mask.
+# columns. The shapes are constants of the text, so a column's last vector has exactly the lanes
+# that are left, and needs no mask.
 
 "Whether a strided load or store is contiguous, or uniform, down each column."
 function follows_columns(op::MicroOp, rows::Int)::Bool
@@ -125,8 +125,8 @@ end
 reduction_of(op::MicroOp)::Symbol = ROW_REDUCTIONS[-40 - op.code][1]
 
 """
-Write the operations on `lanes` elements from row `row` on. `partials` has each reduction's state, by
-its index, and is brought up to date.
+Write the operations on `lanes` elements from row `row` on. `partials` has each reduction's state,
+by its index, and is brought up to date.
 """
 function write_vector!(lw::LoopWriter, row::String, lanes::Int, partials::Dict{Int, Partial})
     (; w, kernel, range), values = lw, Dict{Operand, Value}()
@@ -145,7 +145,12 @@ function write_vector!(lw::LoopWriter, row::String, lanes::Int, partials::Dict{I
     for index in range
         op, types = ops[index], argument_types(ops[index])
         if is_reduction(op.code)
-            partials[index] = absorb!(w, reduction_of(op), partials[index], map(read, op.args, types))
+            partials[index] = absorb!(
+                w,
+                reduction_of(op),
+                partials[index],
+                map(read, op.args, types),
+            )
             continue
         elseif is_store(op.code)
             address = offset!(w, strided_address!(lw, index, types[1]), types[1], row)
@@ -159,10 +164,16 @@ function write_vector!(lw::LoopWriter, row::String, lanes::Int, partials::Dict{I
         elseif (op.walk::Walk).from[1] == 0
             load_number!(lw.head, strided_address!(lw, index, types[1]), types[1], lanes)
         else
-            load!(w, offset!(w, strided_address!(lw, index, types[1]), types[1], row), types[1], lanes)
+            load!(
+                w,
+                offset!(w, strided_address!(lw, index, types[1]), types[1], row),
+                types[1],
+                lanes,
+            )
         end
         is_last = all(later -> ops[later].result != op.result, (index + 1):last(range))
-        is_kept = !is_register(op.result) || is_last && is_read_later(ops, last(range) + 1, op.result)
+        is_kept = !is_register(op.result) ||
+            is_last && is_read_later(ops, last(range) + 1, op.result)
         is_kept && store!(w, place(op.result, value.type), value)
     end
     return nothing
@@ -193,7 +204,8 @@ function write_columns!(lw::LoopWriter, width::Int)::Nothing
     indices = filter(i -> is_reduction(ops[i].code), lw.range)
     lanes = isempty(indices) ? width : 2width
     partials = Dict{Int, Partial}(
-        i => empty_partial(reduction_of(ops[i]), argument_types(ops[i])[1], lanes) for i in indices
+        i => empty_partial(reduction_of(ops[i]), argument_types(ops[i])[1], lanes)
+        for i in indices
     )
     println(head.io, "%j = phi i64 [0, %entry], [%next_j, %rest]\n%column = add i64 %first, %j")
     println(w.io, "br label $(rows >= lanes ? "%rows" : "%rest")")

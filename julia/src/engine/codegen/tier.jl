@@ -20,7 +20,10 @@ end
 
 "Add the maps that a kernel runs, each with how often, to `maps`."
 push_maps!(maps::Vector{Pair{Map, Int}}, @nospecialize(::Kernel), ::Int) = maps
-push_maps!(maps::Vector{Pair{Map, Int}}, @nospecialize(kernel::Map), n::Int) = push!(maps, kernel => n)
+push_maps!(maps::Vector{Pair{Map, Int}}, @nospecialize(kernel::Map), n::Int) = push!(
+    maps,
+    kernel => n,
+)
 
 function push_maps!(maps::Vector{Pair{Map, Int}}, plan::Plan, times::Int)
     for lane in plan.lanes, job in lane, call in job.calls

@@ -1,9 +1,9 @@
 # A convolution with many taps and few outputs, as the gradient of a layer's weights is. There the
-# "weights" are the gradient of the layer's result, and the axis that is summed is the batch. Vectors
-# run along the taps, and each output is a dot product of two planes (`windows.jl`).
+# "weights" are the gradient of the layer's result, and the axis that is summed is the batch.
+# Vectors run along the taps, and each output is a dot product of two planes (`windows.jl`).
 #
-# The lanes between rows multiply a pixel by zero. So an input that isn't finite may spoil more of its
-# channel's results than the sum as written would.
+# The lanes between rows multiply a pixel by zero. So an input that isn't finite may spoil more of
+# its channel's results than the sum as written would.
 
 """
 Its units are the groups of each slice of the summed axis. Each slice has results of its own, which
@@ -54,9 +54,12 @@ correlated_channels(register_bytes::Int)::Int = register_count(register_bytes) >
         channel = ($((:(opaque(weights + $(j - 1) * weight_step)) for j in 1:N)...),)
         @inbounds for first in 0:4:(length(outputs) - 1)
             # At the end, the last output is repeated.
-            $((
-                :($(pixels[i]) = opaque(planes + outputs[min(first + $i, end)].pixel)) for i in 1:4
-            )...)
+            $(
+                (
+                    :($(pixels[i]) = opaque(planes + outputs[min(first + $i, end)].pixel))
+                    for i in 1:4
+                )...
+            )
             $((:($name = zero($V)) for name in sums)...)
             vector, stop = pointer(vectors), pointer(vectors) + sizeof(vectors)
             @rolled while vector < stop

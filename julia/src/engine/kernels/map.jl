@@ -65,9 +65,9 @@ end
 "A map without columns has one row. Its units and its blocks are `unit` and `block` columns."
 mutable struct Map{W} <: Kernel
     const ops::Vector{MicroOp}
-    "The operations again, in one block of memory, so that a step follows no pointers to read them."
+    # The operations again, in one block of memory, so that a step follows no pointers to read them.
     const interpreted::Vector{Word}
-    "What runs: those words, or others that call machine code."
+    # What runs: those words, or others that call machine code.
     @atomic words::Vector{Word}
     const rows::Int
     const columns::Int

@@ -1,7 +1,9 @@
 "The size of a register's elements, and whether it holds one for each column."
 const RegisterKind = @NamedTuple{bytes::Int, per_column::Bool}
 
-"Builds a `Map`, one operation at a time. An array's length tells whether it is one for each column."
+"""
+Builds a `Map`, one operation at a time. An array's length tells whether it is one for each column.
+"""
 mutable struct MapBuilder
     const rows::Int
     const columns::Int
@@ -29,7 +31,8 @@ function register!(b::MapBuilder, type::DataType, length::Int)::Operand
     free = get!(() -> Operand[], b.free, kind)
     isempty(free) || return pop!(free)
     register = Operand(Address(SCRATCH, b.scratch), 0, element_count(b) == 1)
-    # There is room for a whole last vector, which also keeps registers out of each other's cache sets.
+    # There is room for a whole last vector, which also keeps registers out of each other's cache
+    # sets.
     elements = min(b.columns, block_columns(b)) * (kind.per_column ? 1 : b.rows) + maximum(WIDTHS)
     b.scratch += round_up(elements * kind.bytes, CACHE_LINE)
     b.kinds[register] = kind

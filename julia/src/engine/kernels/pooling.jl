@@ -66,7 +66,9 @@ function window_maximum_instruction(
     return Instruction(kernel, accesses, cld(columns, lanes), cost)
 end
 
-"Adds each column of `values` to zeros, at flat `positions` within that column. Its units are these."
+"""
+Adds each column of `values` to zeros, at flat `positions` within that column. Its units are these.
+"""
 struct Unpool{T} <: Kernel
     result::Address
     positions::Address

@@ -47,10 +47,9 @@ end
 
 let cases = map(ROW_REDUCTIONS) do (op, T)
     call = :(reduce_block($(Val(op)), $T, kernel, words, frame, start, n))
-    return :(code == $(reduction_code(op, T)) && return $call)
+    return :(unsafe_load(words).slot == $(reduction_code(op, T)) && return $call)
 end
     @eval function reduce_block(kernel::Map, words::Ptr{Word}, frame::Frame, start::Int, n::Int)
-        code = unsafe_load(words).slot
         $(cases...)
         return nothing
     end

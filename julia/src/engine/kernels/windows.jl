@@ -2,8 +2,8 @@
 #
 # A kernel copies a few images into scratch *planes*, with their padding, and split by phase if it
 # strides. There each tap reads at one fixed offset from its output's position, whatever the stride
-# and the dilation. So a vector of neighbouring outputs reads a vector of neighbouring pixels, and no
-# table of patches is needed. Lanes that fall between two rows compute values that nothing reads.
+# and the dilation. So a vector of neighbouring outputs reads a vector of neighbouring pixels, and
+# no table of patches is needed. Lanes that fall between two rows compute values that nothing reads.
 
 """
 A window's way along one axis. Output `o` and tap `t`, both from 0, read position `o * stride + t *
@@ -73,7 +73,8 @@ function Planes(axes::Vector{PlaneAxis}, images::Int, images_first::Bool, lanes:
     pitches = Int[axis.pitch for axis in axes]
     strides = dense_strides(Int[pitches; images])
     images_first && (strides = Int[strides[1:3] .* images; 1])
-    # A vector may reach past the last place. An odd number of vectors spreads over the cache's sets.
+    # A vector may reach past the last place. An odd number of vectors spreads over the cache's
+    # sets.
     return Planes(axes, images, strides, (cld(prod(pitches) * images, lanes) + 1 | 1) * lanes)
 end
 

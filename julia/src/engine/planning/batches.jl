@@ -1,6 +1,6 @@
 # Sharing a step between cores by its batch. Most of a step treats its examples apart, so each core
-# can keep its own in its cache. But a weight's gradient sums over all of them. These rules make such
-# a sum one for each slice of the batch, and a small sum of those.
+# can keep its own in its cache. But a weight's gradient sums over all of them. These rules make
+# such a sum one for each slice of the batch, and a small sum of those.
 #
 # The slices depend on shapes alone, so the bits are the same on any number of threads.
 
@@ -13,7 +13,9 @@ partial results must stay small beside what is read.
 """
 function slice_count(terms::Int, read::Int, results::Int)::Int
     fits(n::Int) = terms % n == 0 && terms ÷ n >= SLICE_TERMS && 2n * results <= read
-    return fits(8) && terms >= 16SLICE_TERMS ? 8 : fits(4) && terms >= 8SLICE_TERMS ? 4 : fits(2) ? 2 : 1
+    return fits(8) && terms >= 16SLICE_TERMS ?
+        8 :
+        fits(4) && terms >= 8SLICE_TERMS ? 4 : fits(2) ? 2 : 1
 end
 
 function sliced_product(node::Node)::Node

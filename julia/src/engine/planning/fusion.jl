@@ -81,7 +81,7 @@ mutable struct Group
     const nodes::Vector{Node}
     const kept::Set{Node}
     domain::Domain
-    "The most instruction boundaries on any path from it to a root."
+    # The most instruction boundaries on any path from it to a root.
     const depth::Int
     "The group that it has been merged into."
     leader::Union{Group, Nothing}
@@ -100,10 +100,11 @@ function column_domains(nodes::Vector{Node})::Dict{Node, Domain}
     for node in nodes
         rows = reduced_rows(node)
         rows > 0 && (domains[node] = Domain((rows * length(node), rows)))
-        is_elementwise(node) && for source in map(unreshaped, node.args)
-            length(source) == length(node) && haskey(domains, source) || continue
-            domains[node] = domains[source]
-        end
+        is_elementwise(node) &&
+            for source in map(unreshaped, node.args)
+                length(source) == length(node) && haskey(domains, source) || continue
+                domains[node] = domains[source]
+            end
     end
     return domains
 end
@@ -115,7 +116,9 @@ function edge_domain(user::Node, arg::Node, columns::Dict{Node, Domain})::Union{
     is_elementwise(user) || return reduced_rows(user) > 0 ? columns[user] : nothing
     length(source) == length(user) && return Domain((length(user), 1))
     domain = Domain((length(user), length(user) ÷ length(source)))
-    return get(columns, source, nothing) == domain && spreads(arg.dims, user.dims) ? domain : nothing
+    return get(columns, source, nothing) == domain && spreads(arg.dims, user.dims) ?
+        domain :
+        nothing
 end
 
 """

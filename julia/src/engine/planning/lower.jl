@@ -1,6 +1,6 @@
 # Lowering: groups of nodes become instructions. Fused groups are lowered by `lower_map.jl`, and
-# every other operation by the `view` or the `kernel` of its record, which call the functions of this
-# file.
+# every other operation by the `view` or the `kernel` of its record, which call the functions of
+# this file.
 
 "The state of lowering one step. Every result gets a buffer of its own, to be placed later."
 struct Lowering

@@ -77,7 +77,9 @@ end
 "Whether a part's `bytes` of an access are all touched, and by no other part of its instruction."
 function owns(part::Part, access::Access, bytes::UnitRange{Int})::Bool
     is_apart(from::Int, to::Int) = from == to || isdisjoint(footprint(access, from, to), bytes)
-    return is_dense(access.view) && is_apart(0, part.from) && is_apart(part.to, part.instruction.units)
+    return is_dense(access.view) &&
+        is_apart(0, part.from) &&
+        is_apart(part.to, part.instruction.units)
 end
 
 "What is left of a touch once `bytes` are taken from its ends."
@@ -90,7 +92,11 @@ end
 "Forget the bytes that `part` has waited for and overwrites. Later parts need only wait for it."
 function forget_overwritten!(history::History, part::Part, bytes::UnitRange{Int})::Nothing
     for touches in (history.reads, history.writes)
-        map!(old -> haskey(part.inputs, old.part) ? without_ends(old, bytes) : old, touches, touches)
+        map!(
+            old -> haskey(part.inputs, old.part) ? without_ends(old, bytes) : old,
+            touches,
+            touches,
+        )
         filter!(old -> !isempty(old.bytes), touches)
     end
     history.writers = min(history.writers, length(history.writes))

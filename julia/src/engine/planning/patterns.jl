@@ -107,7 +107,9 @@ end
 function pooling_of(ids::Node, table::Node)::Union{Node, Nothing}
     unreshaped(ids).op === :result && size(table, 1) == 1 || return nothing
     source = unreshaped(ids).args[1]
-    return source.op === :window_maximum && length(source.args[1]) == length(table) ? source : nothing
+    return source.op === :window_maximum && length(source.args[1]) == length(table) ?
+        source :
+        nothing
 end
 
 "Recognise max pooling's values, and its gradient."

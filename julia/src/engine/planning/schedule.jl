@@ -88,7 +88,15 @@ function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
         latest.duration < best.duration && (best = latest)
     end
     even = side_by_side(instructions, lanes)
-    get(ENV, "DBG", "") == "1" && println("est serial ", serial_cost(instructions), " best ", best.duration, " even ", even.duration)
+    get(ENV, "DBG", "") == "1" &&
+        println(
+            "est serial ",
+            serial_cost(instructions),
+            " best ",
+            best.duration,
+            " even ",
+            even.duration,
+        )
     return BIAS[] * even.duration < best.duration ? even : best
 end
 

@@ -148,7 +148,11 @@ function take_steps(
         is_last = done + 1 == total
         copies = is_last && !away
         # Writing only what changed leaves the flags in the other cores' caches.
-        for (offset, value) in (IS_FIRST => done == first, IS_LAST => is_last, COPIES_HOME => copies)
+        for (offset, value) in (
+                IS_FIRST => done == first,
+                IS_LAST => is_last,
+                COPIES_HOME => copies,
+            )
             unsafe_load(flags + offset) == value || unsafe_store!(flags + offset, value)
         end
         work.current = pointer(away ? work.swapped : work.bases)
