@@ -142,7 +142,9 @@ def _scores(q: Value, k: Value, causal: bool, mask: Maybe, scale: float | None) 
 
 
 def _attention_scale(q: Value, scale: float | None) -> Value:
-    return like(q, q.shape[-1] ** -0.5 if scale is None else scale)
+    """One value in the forward and the backward pass, so that they share the softmax."""
+    with q.graph.fixed_numbers():
+        return like(q, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
