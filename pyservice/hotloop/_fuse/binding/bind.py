@@ -16,11 +16,11 @@ from hotloop._fuse.binding.result import Argument, BoundStep, Interface, Precond
 from hotloop._fuse.binding.script import finish_script, host_objects
 from hotloop._fuse.binding.slot_binder import SlotBinder
 from hotloop._fuse.capture import Capture
-from hotloop._fuse.capture.hints import RetryError
+from hotloop._fuse.capture.hints import RetryError, by_identity
 from hotloop._fuse.capture.memory import Block, Memory, storage_id
 from hotloop._fuse.host import effects
 from hotloop._fuse.host.numbers import Item
-from hotloop._fuse.host.snapshots import Change, ContentSnapshot
+from hotloop._fuse.host.snapshots import Change, ContentSnapshot, TensorSnapshot
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import RefusalError
 
@@ -102,8 +102,12 @@ def bind(capture: Capture) -> BoundStep:
         capture.loses_history,
         held_branch(capture),
     )
+    # Another way through the step may store nothing there, and must not guard what this one left.
+    kept = by_identity(x.location for x in stores if not isinstance(x.snapshot, TensorSnapshot))
     hints = dataclasses.replace(
-        capture.hints, proven=capture.hints.proven | capture.hints.user_symbols
+        capture.hints,
+        proven=capture.hints.proven | capture.hints.user_symbols,
+        tensors={**capture.hints.tensors, **kept},
     )
     capture.host.walk.finish()
     walk.finish()
@@ -126,8 +130,7 @@ def _slot_changes(capture: Capture, stores: list[Change]) -> list[Change]:
     changes = [x for x in capture.numbers.items if id(x.snapshot.owner) in walk.owners]
     for location in hints.tensors.values():
         value = location.get()
-        is_plain = type(value) is torch.Tensor and not value.requires_grad and is_dense(value)
-        if is_plain and id(location.snapshot.owner) in walk.owners:
+        if _is_plain(value) and id(location.snapshot.owner) in walk.owners:
             changes.append(Change(*location, value, value))
     for snapshot in walk.tensors.values():
         grad = snapshot.grad
@@ -141,6 +144,13 @@ def _slot_changes(capture: Capture, stores: list[Change]) -> list[Change]:
             items = {**hints.items, change.location.identity: change.location}
             raise RetryError(dataclasses.replace(hints, items=items))
     return list({x.location.identity: x for x in [*changes, *stores]}.values())
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is a tensor that takes no gradients, or a tuple of such."""
+    if isinstance(value, tuple) and tree.has_children(value):
+        return bool(value) and all(map(_is_plain, value))
+    return type(value) is torch.Tensor and not value.requires_grad and is_dense(value)
 
 
 def _guarded_walk(capture: Capture, slots: list[Change]) -> StateWalk:
