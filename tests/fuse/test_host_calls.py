@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hotloop
 from hotloop._fuse import audit
-from hotloop._fuse.host import native_state, walk
+from hotloop._fuse.host import native_state, visitor
 from hotloop._fuse.host.diversion import diverted
 from support.fusing import (
     assert_close,
@@ -255,7 +255,7 @@ def test_an_audit_makes_no_host_call_and_finds_no_fault(body, monkeypatch):
 @pytest.mark.parametrize("body", [samples_tensors, samples_in_place, samples_a_deque])
 def test_data_too_large_to_guard_is_left_to_the_host(body, monkeypatch):
     monkeypatch.setattr(native_state, "MAX_ARRAY_BYTES", 1000)
-    monkeypatch.setattr(walk, "MAX_ITEMS", 20_000)
+    monkeypatch.setattr(visitor, "MAX_ITEMS", 20_000)
 
     def make():
         s = hosting(body)()
@@ -532,11 +532,38 @@ def test_profile_and_explain_make_no_host_call():
     assert s.replay.sampled == 24
 
 
-def test_verify_refuses_to_make_host_calls_twice():
-    s = hosting(appends)()
-    with pytest.raises(hotloop.HotloopError, match="verify=True would have to make twice"):
+def a_few_steps(step, s):
+    return step(X[0], Y[0]), step.run(X[1:5], Y[1:5])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(appends, means, prints, logs_through_an_object, samples_twice, samples_in_place),
+        *(branches_on_a_draw, prioritises, restarts_a_loader, changes_its_sample),
+    ],
+)
+def test_verify_makes_each_host_call_once(body):
+    matches_eager(hosting(body), a_few_steps, verify=True)
+
+
+def test_verify_finds_a_fault_in_a_step_with_host_calls(monkeypatch):
+    s = hosting(lambda s, x, y: s.log.append(fit(s, *s.replay.tensors(8)).item()))()
+    fused = hotloop.fuse(s.step, verify=True)
+    fused.run(X[:2], Y[:2])
+    before = state_of(s)
+    monkeypatch.setattr(torch, "relu", torch.tanh)
+    with pytest.raises(hotloop.HotloopError, match="No step was taken"):
+        fused(X[0], Y[0])
+    assert_same(state_of(s), before)
+    assert s.replay.sampled == 24
+
+
+def test_verify_refuses_what_it_could_not_undo():
+    s = hosting(lambda s, x, y: fit(s, next(s.stream), y))()
+    with pytest.raises(hotloop.HotloopError, match="verify=True would have to do twice"):
         hotloop.fuse(s.step, verify=True)(X[0], Y[0])
-    assert not s.log
+    assert_same(next(s.stream), X[0])
 
 
 @pytest.mark.parametrize("host", [print, [3], "sample"])
@@ -553,12 +580,6 @@ def test_a_run_that_stops_has_logged_the_steps_that_stand():
     assert log == [4, 2, 0]
 
 
-def shuffles_its_own_array(s, x, y):
-    order = np.arange(6)
-    np.random.shuffle(order)
-    return fit(s, x[order[:3]], y[:3])
-
-
 def shuffles_its_own_list(s, x, y):
     order = list(range(6))
     random.shuffle(order)
@@ -568,11 +589,6 @@ def shuffles_its_own_list(s, x, y):
 def has_its_batch_changed(s, x, y):
     hotloop.host(dict.update)(batch := {"scale": 1.0}, scale=2.0)
     return fit(s, x * batch["scale"], y)
-
-
-def fills_a_logged_row(s, x, y):
-    s.rows.append(row := {})
-    row["loss"] = fit(s, x, y).item()
 
 
 def divides_a_logged_tensor(s, x, y):
@@ -587,9 +603,9 @@ def pads_its_text(s, x, y):
 @pytest.mark.parametrize(
     ("body", "match"),
     [
-        *((x, "changes in place") for x in (shuffles_its_own_array, shuffles_its_own_list)),
+        (shuffles_its_own_list, "changes in place"),
         (has_its_batch_changed, "changes in place"),
-        *((x, "after handing it") for x in (fills_a_logged_row, divides_a_logged_tensor)),
+        (divides_a_logged_tensor, "after handing it"),
         (pads_its_text, "reads a tensor's value"),
     ],
 )
@@ -668,3 +684,22 @@ def test_a_call_between_two_updates_that_fills_what_the_second_reads_raises():
 
     with pytest.raises(hotloop.HotloopError, match="shares a changing tensor"):
         hotloop.fuse(step)(Y[0])
+
+
+@pytest.mark.parametrize("target", ["tensor", "data", "attribute"])
+def test_a_last_call_that_sometimes_writes_what_the_step_then_reads_raises(target):
+    s, scale, calls = regression(), torch.ones(3), itertools.count(1)
+
+    @hotloop.host
+    def rescale():
+        if next(calls) == 5:
+            (s.kept if target == "attribute" else scale.data if target == "data" else scale).mul_(2)
+
+    def step(x, y):
+        s.kept = fit(s, x, y)
+        rescale()
+        return s.kept * scale
+
+    with pytest.raises(hotloop.HotloopError, match=r"old values of `(scale|s\.kept)`"):
+        hotloop.fuse(step).run(X, Y)
+    assert next(calls) == 6

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import hotloop
+from support.fusing import matches_eager, regression
 
 sys.path.append(str(Path(__file__).parents[2]))
 from benchmarks._update_methods import CASES, stable_baselines
@@ -57,6 +58,26 @@ def test_weights_counters_and_logs_match_eager(name):
     assert update.recordings <= 8
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_packages_sampler_that_cannot_be_compiled_is_left_to_the_host(monkeypatch):
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+
+    monkeypatch.undo()  # the host makes eager torch's very draws
+
+    def make():
+        s, sampler = regression(), SliceSampler(num_slices=2, traj_key="episode")
+        buffer = ReplayBuffer(storage=LazyTensorStorage(40), sampler=sampler, batch_size=6)
+        buffer.extend(TensorDict({"x": torch.randn(40, 4), "episode": torch.arange(40) // 8}, [40]))
+        s.step = lambda: s.descend(
+            s.model(buffer.sample().view(2, 3).permute(1, 0)["x"]).square().sum()
+        )
+        return s
+
+    assert matches_eager(make, lambda step, s: [step() for _ in range(4)]).recordings <= 2
+
+
 def test_lightnings_manual_optimisation_keeps_its_step_count_and_logs():
     import pytorch_lightning as lightning
 
@@ -64,7 +85,7 @@ def test_lightnings_manual_optimisation_keeps_its_step_count_and_logs():
         def __init__(self, wrap):
             super().__init__()
             self.net, self.automatic_optimization = torch.nn.Linear(4, 1), False
-            self.fused = wrap(self.update, host=[self.log])
+            self.fused = wrap(self.update)
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.1)
@@ -80,7 +101,7 @@ def test_lightnings_manual_optimisation_keeps_its_step_count_and_logs():
             self.fused(x)
 
     outcomes = []
-    for wrap in (lambda x, host: x, hotloop.fuse):
+    for wrap in (lambda x: x, hotloop.fuse):
         torch.manual_seed(0)
         off = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "logger"], False)
         trainer = lightning.Trainer(max_epochs=2, enable_model_summary=False, **off)

@@ -209,7 +209,7 @@ class Config:
         (lambda s: X * ((s.model(X).sum() > 0).item() is True), "without `is`"),  # here
         (lambda s: X * s.model[0].bias._version, "outside"),  # here
         (lambda s: X * __import__("math").pi, "import_module"),  # here
-        (lambda s: checkpoint(s.model, X, use_reentrant=False), "directly"),  # here
+        (lambda s: checkpoint(lambda: torch.seed(), use_reentrant=False), "directly"),  # here
         (lambda s: setattr(s.proxy, "value", str(s.model(X).shape)), "outside"),  # here
         (lambda s: X[torch.rand(8) > 0.5], "shape"),  # here
         (lambda s: X[torch.ones(8).mul_(X[:, 0, 0]) > 0], "shape"),  # here

@@ -2,15 +2,19 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tensordict import TensorDict, from_modules
 from torch import nn, optim
 from torch.func import hessian, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 import hotloop
 from support.fusing import (
+    Twins,
+    assert_close,
     assert_same,
     batches,
     calls_and_runs,
@@ -154,14 +158,60 @@ def test_bytes_are_read_in_place_and_wrap_as_torchs_do(shape, backend):
     assert fused.recordings == 1
 
 
+@on_both_back_ends
+@pytest.mark.parametrize("shape", [(9, 2, 4), (7, 3)])
+def test_bytes_are_written_in_place(shape, backend):
+    def make():
+        s = SimpleNamespace(frames=torch.randint(256, shape, dtype=torch.uint8))
+        s.ages = torch.full((5,), 250, dtype=torch.uint8)
+
+        def step(ids, rows):
+            before = s.frames[ids]
+            s.frames[ids] = rows + before
+            s.frames[0, 1] = 200
+            s.ages.add_(3)[1:3] *= 5
+            return before, s.frames[ids.flip(0)], s.ages.sum()
+
+        s.step = step
+        return s
+
+    ids = torch.tensor([[1, 4], [4, 0], [6, 1], [2, 3], [0, 6], [5, 4], [1, 2]])
+    rows = torch.randint(256, (7, 2, *shape[1:]), dtype=torch.uint8)
+    Twins(make, backend=backend).exercise(ids, rows)
+
+
 @pytest.mark.parametrize(
-    ("step", "match"), [(lambda x: x.add_(1), "writes to a uint8"), (lambda x: X[0, 0][x], "bool")]
+    ("step", "match"), [(lambda x: x.add_(1), "multiple of 4"), (lambda x: X[0, 0, :3][x], "bool")]
 )
-def test_writing_bytes_or_masking_by_them_is_refused(step, match):
-    frames = torch.ones(4, dtype=torch.uint8)
+def test_writing_part_of_a_shared_word_or_masking_by_bytes_is_refused(step, match):
+    frames = torch.from_numpy(torch.ones(4, dtype=torch.uint8).numpy()[:3])
     with pytest.raises(hotloop.HotloopError, match=match):
         hotloop.fuse(lambda: step(frames))()
-    assert frames.tolist() == [1] * 4
+    assert frames.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_runs_twice_with_the_same_dropout(reentrant):
+    weights, norm = torch.ones(64, requires_grad=True), nn.BatchNorm1d(4)
+
+    def part(w):
+        norm(X[0])
+        return (nn.functional.dropout(w, 0.5) * w).sin()
+
+    @hotloop.fuse
+    def step():
+        weights.grad = None
+        y = checkpoint(part, weights, use_reentrant=reentrant)
+        noise = torch.rand(64)
+        y.sum().backward()
+        return y, noise, torch.rand(64)
+
+    for calls in (1, 2):
+        y, noise, later = step()
+        assert 8 < y.count_nonzero() < 56
+        assert_close(weights.grad, (y != 0) * 4 * torch.tensor(2.0).cos())
+        assert not torch.equal(noise, later)
+        assert norm.num_batches_tracked == 2 * calls
 
 
 @dataclasses.dataclass

@@ -122,7 +122,7 @@ class VariantCache:
     def serve_loop(self, name: str) -> None:
         """Note that the function is the body of a loop in `name`, which may refill arrays."""
         self.name, self._is_body = name, True
-        self.host = dataclasses.replace(self.host, takes_arrays=not self.options.verify)
+        self.host = dataclasses.replace(self.host, takes_arrays=True)
 
     def hand_to_host(self, location: Location) -> None:
         """Leave the object at `location` to the host, from the next recording on."""
@@ -169,7 +169,7 @@ class VariantCache:
         elif misses:
             reason = misses[0].reason
             bucket.learn(misses[0])
-            if not self.options.verify and (changing := bucket.changing_containers(misses[0])):
+            if changing := bucket.changing_containers(misses[0]):
                 host = (
                     with_objects(host, bucket.entries[0].variant.preconditions.walk, changing)
                     or host
@@ -219,7 +219,11 @@ class VariantCache:
         numbers = (i for i, x in enumerate(call.arguments.leaves) if type(x) in tree.NUMBERS)
         last = self.latest.hints if self.latest else Hints()
         return Hints(
-            frozenset(numbers), last.numbers, counters=last.counters, conversions=last.conversions
+            frozenset(numbers),
+            last.numbers,
+            counters=last.counters,
+            conversions=last.conversions,
+            seeks_loop=False,
         )
 
     def _record_with(

@@ -81,6 +81,10 @@ class Executor:
                     self._fast_paths[spec] = new, entry.clock
         return result.build()
 
+    def resume(self, arguments: tree.Flat, containers: Sequence[object], tape: Tape) -> object:
+        """Take a step whose first host calls have been made, and are on `tape`."""
+        return self._take(_Work(arguments, containers), tape=tape)[0].build()
+
     def steps(
         self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
@@ -91,9 +95,9 @@ class Executor:
         """
         return self._take(_Work(stretch.arguments, stretch.containers, stretch, done, sources))[:2]
 
-    def _take(self, work: _Work) -> tuple[tree.Flat, int, Entry]:
+    def _take(self, work: _Work, tape: Tape | None = None) -> tuple[tree.Flat, int, Entry]:
         """Try variants until one fits, since host calls and branches may show that one doesn't."""
-        tape = Tape()
+        tape = tape or Tape()
         try:
             while (taken := self._try(work, tape)) is None:
                 if len(tape.rejected) == _MOST_TRIES:

@@ -30,6 +30,7 @@ from hotloop._fuse.graph import Unsupported
 from hotloop._fuse.host.effects import ChangeError, line_that_names, makes_state, refusals
 from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.replay import Replay
+from hotloop._fuse.host.rewinding import Bookmark
 from hotloop._fuse.host.script import Script
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
@@ -199,6 +200,8 @@ class _Recording:
         def is_state(tensor: torch.Tensor) -> bool:
             return isinstance(tensor, torch.nn.Parameter) or written.overlap(tensor)
 
+        if self._request.draws_are_inputs:
+            tape.bookmarks.append(Bookmark.at(hints.host.objects.values()))
         replay = Replay(Script(calls_before(captured.script)), guards, locations, (), is_state)
         try:
             replay.before(numbers, tape, is_whole=False)
@@ -214,6 +217,7 @@ class _Recording:
         tape = self._request.tape
         if tape.is_live and tape.calls and self._can_undo:
             tape.calls.clear()
+            tape.bookmarks.clear()
             for change in reversed(self._changes):
                 change.location.put(change.old)
         return not (tape.is_live and tape.calls)

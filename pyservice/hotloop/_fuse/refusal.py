@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-import torch
-
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
 
-OLD_CONSTRUCTORS = (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor)
 _NAMES_A_PROXY = re.compile(r"\b(HostValue|Symbol|Item)\b")
 
 
@@ -42,10 +39,6 @@ class RefusalError(Exception):
         return InputError(text) if self.fails_eagerly else HotloopError(text)
 
 
-class Culprits(list[object]):
-    """Several objects that are to blame together."""
-
-
 class EffectError(RefusalError):
     """A program can't do this, but the host could. `culprit` is the object that it acts on."""
 
@@ -54,6 +47,10 @@ class EffectError(RefusalError):
     ) -> None:
         super().__init__(what, remedy, place)
         self.culprit, self.frames = culprit, list(step_frames(sys._getframe(1)))
+
+
+class PackageError(EffectError):
+    """An installed package can't be rewritten, so its call that can't be compiled is the host's."""
 
 
 class OrderError(EffectError):
@@ -101,7 +98,4 @@ def located(error: Exception) -> RefusalError:
         if origin(file := traceback.tb_frame.f_code.co_filename) == "user":
             refusal.place = Place(file, traceback.tb_lineno)
         traceback = traceback.tb_next
-    if isinstance(refusal, EffectError) and frames:
-        named = (x for x in OLD_CONSTRUCTORS if x.__name__ in frames[0].f_code.co_names)
-        refusal.culprit = Culprits(named) or None
     return refusal

@@ -8,6 +8,7 @@ from tests.support.fusing import Twins, on_both_back_ends, refused
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import hotloop
 
@@ -71,7 +72,11 @@ def with_target(layer, x):
     return layer(x, target)[1]
 
 
-@pytest.mark.parametrize("results_of", [twice, penalised, with_target])
+def checkpointed(layer, x):
+    return checkpoint(layer, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("results_of", [twice, penalised, with_target, checkpointed])
 def test_autograd_treats_a_loop_as_it_does_the_steps(results_of):
     Twins(training(lambda: nn.GRU(2, 3), results_of))(draws(4, 2, 2))
 

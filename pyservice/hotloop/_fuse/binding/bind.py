@@ -224,7 +224,8 @@ def _update_states(memory: Memory, replaced: Set[Block]) -> set[str]:
     ports = set()
     for block in memory.blocks.values():
         if block.kind == "outside" and block.written and block not in replaced:
-            memory.graph.update(str(block.port), memory.whole(block))
+            value = memory.whole(block) if block.words is None else block.words
+            memory.graph.update(str(block.port), value)
             ports.add(str(block.port))
     return ports
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hotloop._fuse import tree
+from hotloop._fuse.binding import late_writes
 from hotloop._fuse.capture import Capture
 from hotloop._fuse.capture.hints import RetryError
 from hotloop._fuse.capture.interception import can_hold_proxy
@@ -39,10 +40,8 @@ def finish_script(
 
     `changes` are all that the step has made by its end, which is how later calls find Python.
     """
-    trace, changes = (
-        capture.script,
-        [x for x in changes if not isinstance(x.snapshot, TensorSnapshot)],
-    )
+    trace, every = capture.script, changes
+    changes = [x for x in every if not isinstance(x.snapshot, TensorSnapshot)]
     outputs, indices = dict(trace.outputs), itertools.count(-1, -1)
     saved: dict[Identity, Location] = {}
 
@@ -69,6 +68,7 @@ def finish_script(
         )
         for x in trace.after
     )
+    after = tuple(late_writes.checked(x, capture, every) if x.is_opaque else x for x in after)
     before, last_read = calls_before(trace), capture.host.last_read
     # Text that no host call takes is the step's own to use, and so must be the real thing.
     if trace.templates.unused_texts:

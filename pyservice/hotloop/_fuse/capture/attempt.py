@@ -24,13 +24,16 @@ from hotloop._fuse.capture.inputs import substitute
 from hotloop._fuse.capture.interception import can_hold_proxy, intercept
 from hotloop._fuse.capture.interrupts import Abandoned, Interrupts
 from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, advise
-from hotloop._fuse.capture.result import Capture, DraftCall, NumberTrace, ScriptTrace
+from hotloop._fuse.capture.result import Capture, NumberTrace
+from hotloop._fuse.capture.verifiable import require_verifiable
+from hotloop._fuse.host import constructors
+from hotloop._fuse.host.bytecode import is_in_loop
 from hotloop._fuse.host.effects import new_keys, without_scratch
 from hotloop._fuse.host.guards import Modes, changed_mode, modes
 from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.host.snapshots import Change, Identity
 from hotloop._fuse.host.templates import has_marker
-from hotloop._fuse.host.tracer import HostTrace, PythonTracer
+from hotloop._fuse.host.tracer import HostTrace, PythonTracer, is_patch
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import EffectError, OrderError, RefusalError, located
 from hotloop._fuse.source import first_line, run_step, users_frames
@@ -77,15 +80,17 @@ def capture(
         tracer, poll, request.draws_are_inputs, hints.numbers_per_step, request.tape.branches
     )
     recorder.blockers = blockers
-    optimisers = OptimiserRecorder(recorder, request.pending, _limit_of(hints))
-    result, loses_history, is_long = tree.flat(None), False, False
+    optimisers = OptimiserRecorder(recorder, request.pending, _limit_of(hints, recorder))
+    result, loses_history, without_loop = tree.flat(None), False, None
     stored: set[Identity] = set()
 
     with contextlib.ExitStack() as undo:
         _configure_torch(undo)
         calls = recorder.calls = HostRecorder(recorder, hints.host, request.tape, undo)
         if watch is not None:
-            tracer.observer = lambda frame, event: watch(frame, event, calls.is_stopped)
+            tracer.observer = lambda frame, event: watch(
+                frame, event, calls.is_stopped, tracer.model_uses
+            )
         with torch._C.DisableTorchFunction():
             inputs = substitute(recorder, arguments.leaves, hints, undo)
         intercept(calls, hints.host, undo)
@@ -96,14 +101,16 @@ def capture(
             copies = GivenTree((args, kwargs), lambda x: id(x) not in opaque)
         calls.given.append((CONTAINERS, copies, "it was given as an argument"))
         undo.enter_context(optimisers.hooked())
+        undo.enter_context(recorder.draws.repeatable())
         before = modes()
 
         def step() -> object:
             returned = run_step(function, args, kwargs)
             with recorder.unrecorded():
                 recorder.prefixes.fix_kept()
+                calls.handovers.before_call(())
                 stored.update(calls.store_values())
-                calls.require_left_alone()
+                calls.lacking |= calls.handovers.finish()
                 calls.repeat_edits(first_line(function))
             return returned
 
@@ -121,9 +128,10 @@ def capture(
                 result = result.with_tensors(torch.Tensor.detach)
             _require_same_modes(before)
         except NeedsResult:
-            pass
-        except _TooLong:
-            is_long = True
+            with torch._C.DisableTorchFunction():
+                stored.update(x.location.identity for x in calls.host_stores())
+        except _TooLong as stop:
+            without_loop = stop.hints
         except Exception as error:
             tracer.refusal = tracer.refusal or located(error)
         finally:
@@ -140,14 +148,17 @@ def capture(
         walk, tracer.working, tracer.packages, tracer.training or users_frames(last)
     )
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
-    if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
+    has_effect = is_refused and isinstance(tracer.refusal, EffectError)
+    if without_loop and without_loop.unrolls == hints.unrolls:  # only the step's own loop counts
+        evidence = dataclasses.replace(evidence, callers=evidence.callers[:1])
+    if without_loop or recorder.needs_host or has_effect:
         request.consider_loops(evidence, False)
     if narrower := without_shared(hints.host, walk):
         raise RetryError(dataclasses.replace(hints, host=narrower))
-    if is_long:
-        raise RetryError(dataclasses.replace(hints, unrolls=True))
+    if without_loop:
+        raise RetryError(without_loop)
     if request.draws_are_inputs and calls.has_calls:
-        raise _unverifiable(calls.finish())
+        require_verifiable(calls.finish(), hints.host)
     _require_enough_hints(hints, recorder, calls, optimisers, host)
     if (refusal := tracer.refusal or _identity_refusal(recorder, host)) is not None:
         refusal.lost_items |= host.lost_items
@@ -185,24 +196,32 @@ def capture(
         numbers=numbers,
         optimisers=optimisers.finish(),
         operations=recorder.operations,
-        draw_inputs=recorder.draw_inputs,
-        generator=next(iter(recorder.generators), None),
+        draw_inputs=recorder.draws.inputs,
+        generator=next(iter(recorder.draws.generators), None),
         loses_history=loses_history,
         script=calls.finish(),
-        branches=tuple(recorder.branches),
+        branches=tuple(recorder.branches.taken),
         evidence=evidence,
         is_partial=calls.is_stopped,
     )
 
 
 class _TooLong(BaseException):
-    """Unwinds a step that has made so many updates that they must be in a loop."""
+    """Unwinds a step whose updates seem to be in a loop. If none is found, `hints` go on."""
+
+    def __init__(self, hints: Hints) -> None:
+        super().__init__()
+        self.hints = hints
 
 
-def _limit_of(hints: Hints) -> Callable[[int], None]:
+def _limit_of(hints: Hints, recorder: Recorder) -> Callable[[int], None]:
     def check(steps: int) -> None:
         if steps > MAX_UNROLLED and not hints.unrolls:
-            raise _TooLong
+            raise _TooLong(dataclasses.replace(hints, unrolls=True))
+        # The later rounds of the step's own loop would tell nothing more about keeping it.
+        frames = recorder.tracer.training if recorder.needs_host and hints.seeks_loop else None
+        if steps == 1 and frames and is_in_loop(frames[0]):
+            raise _TooLong(dataclasses.replace(hints, seeks_loop=False))
 
     return check
 
@@ -216,15 +235,6 @@ def _require_no_new_leaf(result: tree.Flat, walk: StateWalk, function: object) -
             "Call requires_grad_() at the start of each round, on a variable of that round alone.",
             first_line(function),
         )
-
-
-def _unverifiable(script: ScriptTrace) -> RefusalError:
-    call = next(x.call for x in (*script.before, *script.after) if isinstance(x, DraftCall))
-    return RefusalError(
-        f"has a host call, {call.name}(), which verify=True would have to make twice",
-        "Verify the part of the step that has none.",
-        call.place,
-    )
 
 
 def _configure_torch(undo: contextlib.ExitStack) -> None:
@@ -272,7 +282,7 @@ def _undo(recorder: Recorder, optimisers: OptimiserRecorder, before: Modes) -> t
     """Put back tensors, Python's state and torch's modes. Return what had changed in Python."""
     with torch._C.DisableTorchFunction():
         optimisers.release()
-        changes = tuple(recorder.walk.changes())
+        changes = tuple(x for x in recorder.walk.changes() if not is_patch(x))
         recorder.memory.restore()
         recorder.walk.undo(changes)
     torch.set_grad_enabled(before[0])
@@ -294,7 +304,10 @@ def _require_enough_hints(
     host: HostTrace,
 ) -> None:
     """Start again if the step needs replacements that must be there before it runs."""
-    conversions = {(id(scope), name): scope for scope, name in recorder.conversions}
+    wanted, refusal = recorder.conversions, recorder.tracer.refusal
+    if isinstance(refusal, EffectError) and refusal.frames:  # a constructor raises a TypeError
+        wanted = wanted + constructors.called_by(refusal.frames[0])
+    conversions = {(id(scope), name): scope for scope, name in wanted}
     has_host_values = bool(calls.has_calls or hints.host.objects)
     if has_host_values or recorder.item_kinds or hints.user_symbols:
         callers = host.builtin_callers.items()
@@ -303,10 +316,10 @@ def _require_enough_hints(
     if conversions.keys() - hints.conversions.keys() or items.keys() - hints.items.keys():
         conversions, items = {**hints.conversions, **conversions}, {**hints.items, **items}
         raise RetryError(dataclasses.replace(hints, conversions=conversions, items=items))
-    if calls.samplers:
-        raise RetryError(hints.with_host(samplers=hints.host.samplers | calls.samplers))
-    if calls.strangers.keys() - hints.host.strangers.keys():
-        strangers = {**calls.strangers, **hints.host.strangers}
+    if calls.lacking:
+        raise RetryError(hints.with_host(**calls.lacking))
+    if calls.operands.strangers.keys() - hints.host.strangers.keys():
+        strangers = {**calls.operands.strangers, **hints.host.strangers}
         raise RetryError(hints.with_host(strangers=strangers))
 
 

@@ -61,7 +61,16 @@ def only_reads(function: object) -> bool:
     module = str(getattr(function, "__module__", "")) if type(function) is not HostValue else ""
     if module.partition(".")[0] in ("numpy", "math", "statistics", "json", "torch"):
         return "random" not in module and name_of(function) not in _WRITING
+    if module == "hotloop._fuse.capture.handovers":
+        return True
     return module == "builtins" and name_of(function) != "setattr"
+
+
+def only_computes(function: object) -> bool:
+    """Whether it is a function such as `np.mean`, which can be called twice with no harm."""
+    module = function.__module__ if type(function) is FunctionType else None
+    is_core = str(module).startswith(("numpy._core.", "statistics"))
+    return is_core and only_reads(function)
 
 
 def name_of(function: object) -> str:

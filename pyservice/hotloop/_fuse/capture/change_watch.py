@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from types import FrameType
 
+from hotloop._fuse.host.bytecode import use_of_result
 from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
@@ -13,7 +14,7 @@ from hotloop._fuse.host.snapshots import (
     SequenceSnapshot,
     TensorSnapshot,
 )
-from hotloop._fuse.source import runs_for_user
+from hotloop._fuse.source import is_installed, runs_for_user
 
 
 def can_be_host_call(frame: FrameType) -> bool:
@@ -25,6 +26,10 @@ def can_be_host_call(frame: FrameType) -> bool:
 class ChangingCall:
     frame: FrameType
     parent: ChangingCall | None
+    model_uses: int  # of the whole step, when it began
+    # Whether it goes from the user's own code into a package, for no result, and has returned
+    # without using the model. A logger is such, even if it computes with what it is given.
+    is_sink: bool = False
     was_stopped: bool = False  # before its end, so that its work may be unknown
     # The locations that it changed with its callees, and those that its own code changed.
     changed: dict[Hashable, Change] = dataclasses.field(default_factory=dict)
@@ -40,7 +45,7 @@ class ChangeWatch:
         self._open: list[ChangingCall] = []
         self.calls: list[ChangingCall] = []
 
-    def __call__(self, frame: FrameType, event: str, is_stopped: bool) -> None:
+    def __call__(self, frame: FrameType, event: str, is_stopped: bool, model_uses: int) -> None:
         if not can_be_host_call(frame):
             return
         before, self._states = self._states, list(map(_state, self._changes))
@@ -50,10 +55,20 @@ class ChangeWatch:
                 for call in self._open:
                     call.changed[identity] = change
         if event == "call":
-            self._open.append(ChangingCall(frame, self._open[-1] if self._open else None))
+            self._open.append(
+                ChangingCall(frame, self._open[-1] if self._open else None, model_uses)
+            )
             self.calls.append(self._open[-1])
         elif self._open and self._open[-1].frame is frame:
-            self._open.pop().was_stopped = is_stopped
+            call = self._open.pop()
+            call.was_stopped = is_stopped
+            if call.parent and not is_stopped and call.model_uses == model_uses:
+                call.is_sink = _only_enters_package(call.parent.frame, frame)
+
+
+def _only_enters_package(caller: FrameType, callee: FrameType) -> bool:
+    outer, inner = (is_installed(x.f_code.co_filename) for x in (caller, callee))
+    return inner and not outer and use_of_result(caller) == "discarded"
 
 
 def _state(change: Change) -> object:

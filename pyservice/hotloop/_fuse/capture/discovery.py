@@ -18,6 +18,7 @@ from types import CodeType, FrameType, FunctionType
 import numpy as np
 import torch
 
+from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangingCall, can_be_host_call
 from hotloop._fuse.capture.hints import HostHints, by_identity
 from hotloop._fuse.host.snapshots import (
@@ -30,7 +31,7 @@ from hotloop._fuse.host.snapshots import (
     TensorSnapshot,
 )
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.refusal import Culprits, EffectError, RefusalError
+from hotloop._fuse.refusal import EffectError, PackageError, RefusalError
 from hotloop._fuse.source import function_of, is_installed, origin, package_of
 
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
@@ -78,15 +79,11 @@ def for_effect(error: RefusalError, hints: HostHints, seen: Evidence) -> HostHin
     for frame in reversed(foreign):
         if _WORK.isdisjoint(frame.f_code.co_names) and (found := _with_function(hints, frame)):
             return found
-    inline = with_objects(hints, seen.walk, _culprits(error))
+    if isinstance(error, PackageError):
+        return None
+    inline = with_objects(hints, seen.walk, [] if error.culprit is None else [error.culprit])
     wider = next(filter(None, (_with_function(hints, x) for x in own)), None)
     return (inline or wider) if is_function else (wider or inline)
-
-
-def _culprits(error: EffectError) -> list[object]:
-    if type(error.culprit) is Culprits:
-        return error.culprit
-    return [] if error.culprit is None else [error.culprit]
 
 
 def for_changes(
@@ -100,7 +97,7 @@ def for_changes(
         code, changed = call.frame.f_code, call.changed
         is_free = (
             call.parent is not None
-            and code not in seen.working
+            and (code not in seen.working or (call.is_sink and not _keeps_history(call)))
             and not (call.was_stopped and _may_work(call.frame))
         )
         if call.parent in hosted:
@@ -112,8 +109,15 @@ def for_changes(
         else:
             inline += [wanted[x] for x in wanted.keys() & call.own]
     owners = [x.snapshot.owner for x in inline if is_container(x)]
+    owners += [x.old for x in inline if type(x.old) is np.ndarray]  # such as a running mean
     wider = with_objects(wider, seen.walk, owners) or wider
     return None if wider is hints else wider
+
+
+def _keeps_history(call: ChangingCall) -> bool:
+    """Whether it stores a tensor that a gradient may pass through, which a host call can't."""
+    leaves = tree.flat([x.new for x in call.changed.values()], lambda x: True).leaves
+    return any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in leaves)
 
 
 def for_surprise(

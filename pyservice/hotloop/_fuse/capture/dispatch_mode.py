@@ -18,22 +18,24 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hotloop._fuse.capture.aten import Operation, tensors_in
-from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
-from hotloop._fuse.capture.memory import Block, Memory, require_supported
+from hotloop._fuse.capture.branches import Branches
+from hotloop._fuse.capture.memory import Block, Memory, require_supported, storage_id
 from hotloop._fuse.capture.prefixes import Prefixes
-from hotloop._fuse.capture.result import Branch, NumberInput
+from hotloop._fuse.capture.result import NumberInput
+from hotloop._fuse.capture.step_draws import StepDraws
 from hotloop._fuse.dispatching import DispatchMode
-from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value, ops
+from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value
+from hotloop._fuse.host import constructors
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
-from hotloop._fuse.host.bytecode import asserted, is_subscript
+from hotloop._fuse.host.bytecode import is_subscript
 from hotloop._fuse.host.conversions import is_math
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Symbol
 from hotloop._fuse.host.tracer import PythonTracer
 from hotloop._fuse.host.values import HostCalls
 from hotloop._fuse.lowering import lower, weak
-from hotloop._fuse.refusal import EffectError, LoopError, RefusalError, failed
-from hotloop._fuse.source import caller, here, origin, stack
+from hotloop._fuse.refusal import EffectError, PackageError, RefusalError, failed
+from hotloop._fuse.source import caller, here, is_installed, origin
 
 aten = torch.ops.aten
 _SPARSE_VIEWS = ("_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "detach")
@@ -49,10 +51,8 @@ _QUERIES = (
 )
 _READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
 _COPYING = ("clone", "_to_copy")
-MAX_BRANCHES = 64
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_CONSTRAINTS = "torch.distributions.constraints"
 _BATCH_NORM = "torch.nn.modules.batchnorm"  # whose cumulative average takes float() of its count
 _BYTE_MASKS = "indexes with a mask of uint8, which torch has deprecated"
 
@@ -81,21 +81,20 @@ class Recorder(DispatchMode):
         self.prefixes = Prefixes(pads_draws=not draws_are_inputs)
         self.operations: Counter[str] = Counter()
         self.arithmetic = ArithmeticRecorder(lambda line: self.calls.check(line))
-        self.branches: list[Branch] = []
-        self.is_testing = False  # whether Python is asking a tensor for its truth
-        self._outcomes = outcomes
-        # Whether the step is more than one straight program, so that a loop in it is best kept.
-        self.needs_host = False
+        self.branches = Branches(self.memory, tracer, outcomes)
+        self.has_host_calls = False
         self.blockers: list[RefusalError] | None = None  # a list, to go on past them
         self.item_kinds: set[type] = set()
         self.number_inputs: dict[str, NumberInput] = {}
         self._numbers_per_step = numbers_per_step
-        self.generators: set[torch.Generator | None] = set()
         self.conversions: list[tuple[dict[str, Any], str]] = []  # that the step turned out to need
         self.bounds: dict[str, Symbol] = {}  # of the randint call under way
-        self.draw_inputs: dict[str, torch.Tensor] = {}
-        self._draws, self._draws_are_inputs = PrivateDraws(), draws_are_inputs
-        self._uses_given_draws: Value | None = None
+        self.draws = StepDraws(self.graph, self.walk, draws_are_inputs)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the step is more than one straight program, so that a loop in it is best kept."""
+        return self.has_host_calls or bool(self.branches.taken)
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -134,6 +133,8 @@ class Recorder(DispatchMode):
         """
         frame = caller()
         scope, names = frame.f_globals, frame.f_code.co_names
+        if origin(frame.f_code.co_filename) == "user":
+            self.conversions += constructors.called_by(frame)
         if name and (
             origin(frame.f_code.co_filename) == "user" or scope.get("__name__") == _BATCH_NORM
         ):
@@ -181,9 +182,20 @@ class Recorder(DispatchMode):
             try:
                 return self._record(operation)
             except (RefusalError, Unsupported) as error:
+                if (
+                    self.blockers is None
+                    and type(error) is Unsupported
+                    and self._is_aside(operation)
+                ):
+                    raise PackageError("can't be compiled", str(error)) from None
                 if self.blockers is None or operation.is_random or operation.written():
                     raise
                 return self._skip(operation, error)
+
+    def _is_aside(self, operation: Operation) -> bool:
+        """Whether a package runs it on none of the model's values, as a sampler does."""
+        is_work = any(map(self.memory.is_work, operation.tensors()))
+        return not is_work and is_installed(here().file)
 
     def record_whole(
         self,
@@ -208,7 +220,7 @@ class Recorder(DispatchMode):
     def decide(self, flag: torch.Tensor) -> bool:
         """Branch on a tensor, as the step's own `if` would."""
         with self.unrecorded(), _disable_current_modes():
-            return bool(flag.item() if self.memory.is_constant(flag) else self._branch(flag))
+            return bool(flag.item() if self.memory.is_constant(flag) else self.branches.take(flag))
 
     def _skip(self, operation: Operation, error: Exception) -> Any:
         """Note a blocker, and go on with the operation's real result to look for more."""
@@ -243,7 +255,8 @@ class Recorder(DispatchMode):
         if name in _READS:
             if self.may_read(*tensors_in(args)):
                 return operation.run()
-            return self.refuse_read() if args[1:] else self._assertion(args[0])
+            value = None if args[1:] else self.branches.on_read(args[0])
+            return self.refuse_read() if value is None else value
         if name == "nonzero" and not kwargs and self.may_read(args[0]):
             memory.constant(found := operation.run())
             return found
@@ -255,7 +268,8 @@ class Recorder(DispatchMode):
         is_work, writes = any(map(memory.is_work, operation.tensors())), memory.writes
         result = [self._compute(part) for part in operation.per_tensor()][-1]
         if (is_work and name not in _COPYING) or memory.writes > writes:
-            self.tracer.note_work()
+            has_weights = any(isinstance(x, torch.nn.Parameter) for x in operation.tensors())
+            self.tracer.note_work(has_weights or memory.writes > writes)
         for tensor in tensors_in(result) if is_work else ():
             if not tensor.is_sparse and not tensor._is_zerotensor():
                 memory.block(tensor).is_work = True
@@ -268,6 +282,8 @@ class Recorder(DispatchMode):
         if tensor.is_sparse:
             self.memory.read(tensor)
         elif not tensor._is_zerotensor():
+            if self.tracer.host_call >= 0:
+                self.tracer.last_read["storage", storage_id(tensor)] = self.tracer.host_call
             is_outside = self.memory.block(tensor).kind == "outside"
             if is_outside and isinstance(tensor, torch.nn.Parameter):
                 self.walk.remember(tensor)
@@ -284,7 +300,7 @@ class Recorder(DispatchMode):
         for tensor in operation.written():
             memory.back_up(tensor)
         if operation.is_random:
-            self._use_generator(named.get("generator"))
+            self.draws.use_generator(named.get("generator"))
         values = self._symbolic_arguments(operation)
         options = {key: self._symbolic(x) for key, x in operation.kwargs.items()}
         is_constant = (
@@ -292,10 +308,10 @@ class Recorder(DispatchMode):
             and not operation.is_random
             and "empty" not in name
         )
-        real = self._draws.run(operation)
+        real = self.draws.private.run(operation)
         result, writes = lower(self.graph, operation.op, values, options)
-        if operation.is_random and self._draws_are_inputs:
-            result = self._replaceable(result)
+        if operation.is_random and self.draws.are_inputs:
+            result = self.draws.replaceable(result)
             writes = [x._replace(value=result) for x in writes]
         for key, position, value in writes:
             target = named[key] if position is None else named[key][position]
@@ -324,20 +340,6 @@ class Recorder(DispatchMode):
         if name in _INDEXING and (name == "index" or args[2].dim()):
             values[1] = [x for index in args[1] for x in self._positions(index)]
         return tuple(values)
-
-    def _replaceable(self, result: Value | tuple[Value, ...]) -> Any:
-        """Let `verify` replace each result of a random operation with an input of its own."""
-        if not isinstance(result, Value):
-            return tuple(map(self._replaceable, result))
-        if self._uses_given_draws is None:
-            self._uses_given_draws = self._draw_input(USE_GIVEN_DRAWS, (), torch.bool)
-        port = given_draw(len(self.draw_inputs) - 1)
-        given = self._draw_input(port, tuple(result.shape), result.dtype)
-        return ops.where(self._uses_given_draws, given, result)
-
-    def _draw_input(self, port: str, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
-        self.draw_inputs[port] = torch.zeros(shape, dtype=dtype, device="cpu")
-        return self.graph.input(port, "hyper", shape, dtype)
 
     def _pass_on(self, block: Block, write: Operation) -> None:
         """If `block` is a copy of `x[i]` for a dynamic index `i`, repeat a write to it in `x`."""
@@ -381,60 +383,6 @@ class Recorder(DispatchMode):
                 self._define(*pair)
         elif real is not None:
             self.refuse_read()
-
-    def _use_generator(self, generator: torch.Generator | None) -> None:
-        if generator is not None:  # each dispatch wraps it anew
-            known = (x for x, _ in self.walk.seen.values() if isinstance(x, torch.Generator))
-            generator = next((x for x in known if x._cdata == generator._cdata), None)  # type: ignore[attr-defined]
-            if generator is None:
-                raise RefusalError("draws from a new generator", "Make it outside the function.")
-        self.generators.add(generator)
-        if len(self.generators) > 1:
-            raise RefusalError(
-                "draws from more than one generator",
-                "Give every draw the same generator=, or none.",
-            )
-
-    def _branch(self, tensor: torch.Tensor) -> Any:
-        """Go one way, and have the program check that the step does."""
-        at, value = len(self.branches), tensor.item()
-        if at == MAX_BRANCHES:
-            raise LoopError(
-                f"branches on tensors' values over {MAX_BRANCHES} times in one step",
-                "Fuse the body of the loop, and keep the loop outside.",
-            )
-        outcome = self._outcomes[at] if at < len(self._outcomes) else bool(value)
-        message = f"Branch {at + 1} is {'' if outcome else 'not '}taken ({self.graph.place})"
-        flag = self.graph.cast(self.memory.read(tensor), torch.bool)
-        self.graph.assume(flag if outcome else ~flag, message)
-        self.needs_host = True
-        self.branches.append(Branch(outcome, message, here()))
-        self.tracer.note_work()
-        return type(value)(outcome)
-
-    def _assertion(self, tensor: torch.Tensor) -> Any:
-        """Allow a branch on a tensor if its other side only raises, by adding a run-time check."""
-        frame = caller()
-        wanted = asserted(frame)
-        if wanted is None and frame.f_globals.get("__name__") == _CONSTRAINTS:
-            # A matrix's check returns early once it has failed, and validation then raises.
-            frame = next(x for x in stack(frame) if x.f_globals.get("__name__") != _CONSTRAINTS)
-            if frame.f_globals.get("__name__") == "torch.distributions.distribution":
-                wanted = True
-        if wanted is None:
-            return self._branch(tensor) if self.is_testing else self.refuse_read()
-        flag = self.graph.cast(self.memory.read(tensor), torch.bool)
-        what = "An assertion fails"
-        if "distributions" in frame.f_code.co_filename and "self" in frame.f_locals:
-            kind, parameter = type(frame.f_locals["self"]).__name__, frame.f_locals.get("param")
-            what = f"A value is outside the support of {kind}"
-            if parameter is not None:
-                what = f"The {parameter} of {kind} is invalid"
-        self.graph.check(flag if wanted else ~flag, f"{what} ({self.graph.place})")
-        if bool(tensor.item()) != wanted:
-            refusal = RefusalError("fails", f"{what}.", fails_eagerly=True)
-            self.tracer.refusal = self.tracer.refusal or refusal
-        return tensor.item()
 
 
 def _sized_like(real: torch.Tensor, value: Sparse) -> torch.Tensor:

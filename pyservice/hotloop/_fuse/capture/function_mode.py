@@ -103,6 +103,7 @@ class FunctionMode(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and args and _is_plain_symbol(args[0]):
             return _number(*args, **kwargs)
         if name in ("__getitem__", "__setitem__") and isinstance(args[0], torch.Tensor):
+            args = (args[0], _with_tensors_for_lists(args[1]), *args[2:])
             if (found := dynamic_indices.find(recorder, args[0], args[1])) is not None:
                 if name == "__getitem__":
                     return dynamic_indices.read(recorder, args[0], found, self._strided)
@@ -163,11 +164,11 @@ class FunctionMode(TorchFunctionMode):
         return values
 
     def _test(self, func: Any, args: Any) -> Any:
-        self.recorder.is_testing = True
+        self.recorder.branches.is_testing = True
         try:
             return func(*args)
         finally:
-            self.recorder.is_testing = False
+            self.recorder.branches.is_testing = False
 
     def _compare(self, name: str, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
         """`torch.equal` and `torch.allclose` are branches too."""
@@ -241,6 +242,16 @@ def _assembled(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
     device = kwargs.get("device") or (torch.get_default_device() if like is None else like.device)
     dtype = kwargs.get("dtype") or (rest[1] if rest[1:] else None if like is None else like.dtype)
     return convert(data, dtype).to(device).requires_grad_(bool(kwargs.get("requires_grad")))
+
+
+def _with_tensors_for_lists(index: object) -> object:
+    """Make a tensor of a list of changing positions, which would otherwise each be guarded."""
+    if type(index) is tuple:
+        return tuple(_with_tensors_for_lists(x) if type(x) is list else x for x in index)
+    if type(index) is list and Symbol in map(type, index):
+        kinds = {x._kind if type(x) is Symbol else type(x) for x in index}
+        return _assembled("tensor", [index], {}) if kinds <= {int, np.int64} else index
+    return index
 
 
 def _is_plain_symbol(value: object) -> bool:

@@ -35,6 +35,10 @@ class HostHints:
     strangers: Mapping[Hashable, object] = dataclasses.field(default_factory=dict)
     # The sites of marked calls that follow an update, and whose results the program needs.
     samplers: frozenset[Hashable] = frozenset()
+    # Whether the step changes lists or dicts after it has handed them to the host.
+    shares_containers: bool = False
+    # The calls that make an array which a host call may change. `None` if none are looked for.
+    array_sites: frozenset[Hashable] | None = None
     # Whether text made of a changing number may be left for a host call to fill in.
     takes_text: bool = True
     # Whether large arrays are the host's even if the step makes no host call.
@@ -67,6 +71,7 @@ class Hints:
     constant: frozenset[Hashable] = frozenset()
     proven: frozenset[Hashable] = frozenset()
     unrolls: bool = False  # whether the step makes very many updates, and has no loop to keep
+    seeks_loop: bool = True  # whether to stop after a first update, to look for a loop around it
     host: HostHints = dataclasses.field(default_factory=HostHints)
 
     @property

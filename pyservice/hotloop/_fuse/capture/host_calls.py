@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -15,16 +16,16 @@ import torch
 from hotloop._fuse import tree
 from hotloop._fuse.capture import callees, edits
 from hotloop._fuse.capture.dispatch_mode import Recorder
+from hotloop._fuse.capture.handovers import Handovers
 from hotloop._fuse.capture.hints import HostHints, Locations
+from hotloop._fuse.capture.operands import Operands, packed
 from hotloop._fuse.capture.result import DraftCall, ScriptTrace
 from hotloop._fuse.host import bytecode
 from hotloop._fuse.host.arithmetic import LATE, Formula, Line, combined, constant
 from hotloop._fuse.host.diversion import original_of
-from hotloop._fuse.host.handed import Contents, contents, is_unchanged
-from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.numbers import Item, Symbol
 from hotloop._fuse.host.replay import changed_its_calls
-from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Read, Tape, register
+from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Tape, register
 from hotloop._fuse.host.snapshots import (
     WHOLE,
     Change,
@@ -33,7 +34,7 @@ from hotloop._fuse.host.snapshots import (
     Location,
     TensorSnapshot,
 )
-from hotloop._fuse.host.templates import Templates, has_marker
+from hotloop._fuse.host.templates import has_marker
 from hotloop._fuse.host.values import GETATTR, NEXT, HostValue, as_operand, take_one
 from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.source import Place, here
@@ -55,27 +56,25 @@ class HostRecorder:
         self, recorder: Recorder, hints: HostHints, tape: Tape, undo: contextlib.ExitStack
     ) -> None:
         self._recorder, self._hints, self._tape, self._undo = recorder, hints, tape, undo
-        self._templates = Templates(recorder.walk, self._note_stranger, hints.long_markers)
         self._indices = itertools.count()
+        self.operands = Operands(recorder, hints, self._indices)
+        self._templates = self.operands.templates
         self._before: list[DraftCall | Check] = []
         self._waiting: list[DraftCall] = []  # those that nothing so far needs before the program
         self._samples: list[Outcome] = []
-        self._outputs: dict[int, torch.Tensor | Item] = {}
         self._tensors: list[tuple[Formula, torch.Tensor]] = []
         # The containers of which the step has copies, by the register that lists the real ones.
         self.given: list[tuple[Hashable, edits.GivenTree, str]] = []
         self._rereads: dict[int, tuple[HostValue, DraftCall]] = {}
         self._reread_at: set[Identity] = set()
-        self._tensors_handed: list[tuple[torch.Tensor, Formula]] = []  # to the latest call
-        self._kept: list[tuple[object, Contents, Place]] = []
+        self.handovers = Handovers(
+            recorder.walk, self._templates, hints, lambda f, *x: self._record(f, x, {}, "never")
+        )
         self._settled: dict[int, tuple[HostValue, object]] = {}
         self._first = -1  # the index of the last marked call that comes before the step's updates
-        self._site: Hashable = None
-        self._real: dict[int, tuple[HostValue, object]] = {}
         self._thread, self._has_read_program = threading.get_ident(), False
-        self.strangers: dict[Hashable, object] = {}
         self._undecided: set[Hashable] = set()
-        self.samplers: frozenset[Hashable] = frozenset()  # that the hints turn out to lack
+        self.lacking: dict[str, object] = {}  # the fields of `hints` that must be other
         self.stopped_in: list[FrameType] = []
         self.is_stopped = self.has_guessed = False
 
@@ -91,14 +90,14 @@ class HostRecorder:
     @property
     def _is_late(self) -> bool:
         """Whether a call from here on can only run after the program."""
-        return self._has_read_program or bool(self._recorder.branches)
+        return self._has_read_program or bool(self._recorder.branches.taken)
 
     def is_active(self) -> bool:
         return self._recorder.tracer.is_active()
 
     def lazy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if function is GETATTR and callees.is_builtin_method(*args) and self.is_active():
-            formula = combined(GETATTR, [self._formula(args[0]), constant(args[1])])
+            formula = combined(GETATTR, [self.operands.formula(args[0]), constant(args[1])])
             return HostValue(self, formula, BuiltinFunctionType)
         return self._record(
             function, args, kwargs, "if early" if callees.use_of_result() == "tested" else "no"
@@ -108,14 +107,27 @@ class HostRecorder:
         return self._record(function, args, kwargs, _need_if_kept())
 
     def now(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is len or function is type:  # a constructor may be looking the value over
+            self._recorder.want_conversion(None)
         return self._record(function, args, kwargs, "yes")
+
+    def iterate(self, *args: Any) -> Any:
+        store = bytecode.store_of_result(sys._getframe(1)) if self.is_active() else None
+        if store is None or len(args) != 1:
+            return iter(*args)
+        is_known = type(args[0]) is HostValue or id(args[0]) in self._recorder.walk.seen
+        # A variable of a loop's body outlasts the step too, and its iterator is the host's.
+        is_hosts = any(x.key == store.argval for x in self._hints.objects.values())
+        if is_known and (is_hosts or not store.opname.startswith("STORE_FAST")):
+            return self.lazy(iter, *args)
+        return iter(*args)
 
     def text(self, function: Callable[..., str], *args: Any) -> str | None:
         if not self._hints.takes_text or not self._recorder.tracer.is_active():
             return None
         with self._recorder.unrecorded():
-            self._site = "text"
-            formula = combined(function, [self._formula(x) for x in args])
+            self.operands.site = "text"
+            formula = combined(function, [self.operands.formula(x) for x in args])
             return self._templates.marker(formula)
 
     def refuse_read(self, conversion: str | None = None) -> NoReturn:
@@ -124,13 +136,8 @@ class HostRecorder:
     def held_at(self, location: Location) -> HostValue:
         """Return the proxy for an object of the host's own, which is looked up on each use."""
         proxy = HostValue(self, combined(location.get, []), type(value := location.get()))
-        self._real[id(proxy)] = proxy, value
+        self.operands.note_proxy(proxy, value)
         return proxy
-
-    def _on_real_values(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Serve another thread, which has come across a proxy for a log or a buffer."""
-        function, *args = (self._real.get(id(x), (x, x))[1] for x in (function, *args))
-        return function(*args, **kwargs)
 
     def check(self, line: Line) -> Formula:
         """Add a line of arithmetic on numbers that host calls have returned."""
@@ -142,18 +149,23 @@ class HostRecorder:
     ) -> Any:
         """`is_whole` marks a call of a host function, and not a use of a host's value."""
         if threading.get_ident() != self._thread:
-            return self._on_real_values(function, args, kwargs)
+            return self.operands.on_real_values(function, args, kwargs)
         if self.is_stopped:  # a `finally` block of the step
             raise NeedsResult
         recorder = self._recorder
-        recorder.needs_host = True
+        recorder.has_host_calls = True
         with recorder.unrecorded():
+            values = (*args, *kwargs.values())
+            self.handovers.before_call(() if self.operands.only_reads(function) else values)
             draft = self._draft(function, args, kwargs, is_whole)
+            draft = draft._replace(is_used=needs not in ("no", "never"))
             if needs == "never":
                 draft, needs = _untested(draft), "no"
             self._has_read_program |= LATE in draft.sources
             # A call that changes its argument is then found out before the step is taken.
             is_probed = bool(draft.call.handed) and needs == "no" and not draft.writes
+            if is_probed and not self._is_late:
+                self._stop_for(**self.handovers.hints_for_arrays(values))
             needs = "if early" if is_probed else needs
             if self._is_late and needs == "yes":
                 raise _out_of_order()
@@ -168,8 +180,7 @@ class HostRecorder:
                     self._undecided.add(draft.call.site)
                     needs = "no"
             elif needs != "no" and self._undecided and not self._is_late:
-                self.samplers, self.is_stopped = frozenset(self._undecided), True
-                raise NeedsResult
+                self._stop_for(samplers=self._hints.samplers | self._undecided)
             if draft.is_marked and self._may_run_first(draft):
                 self._first = draft.call.index
             self._waiting.append(draft)
@@ -183,6 +194,12 @@ class HostRecorder:
             raise outcome.error
         return result
 
+    def _stop_for(self, **lacking: object) -> None:
+        """End the attempt if it lacks any hints."""
+        if lacking:
+            self.lacking, self.is_stopped = lacking, True
+            raise NeedsResult
+
     def _may_run_first(self, draft: DraftCall) -> bool:
         """Such a call may fill a tensor that the program reads, though it returns nothing."""
         leaves = tree.flat([x.new for x in draft.assigned]).leaves
@@ -194,20 +211,15 @@ class HostRecorder:
         if index > MAX_CALLS:
             raise LoopError(f"makes over {MAX_CALLS:,} host calls", "Mark fewer, wider ones.")
         frames = callees.own_frames()
-        name = callees.name_of(self._real.get(id(function), (None, function))[1])
-        self._site = site = (name, *((x.f_code, x.f_lasti) for x in frames))
-        callee = function._formula if type(function) is HostValue else constant(function)
-        self._templates.latest.clear()
-        self._tensors_handed.clear()
-        parts = list(map(self._formula, args))
-        named = {key: self._formula(x) for key, x in kwargs.items()}
-        operands = _operands(callee, parts, named)
-        handed = self._note_handed(function, is_whole, place)
+        name = callees.name_of(self.operands.real(function))
+        site = (name, *((x.f_code, x.f_lasti) for x in frames))
+        operands = self.operands.of_call(site, function, args, kwargs)
+        handed = self.operands.note_handed(function, is_whole, place, self.handovers)
         for each in (function, *args) if function is not as_operand else ():
             self._settled.pop(id(each), None)
         self._templates.used.add(id(function))
         key = original_of(function).__code__ if type(function) is FunctionType else site
-        advances = function is NEXT or function is take_one
+        advances = function is NEXT or function is take_one or function is iter
         is_opaque = (is_whole or advances) and not callees.only_prints(function, args, kwargs)
         changed = {
             **self._hints.changes.get(key, {}),
@@ -220,7 +232,8 @@ class HostRecorder:
             place,
             site,
             key,
-            is_opaque=is_opaque or self._is_foreign(function),
+            is_whole=is_whole and not callees.only_computes(function),
+            is_opaque=is_opaque or self.operands.is_foreign(function),
             may_be_tested=callees.use_of_result() in ("kept", "tested")
             and any(bytecode.tests_for_none(x.f_code) for x in frames[:2]),
             handed=handed,
@@ -230,32 +243,15 @@ class HostRecorder:
         assigned = self._assigned() if call.is_opaque else []
         is_marked = is_whole and id(function) not in self._hints.found
         return DraftCall(
-            call, operands.sources, assigned, recorder.memory.writes, is_marked, advances, changed
+            call,
+            operands.sources,
+            assigned,
+            recorder.memory.writes,
+            is_marked,
+            advances,
+            changed,
+            uses_objects=self.operands.has_used_objects,
         )
-
-    def _note_handed(self, function: object, is_whole: bool, place: Place) -> tuple[Read, ...]:
-        """Note the step's own mutable objects among a call's arguments. Return their readers."""
-        if callees.only_reads(self._real.get(id(function), (None, function))[1]):
-            return ()
-        made = [self._templates.made[x] for x in self._templates.latest]
-        self._kept += [(value, before, place) for value, before, _ in made]
-        if not (is_whole or self._is_foreign(function)):
-            # A container's own method changes nothing else, but it keeps the very tensor.
-            memory = self._recorder.memory
-            tensors = (x for x, _ in self._tensors_handed if memory.block(x).kind == "made")
-            self._kept += [(x, contents(x), place) for x in tensors]
-            return ()
-        return (*(x.read for _, _, x in made), *(x.read for _, x in self._tensors_handed))
-
-    def require_left_alone(self) -> None:
-        """The host may have kept what it was handed, and would miss a later change to that."""
-        for value, before, place in self._kept:
-            if not is_unchanged(value, before):
-                raise RefusalError(
-                    f"changes a {type(value).__name__} after handing it to a host call",
-                    "Finish it first, or hand over a copy.",
-                    place,
-                )
 
     def settled(self, value: HostValue) -> Any:
         """Once it is too late for a call, a value that has been asked for before will do again."""
@@ -263,48 +259,9 @@ class HostRecorder:
             self._settled[id(value)] = value, self.now(as_operand, value)
         return self._settled[id(value)][1]
 
-    def _is_foreign(self, function: object) -> bool:
-        """Whether it is a host's function that does more than compute, or change its container."""
-        if id(function) in self._real:
-            return not is_numeric(self._real[id(function)][1])
-        return type(function) is HostValue and function._kind is not BuiltinFunctionType
-
-    def _formula(self, value: object) -> Formula:
-        return self._templates.formula(value, self._computed)
-
     def keep(self, leaves: list[tree.Leaf]) -> None:
         """Note the host's values that the step returns."""
         self._templates.used.update(map(id, leaves))
-
-    def _computed(self, value: torch.Tensor | Item) -> Formula:
-        """A tensor is copied out of the program, unless the step hasn't made or changed it."""
-        memory = self._recorder.memory
-        if isinstance(value, torch.Tensor):
-            block = memory.block(value) if value.layout == torch.strided else None
-            is_guarded = id(value) in self._recorder.walk.seen and not value.requires_grad
-            if is_guarded and block and block.kind == "outside" and not block.written:
-                return constant(value)
-            self._outputs[index := next(self._indices)] = value.detach().clone()
-            formula = register(index, is_late=True)
-            self._tensors_handed += [(value, formula)] * (block is not None)
-            return formula
-        self._outputs[index := next(self._indices)] = value
-        return register(index, is_late=True)
-
-    def _note_stranger(self, value: object) -> None:
-        """An object that no guard reaches is a constant, if the last attempt had the same one."""
-        key: Any = (
-            self._site,
-            type(value),
-            sum(type(x) is type(value) for x in self.strangers.values()),
-        )
-        self.strangers[key] = value
-        if self._hints.strangers.get(key, value) is not value:
-            raise RefusalError(
-                f"passes a new {type(value).__name__} to a host call",
-                "Pass tensors, numbers and text, or make the object inside a function that "
-                "hotloop.host marks.",
-            )
 
     def _assigned(self) -> list[Change]:
         """Return what the step has assigned so far in Python."""
@@ -353,6 +310,8 @@ class HostRecorder:
             return None
         if type(outcome.result) is not bool:
             self._hints.samples[call.site] = outcome
+        for kind in (x for x in tree.objects(form[0]) if isinstance(x, type)):
+            self._recorder.walk.add(kind, "")  # the step may call its methods
         held = register(call.index)
         formulas = (combined(list.__getitem__, [held, constant(i)]) for i in range(len(leaves)))
         flat = tree.Flat(form[0], list(map(self._leaf, formulas, leaves)))
@@ -390,26 +349,22 @@ class HostRecorder:
             self._undo.callback(location.put, location.get())
             location.put(value)
 
-    def store_values(self) -> set[Identity]:
-        """Add a last call for each assignment of a host's value, or to a host's location.
+    def host_stores(self) -> list[Change]:
+        """Return the assignments of a host's value, or to a host's location."""
 
-        Returns those locations.
-        """
-        stored = set()
-        for change in (
-            self._assigned()
-            if self.has_calls or self._templates.unused_texts or self._hints.objects
-            else ()
-        ):
-            identity, leaves = change.location.identity, tree.flat(change.new).leaves
-            is_hosts = type(change.old) is HostValue or identity in self._reread_at
-            if is_hosts or HostValue in map(type, leaves) or has_marker(change.new):
-                self._site = identity
-                self._add_last(
-                    _operands(constant(change.location.put), [self._formula(change.new)])
-                )
-                stored.add(identity)
-        return stored
+        def is_hosts(change: Change) -> bool:
+            if type(change.old) is HostValue or change.location.identity in self._reread_at:
+                return True
+            return HostValue in map(type, tree.flat(change.new).leaves) or has_marker(change.new)
+
+        may_have = self.has_calls or self._templates.unused_texts or self._hints.objects
+        return list(filter(is_hosts, self._assigned())) if may_have else []
+
+    def store_values(self) -> set[Identity]:
+        """Add a last call for each of `host_stores`, and return their locations."""
+        for change in (stores := self.host_stores()):
+            self._add_last(change.location.identity, change.location.put, [], change.new)
+        return {x.location.identity for x in stores}
 
     def repeat_edits(self, place: Place) -> None:
         """Add last calls that repeat the step's assignments in its arguments and its samples."""
@@ -421,12 +376,13 @@ class HostRecorder:
                     place,
                 )
             for edit in found:
-                self._site = key, edit.container, edit.key
-                parts = [register(key), *map(constant, edit[:2]), self._formula(edit.value)]
-                self._add_last(_operands(constant(edits.apply), parts))
+                parts = [register(key), *map(constant, edit[:2])]
+                self._add_last((key, edit.container, edit.key), edits.apply, parts, edit.value)
 
-    def _add_last(self, operands: Formula) -> None:
-        call = Call(next(self._indices), operands.read, "=", here(), self._site, self._site)
+    def _add_last(self, site: Hashable, store: Any, target: list[Formula], value: object) -> None:
+        self.operands.site = site
+        operands = packed(constant(store), [*target, self.operands.formula(value)])
+        call = Call(next(self._indices), operands.read, "=", here(), site, site)
         self._waiting.append(DraftCall(call, operands.sources))
 
     def finish(self) -> ScriptTrace:
@@ -440,7 +396,7 @@ class HostRecorder:
             before=tuple(self._before),
             after=tuple(x for x in self._waiting if x.call.index not in unread),
             samples=tuple(self._samples),
-            outputs=self._outputs,
+            outputs=self.operands.outputs,
             tensors=tuple(self._tensors),
             templates=self._templates,
             writes=self._recorder.memory.writes,
@@ -453,19 +409,6 @@ class HostRecorder:
     @property
     def has_calls(self) -> bool:
         return bool(self._before or self._waiting)
-
-
-def _operands(
-    callee: Formula, args: list[Formula], kwargs: dict[str, Formula] | None = None
-) -> Formula:
-    function, reads = callee.read, [x.read for x in args]
-    named = [(key, x.read) for key, x in (kwargs or {}).items()]
-    sources = callee.sources.union(*(x.sources for x in (*args, *(kwargs or {}).values())))
-
-    def operands(numbers: Sequence[Any]) -> object:
-        return function(numbers), [x(numbers) for x in reads], {k: x(numbers) for k, x in named}
-
-    return Formula(operands, sources)
 
 
 def _need_if_kept() -> Need:

@@ -58,7 +58,7 @@ def substitute(
         undo.callback(location.put, value)
         location.put(made)
     for (_, name), scope in hints.conversions.items():
-        replace(name, scope, undo)
+        replace(name, scope, recorder.calls, undo)
     if inputs.symbolic or hints.arguments or hints.host.samples:
         undo.enter_context(symbolic_bounds(recorder))
     undo.enter_context(symbolic_math())

@@ -12,16 +12,17 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from hotloop._fuse import marks, tree
+from hotloop._fuse.capture.handovers import ARRAY_MAKERS
 from hotloop._fuse.capture.hints import HostHints
 from hotloop._fuse.capture.host_calls import HostRecorder
 from hotloop._fuse.host.diversion import diverted, original_of
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.snapshots import MISSING
 from hotloop._fuse.host.values import HostValue
-from hotloop._fuse.refusal import OLD_CONSTRUCTORS
 from hotloop._fuse.source import origin
 
 
@@ -34,13 +35,16 @@ def intercept(calls: HostRecorder, hints: HostHints, undo: contextlib.ExitStack)
     _replace(torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy), undo)
     for function in hints.functions.values():
         undo.enter_context(diverted(function, _in_place_of(function, calls)))
+    makers = {x: vars(np)[x] for x in ARRAY_MAKERS if hints.array_sites is not None}
     for location in hints.objects.values():
         if can_hold_proxy(value := location.get()):
             proxy: object = calls.held_at(location)
-            if inspect.isroutine(value) or any(value is x for x in OLD_CONSTRUCTORS):
+            if inspect.isroutine(value):
                 proxy = _relay(value, proxy, calls)
             undo.callback(location.put, value)
             location.put(proxy)
+    for name, function in makers.items():
+        _replace(np, name, calls.handovers.maker(function, calls), undo)
 
 
 def can_hold_proxy(value: object) -> bool:

@@ -73,6 +73,7 @@ class Block:
         if self.shape is None:
             self.shape = (self.nbytes // tensor.element_size(),)
         self.value: Value | None = None
+        self.words: Value | None = None  # its value as the port holds it, if it `is_packed`
         self.windows: dict[Window, Value] = {}
         self.port: str | None = None
         self.place: Place | None = None  # where it was first read
@@ -86,7 +87,7 @@ class Block:
 
     @property
     def is_packed(self) -> bool:
-        """Whether it holds bytes that the program reads in place, four to a word."""
+        """Whether it holds bytes that the program uses in place, four to a word."""
         return self.dtype == torch.uint8 and self.kind == "outside"
 
     def tensor(self) -> torch.Tensor:
@@ -143,8 +144,8 @@ class Memory:
         elif block.storage.data_ptr() % 4:
             raise RefusalError("uses bytes at an address that isn't aligned", "Use a clone().")
         else:
-            words = self.graph.input(block.port, role, block.tensor().shape, torch.int32)
-            block.value = ops.unpack(words, block.shape)
+            block.words = self.graph.input(block.port, role, block.tensor().shape, torch.int32)
+            block.value = ops.unpack(block.words, block.shape)
         return block.value
 
     def argument(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -236,10 +237,13 @@ class Memory:
         self.writes += block.kind == "outside"
         _outdate(block)
         self._store(block, tensor, value)
+        if block.words is not None:
+            block.words = ops.pack(self.whole(block), block.words)
+            block.value, block.windows = ops.unpack(block.words, block.shape or ()), {}
 
     def _store(self, block: Block, tensor: torch.Tensor, value: Value) -> None:
         if block.dtype == torch.uint8:
-            value = value.to(torch.int32) & 255
+            value = value.to(torch.int32) if block.is_packed else value.to(torch.int32) & 255
         if block.value is not None:
             scattered = scatter_through(block.value, value, *_window(tensor)[1:])
             if scattered is not None:
@@ -260,10 +264,11 @@ class Memory:
         if tensor.is_sparse:
             return
         block = self.block(tensor)
-        if block.is_packed:
+        # The rest of the last word is written too, and only torch's own allocations leave it free.
+        if block.is_packed and block.nbytes % 4 and not block.storage.resizable():
             raise RefusalError(
-                "writes to a uint8 tensor from before the step",
-                "Write it outside the step, or in a function that hotloop.host marks.",
+                "writes to uint8 memory that NumPy shares, and whose size isn't a multiple of 4",
+                "Use a clone().",
             )
         if block.kind == "constant" and not block.storage.resizable():
             raise _shares_with_numpy()

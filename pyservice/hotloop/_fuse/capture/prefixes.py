@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -18,6 +18,7 @@ from hotloop._fuse.capture.aten import tensors_in
 from hotloop._fuse.host.numbers import Symbol, is_proxy
 from hotloop._fuse.tree import NUMBERS
 
+Length: TypeAlias = Any  # a `Symbol`, whose operators are added at run time
 _LEAST_CAPACITY = 4096
 # Elementwise functions that fail no check, whatever the padding holds.
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne", "neg")
@@ -37,13 +38,13 @@ Call = Callable[..., Any]
 class _Prefix(NamedTuple):
     exact: weakref.ref[torch.Tensor]
     padded: torch.Tensor
-    length: Symbol
+    length: Length
 
     def filled(self, filler: float) -> torch.Tensor:
         return _filled(self.padded, self.length, filler)
 
 
-def _filled(padded: torch.Tensor, length: Symbol, filler: float) -> torch.Tensor:
+def _filled(padded: torch.Tensor, length: Length, filler: float) -> torch.Tensor:
     """Return `padded`, with `filler` in its padding."""
     is_padding = torch.arange(len(padded), device=padded.device) >= length._as_tensor(torch.int64)
     return padded.masked_fill(is_padding.view(-1, *[1] * (padded.dim() - 1)), filler)
@@ -53,7 +54,7 @@ def _is_length(value: object) -> bool:
     return type(value) is Symbol and value._kind is int
 
 
-def _capacity(length: Symbol, most: float = math.inf) -> int:
+def _capacity(length: Length, most: float = math.inf) -> int:
     """The comparisons become guards, so this holds for every length that shares the program."""
     capacity = _LEAST_CAPACITY
     while capacity < most and length > capacity:
@@ -102,7 +103,7 @@ class Prefixes:
         prefix = self._known.get(id(value))
         return prefix if prefix is not None and prefix.exact() is value else None
 
-    def _add(self, padded: torch.Tensor, length: Symbol) -> torch.Tensor:
+    def _add(self, padded: torch.Tensor, length: Length) -> torch.Tensor:
         exact = padded[: length._value]
         self._known[id(exact)] = _Prefix(weakref.ref(exact), padded, length)
         return exact
@@ -111,7 +112,8 @@ class Prefixes:
         if name == "randperm" and self._pads_draws and len(args) == 1 and _is_length(args[0]):
             if kwargs.keys() - {"generator", "device", "dtype"} or not args[0] > 0:
                 return None
-            keys = torch.rand(_capacity(args[0]), **kwargs | {"dtype": torch.float64})
+            options: Any = kwargs | {"dtype": torch.float64}
+            keys = torch.rand(_capacity(args[0]), **options)
             order = _filled(keys, args[0], 2).argsort()
             return self._add(order.to(kwargs.get("dtype") or torch.int64), args[0])
         if name != "__getitem__" or type(args[0]) is not torch.Tensor:
@@ -213,7 +215,7 @@ def _index(call: Call, prefix: _Prefix, index: object) -> Any:
     return call(torch.Tensor.__getitem__, padded, (first, *rest))
 
 
-def _lies_within(part: slice, length: Symbol) -> bool:
+def _lies_within(part: slice, length: Length) -> bool:
     is_from_start = part.stop is not None and min(part.start or 0, part.stop) >= 0
     return is_from_start and bool(length >= part.stop)
 
@@ -230,7 +232,7 @@ def _reduce(name: str, prefix: _Prefix, args: Any, kwargs: dict[str, Any]) -> An
         return None
     if name == "mean":
         total = prefix.filled(0).sum(*args, **kwargs)
-        count = prefix.length * (padded.numel() // len(padded) // total.numel())
+        count: Length = prefix.length * (padded.numel() // len(padded) // total.numel())
         return total / count._as_tensor(torch.int64).to(total)
     filler = -math.inf if name.endswith("max") else math.inf
     return getattr(prefix.filled(filler), name)(*args, **kwargs)

@@ -70,6 +70,8 @@ class DraftCall(NamedTuple):
     is_marked: bool = False  # by the user
     advances: bool = False  # whether it takes an item from an iterator
     changed: Locations = MappingProxyType({})
+    is_used: bool = False  # whether the step may use its result
+    uses_objects: bool = False  # whether the step has used any of the host's own objects by then
 
 
 @dataclasses.dataclass(frozen=True)

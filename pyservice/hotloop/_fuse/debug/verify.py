@@ -4,8 +4,9 @@ The reference is plain eager torch, with no mode or hook of ours, since a fault 
 otherwise be on both sides. So the program adapts to it: it runs on copies of the state, and is
 given the random numbers that eager torch is about to draw, which a rehearsal finds out.
 
-The eager step is kept, with one exception. Turning `verify` on must not change a run's random
+The eager step is kept, with two exceptions. Turning `verify` on must not change a run's random
 numbers. So a step that draws is undone once it has passed, and taken by the program with its own.
+So is a step with host calls, since the eager one has made none of them (`replaying`).
 """
 
 from __future__ import annotations
@@ -26,11 +27,14 @@ from hotloop._fuse.capture.memory import storage_id
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.debug.differences import Difference, Outcome, compare
 from hotloop._fuse.debug.rehearsal import Checkpoint, rehearse
+from hotloop._fuse.debug.replaying import replaying
 from hotloop._fuse.debug.twin import Twin
 from hotloop._fuse.executor import Executor
+from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
+from hotloop._fuse.host.rewinding import Bookmark
 from hotloop._fuse.host.script import Tape
-from hotloop._fuse.refusal import step_failed
+from hotloop._fuse.refusal import RefusalError, step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
@@ -41,6 +45,7 @@ from hotloop._lock import to_completion
 
 # A sum of n terms in another order moves by about √n units in the last place.
 TWIN_ULPS = (4, 16, 64)
+_MOST_TRIES = 256
 
 States: TypeAlias = dict[str, torch.Tensor]
 
@@ -59,27 +64,67 @@ class _CheckError(Exception):
 
 
 def verified_step(executor: Executor, arguments: tree.Flat, containers: Sequence[object]) -> object:
-    cache, tape = executor.cache, Tape()
-    while True:
+    tape = Tape()
+    try:
+        step = _passed(executor.cache, arguments, containers, tape)
+    except BaseException as error:
+        tape.redo()
+        for outcome in tape.calls:  # the step doesn't catch what a host call raised
+            if outcome.error is not None and error.__cause__ is outcome.error:
+                raise outcome.error from outcome.error.__cause__
+        if isinstance(error, RefusalError) and tape.calls:
+            error.lost_items, error.allows_fallback = True, False
+        raise
+    if not (step.draws_numbers or step.has_host_calls):
+        return step.result().build()
+    Interrupts().hold(step.undo)
+    if not step.has_host_calls:
+        return executor.step(arguments, containers)
+    tape.branches, tape.rejected = (), []  # the program's own draws may take it another way
+    return executor.resume(arguments, containers, tape)
+
+
+def _passed(
+    cache: VariantCache, arguments: tree.Flat, containers: Sequence[object], tape: Tape
+) -> _Verification:
+    """Find the variant that fits the step, and compare it with an eager step."""
+    for _ in range(_MOST_TRIES):
         pending = PendingState()
         try:
             entry, match = cache.find(Lookup(arguments, False, modes(), pending, tape))
-            alias_checks.require_unchanged(entry.variant, containers)
+            variant = entry.variant
+            alias_checks.require_unchanged(variant, containers)
+            if (variant.interface.script or tape.calls) and not _fits(cache, variant, match, tape):
+                continue
             # Eager torch makes its own optimiser state.
             made = [mapping[key] for mapping, key, _ in pending.items]
-            step = _Verification(cache, entry.variant, arguments, match, made)
+            step = _Verification(cache, variant, arguments, match, made, tape)
         finally:
             to_completion(pending.remove)
         try:
-            result = step.take()
-            break
+            step.take()
+            return step
         except _CheckError as failed:
-            if not took_other_branch(entry.variant, failed.failure, tape):
+            if not took_other_branch(variant, failed.failure, tape):
                 raise step_failed(cache.name, failed.failure.message) from None
-    if not step.draws_numbers:
-        return result
-    Interrupts().hold(step.undo)
-    return executor.step(arguments, containers)
+    raise RefusalError(
+        f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
+        "Mark the function that holds those calls with hotloop.host.",
+    )
+
+
+def _fits(cache: VariantCache, variant: Variant, match: Match, tape: Tape) -> bool:
+    """Make the host calls that come before the program. Return whether they go as recorded."""
+    tape.bookmarks.append(Bookmark.at(variant.hints.host.objects.values()))
+    try:
+        reason = variant.replay.before(match.numbers, tape)
+    finally:
+        tape.undo()
+        if variant.replay.surprises:
+            cache.learn(variant)
+    if reason is not None:
+        tape.reject(variant, reason)
+    return reason is None
 
 
 class _Verification:
@@ -92,15 +137,26 @@ class _Verification:
         arguments: tree.Flat,
         match: Match,
         new_state: list[object],
+        tape: Tape,
     ) -> None:
         self._name, self._function = cache.name, cache.function
         self._variant, self._arguments, self._walk = variant, arguments, variant.preconditions.walk
-        self._invocation = Invocation(variant, arguments.leaves, match, None)
+        interface = variant.interface
+        self.has_host_calls = bool(interface.script)
+        if self.has_host_calls:
+            self._function = replaying(cache.function, variant, tape)
+        # What the host has yet to make of the program's values can't be compared.
+        self._has_result = not any(
+            x.formula and HOST in x.formula.sources for x in interface.results
+        )
+        self._given = {i: x for i, x in interface.arguments.items() if i < len(arguments.leaves)}
+        leaves = [*arguments.leaves, *(x.read(match.numbers) for x in interface.host_tensors)]
+        self._invocation = Invocation(variant, leaves, match, None)
         bound = variant.fixed | self._invocation.tensors
         self._states = {port: bound[port].detach() for port in sorted(variant.states)}
         self._written = [*self._states.values()]
         self._written += tensors_in([held[i] for slot, held in match.held for i in slot.written])
-        taken = variant.interface.arguments.items()
+        taken = self._given.items()
         self._written += tensors_in([arguments.leaves[i] for i, x in taken if x.new_values])
         self._given_grads = list(
             tensors_in([arguments.leaves[i] for i, x in taken if x.takes_grad])
@@ -116,8 +172,8 @@ class _Verification:
             if port not in carried and storage_id(x) not in new
         ]
 
-    def take(self) -> object:
-        """Take the eager step, and return the program's result if the two agree."""
+    def take(self) -> None:
+        """Take the eager step, and raise unless the program agrees with it."""
         given = self._arguments.with_tensors(lambda x: x.detach().clone())
         self._before = Checkpoint(self._walk, self._written)
         start = self._named({port: x.clone() for port, x in self._states.items()})
@@ -132,11 +188,16 @@ class _Verification:
         elif differences and (
             left := Interrupts().hold(lambda: self._unexplained(differences, given))
         ):
+            end = "The eager step has been kept."
+            if self.has_host_calls:
+                Interrupts().hold(self.undo)
+                end = "No step was taken, but its first host calls stand."
             raise self._error(
-                f"gives another {left[0].name} when compiled than eagerly: {left[0]}. The eager "
-                "step has been kept."
+                f"gives another {left[0].name} when compiled than eagerly: {left[0]}. {end}"
             )
-        return self._invocation.result().build()
+
+    def result(self) -> tree.Flat:
+        return self._invocation.result() if self._has_result else tree.flat(None)
 
     def undo(self) -> None:
         self._before.restore()
@@ -165,10 +226,10 @@ class _Verification:
         if failure := variant.new_runner(fixed).run(1, tensors):
             raise _CheckError(failure)
 
-        outcome = {"result": invocation.result(), **self._named(tensors)}
+        outcome = {"result": self.result(), **self._named(tensors)}
         for slot in (x for x in variant.interface.slots if x.is_stored):
             outcome[f"`{slot.path}`"] = tree.flat(invocation.stored(slot))
-        for index, (_, values, _, grad) in variant.interface.arguments.items():
+        for index, (_, values, _, grad) in self._given.items():
             if made := [x for x in (values, grad) if x is not None]:
                 outcome[f"argument {index}"] = tree.flat(list(map(invocation.make, made)))
         return outcome
@@ -181,11 +242,13 @@ class _Verification:
         """Copy what an eager step has just left."""
         interface = self._variant.interface
         opaque = set(map(id, tree.objects(interface.result_spec)))
-        outcome = {"result": tree.flat(result, lambda x: id(x) not in opaque)}
+        outcome = {
+            "result": tree.flat(result if self._has_result else None, lambda x: id(x) not in opaque)
+        }
         outcome |= self._named(self._states)
         for slot in (x for x in interface.slots if x.is_stored):
             outcome[f"`{slot.path}`"] = tree.flat(slot.location.get())
-        for index, (_, values, _, grad) in interface.arguments.items():
+        for index, (_, values, _, grad) in self._given.items():
             leaf = arguments.leaves[index]
             assert isinstance(leaf, torch.Tensor)
             if left := [leaf] * (values is not None) + ([] if grad is None else [leaf.grad]):

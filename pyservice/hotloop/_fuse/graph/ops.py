@@ -152,6 +152,25 @@ def unpack(words: Value, shape: Sequence[int]) -> Value:
     return reshape(flat, shape)
 
 
+def pack(x: Value, words: Value) -> Value:
+    """The inverse of `unpack`, from the low byte of each element. `words` gives any last bytes."""
+    size, whole = x.size, x.args[0] if x.op == "reshape" else x
+    if whole in x.graph.packed:
+        return x.graph.packed[whole]
+    if whole.op == "scatter" and whole.shape[1] % 4 == 0:  # only these rows need be touched
+        table, ids, rows = whole.args
+        width = whole.shape[1] // 4
+        packed = reshape(pack(table, words), (whole.shape[0], width))
+        return flatten(scatter(packed, ids, reshape(pack(rows, words), (ids.size, width))))
+    parts = [flatten(x.to(torch.int32) & 255)]
+    if size % 4:
+        last = narrow(words, 0, words.size - 1, 1)
+        parts += [_byte(last, 8 * i) for i in range(size % 4, 4)]
+    columns = reshape(concatenate(parts, 0), (-(-size // 4), 4))
+    a, b, c, d = (narrow(columns, 1, i, 1) for i in range(4))
+    return flatten(a | b * (1 << 8) | c * (1 << 16) | d * (1 << 24))
+
+
 def _byte(words: Value, shift: Value | int) -> Value:
     return apply("shift_right", words, shift) & 255
 

@@ -2,8 +2,8 @@
 
 A compiled step doesn't run the function's Python again, so it is right only while everything that
 Python read is unchanged. While a step is recorded, `tracer` sees each piece of code start and tells
-`walk` which names it can read (`bytecode`). The walk takes `snapshots` of the state behind those
-names. They serve three times: to find what the step changed (`effects`), to undo that, and as
+`walk` which names it can read (`bytecode`). Its `visitor` takes `snapshots` of the state behind
+those names. They serve three times: to find what the step changed (`effects`), to undo that, and as
 `guards` on every later call. `numbers` has the proxies that take the place of changing numbers,
 and `arithmetic` what Python computes from those.
 

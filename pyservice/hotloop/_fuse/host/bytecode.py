@@ -146,6 +146,37 @@ def use_of_result(frame: FrameType) -> Use:
     return "returned" if names[0] == "RETURN_VALUE" else "kept"
 
 
+def callee_names(frame: FrameType) -> list[str]:
+    """Return the parts of the dotted name that `frame` is calling, if it is at a call."""
+    code, at = instructions(frame.f_code), _position(frame)
+    if "CALL" not in code[at].opname:
+        return []
+    loads = (x for x in code[:at] if x.opcode in dis.hasname and x.opname.startswith("LOAD_"))
+    return [x.argval for x in loads if _start(x) == _start(code[at])]
+
+
+def _start(instruction: dis.Instruction) -> object:
+    span = instruction.positions
+    return span and (span.lineno, span.col_offset)
+
+
+def store_of_result(frame: FrameType) -> dis.Instruction | None:
+    """Return the instruction that stores the result of `frame`'s call, if that is its only use."""
+    code, at = instructions(frame.f_code), _position(frame)
+    later = code[at + 1 + (code[at].opname == "PRECALL") :]
+    if later[0].opname.startswith("STORE_"):
+        return later[0]
+    # The target's own expression comes first, as in `self.loaders[name] = ...`.
+    first = next(x for x in later if not x.opname.startswith("LOAD_"))
+    is_lookup = later[0].opname in ("LOAD_ATTR", "LOAD_METHOD")
+    return first if first.opname in ("STORE_ATTR", "STORE_SUBSCR") and not is_lookup else None
+
+
+def is_in_loop(frame: FrameType) -> bool:
+    jumps = (x for x in instructions(frame.f_code) if "BACKWARD" in x.opname)
+    return any(x.argval <= frame.f_lasti <= x.offset for x in jumps)
+
+
 def is_subscript(frame: FrameType) -> bool:
     return instructions(frame.f_code)[_position(frame)].opname.endswith(("SUBSCR", "SLICE"))
 

@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 
+from hotloop._fuse.host import constructors
 from hotloop._fuse.host.numbers import Item, Symbol, dtype_for, is_proxy
-from hotloop._fuse.host.values import HostValue, first_host_value
+from hotloop._fuse.host.values import HostCalls, HostValue, first_host_value
 from hotloop._fuse.tree import NUMBERS
 
 # These would take a host's value apart item by item.
@@ -32,9 +32,14 @@ def is_math(value: object) -> bool:
     return value.__module__ == "math" and value.__name__ not in ("modf", "frexp")
 
 
-def replace(name: str, scope: dict[str, Any], undo: contextlib.ExitStack) -> None:
-    """Replace a builtin, or a function imported from `math`, in the globals `scope`."""
-    if is_math(scope.get(name)):
+def replace(name: str, scope: dict[str, Any], calls: HostCalls, undo: contextlib.ExitStack) -> None:
+    """Replace a builtin, a constructor or a function from `math`, in the globals `scope`."""
+    if constructors.is_constructor(scope.get(name)):
+        constructors.replace(name, scope, calls, undo)
+    elif name not in scope and name == "iter":
+        undo.callback(scope.pop, name, None)
+        scope[name] = calls.iterate
+    elif is_math(scope.get(name)):
         undo.callback(scope.__setitem__, name, scope[name])
         scope[name] = _on_symbols(scope[name])
     elif name not in scope and name in REDUCTIONS:
@@ -100,45 +105,26 @@ def _on_symbols(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _conversion(kind: type, scope: dict[str, Any]) -> type:
-    class Meta(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if kind is type and len(args) == 1:
-                found = args[0].__class__ if is_proxy(args[0]) else type(args[0])
-                found = args[0]._class() if found is HostValue else found
-                if found is float or found is int or found is type:
-                    named = scope.get(found.__name__)
-                    return named if named == found else found
-                return found
-            if kind is type:
-                return type(*args, **kwargs)
-            if args and type(args[0]) is HostValue:
-                return args[0]._calls.early(kind, *args, **kwargs)
-            value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
-            value = args[0] if args and value is None else value
-            if type(value) is Symbol and len(args) == 1:
-                return value._apply(kind, value)
-            if type(value) is not Item:
-                return kind(*args, **kwargs)
-            if value._kind is kind:
-                return value
-            return Item(value._recorder, value._as_tensor(dtype_for(kind)))
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if kind is type and len(args) == 1:
+            found = args[0].__class__ if is_proxy(args[0]) else type(args[0])
+            found = args[0]._class() if found is HostValue else found
+            if found is float or found is int or found is type:
+                named = scope.get(found.__name__)
+                return named if named == found else found
+            return found
+        if kind is type:
+            return type(*args, **kwargs)
+        if args and type(args[0]) is HostValue:
+            return args[0]._calls.early(kind, *args, **kwargs)
+        value = args[0].item() if args and isinstance(args[0], torch.Tensor) else None
+        value = args[0] if args and value is None else value
+        if type(value) is Symbol and len(args) == 1:
+            return value._apply(kind, value)
+        if type(value) is not Item:
+            return kind(*args, **kwargs)
+        if value._kind is kind:
+            return value
+        return Item(value._recorder, value._as_tensor(dtype_for(kind)))
 
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, kind)
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return issubclass(other, kind)
-
-        def __eq__(cls, other: object) -> bool:
-            return other is cls or other is kind
-
-        def __hash__(cls) -> int:
-            return hash(kind)
-
-        def __getitem__(cls, item: Any) -> Any:  # type[X], in an annotation
-            return kind[item]  # type: ignore[index]
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(kind, name)
-
-    return Meta(kind.__name__, (), {"dtype": np.dtype(kind)})
+    return constructors.stand_in(kind, convert)

@@ -41,7 +41,10 @@ def require_repeatable(frame: FrameType, source: Origin, function: BuiltinFuncti
     name, owner = function.__name__, function.__self__
     if isinstance(owner, torch.Generator) and name in _SEEDING:
         if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in stack(frame)):
-            raise RefusalError("uses checkpoint()", "Call the checkpointed function directly.")
+            raise RefusalError(
+                "saves or seeds a generator within checkpoint()",
+                "Call the checkpointed function directly.",
+            )
         raise RefusalError(
             "seeds torch's generator, or saves its state",
             "Call torch.manual_seed outside the fused function: its draws follow that seed.",

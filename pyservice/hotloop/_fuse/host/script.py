@@ -20,6 +20,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.host.arithmetic import HOST, LATE, Formula, Line
+from hotloop._fuse.host.rewinding import Bookmark
 from hotloop._fuse.host.snapshots import Change, Identity, Location
 from hotloop._fuse.source import Place
 
@@ -47,6 +48,8 @@ class Call:
     site: Hashable  # equal in every recording of the same call
     key: Hashable  # under which the hints list what it changes
     form: Form | None = None
+    # Whether it calls a host function that may have effects, and doesn't just use a host's value.
+    is_whole: bool = False
     # Whether it runs Python of the user's, which could read or change anything.
     is_opaque: bool = False
     # Whether the step might test its result with `is None`, which a proxy can't follow.
@@ -72,7 +75,7 @@ class Script:
     after: tuple[Call, ...] = ()
     # The locations whose values at the step's start the calls in `after` are shown.
     saved: tuple[Location, ...] = ()
-    # For a name, or an optimiser's setting: the last call after which the step may have read it.
+    # For a name, a storage or an optimiser's setting: the last call after which it may be read.
     last_read: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
     samples: tuple[Outcome, ...] = ()  # what the recording assumed of each call in `before`
 
@@ -138,11 +141,12 @@ def _describe(leaf: object) -> object:
 class Tape:
     """What is known so far of the step that is being taken."""
 
-    __slots__ = ("branches", "calls", "is_live", "reason", "rejected")
+    __slots__ = ("bookmarks", "branches", "calls", "is_live", "reason", "rejected")
 
     def __init__(self, is_live: bool = True) -> None:
         self.is_live = is_live  # whether host calls may be made for it
         self.calls: list[Outcome] = []
+        self.bookmarks: list[Bookmark] = []  # under `verify`, from before each batch of calls
         self.branches: tuple[bool, ...] = ()  # how its first tests of tensors come out
         self.rejected: list[object] = []  # the variants that have turned out not to fit
         self.reason = ""  # why the last of them didn't

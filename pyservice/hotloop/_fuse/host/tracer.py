@@ -75,6 +75,7 @@ class PythonTracer:
         # The code that has been running during the step's tensor work, and its packages.
         self.working: set[CodeType] = set()
         self.packages: set[str] = set()
+        self.model_uses = 0
         # The user's frames that were running at every backward pass, the outermost first.
         self.training: list[FrameType] | None = None
         self.refusal: RefusalError | None = None  # the first is kept, since the step may catch it
@@ -110,14 +111,16 @@ class PythonTracer:
         for frame in frames:
             self.last_read |= dict.fromkeys(bytecode.names_ahead(frame), index)
 
-    def note_work(self) -> None:
-        """Note that no function that is now running can be a host call."""
+    def note_work(self, on_model: bool = True) -> None:
+        """Note that the functions that are now running work on the model, or on its results."""
+        self.model_uses += on_model
         for frame in step_frames(sys._getframe(1)):
             if frame.f_code not in self.working:
                 self.working.add(frame.f_code)
                 self.packages.add(package_of(frame))
 
     def note_backward(self) -> None:
+        self.model_uses += 1
         frames = users_frames(step_frames(sys._getframe(1)))
         codes = {x.f_code for x in frames}
         self.training = [x for x in self.training or frames if x.f_code in codes]
@@ -274,7 +277,7 @@ class PythonTracer:
         self._user_codes.add(code)
         walk.codes.update(x for x in code.co_consts if isinstance(x, CodeType))
         walk.learn_globals(frame.f_globals, reads.globals)
-        for name in reads.globals.intersection(("type", "len", *REDUCTIONS)):
+        for name in reads.globals.intersection(("type", "len", "iter", *REDUCTIONS)):
             self._builtin_callers[id(frame.f_globals), name] = frame.f_globals
         if reads.identity_test is not None:
             self._identity_test = Place(code.co_filename, reads.identity_test)
@@ -301,6 +304,11 @@ class PythonTracer:
             self.walk.open(owner)
         elif name in ("format", "format_map") and isinstance(owner, str):
             self.walk.learn_uses((), [owner], source != "torch")  # it may be built at run time
+
+
+def is_patch(change: Change) -> bool:
+    """Whether it is just the end of a builtin's patch, which a walk through `builtins` has seen."""
+    return change.snapshot.owner is builtins.__dict__ and change.key in _ORIGINALS
 
 
 def _candidates(name: str, package: str) -> list[str]:

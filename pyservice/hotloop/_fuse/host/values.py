@@ -37,6 +37,12 @@ class HostCalls(Protocol):
     def early(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Like `now` if the call can still run before the program, and otherwise like `lazy`."""
 
+    def iterate(self, *args: Any) -> Any:
+        """Take the place of `iter`. An iterator that outlasts the step is made by the host."""
+
+    def is_active(self) -> bool:
+        """Whether the caller is the step that is being recorded."""
+
     def settled(self, value: HostValue) -> Any:
         """Return `now(as_operand, value)`."""
 
