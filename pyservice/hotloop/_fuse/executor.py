@@ -135,6 +135,10 @@ class Executor:
         if hot is not None:
             known[:] = [hot, *(x for x in known if x is not hot)][:MAX_VARIANTS]
 
+    def resume(self, arguments: tree.Flat, containers: Sequence[object], tape: Tape) -> object:
+        """Take a step whose first host calls have been made, and are on `tape`."""
+        return self._take(_Work(arguments, containers), tape=tape)[0].build()
+
     def steps(
         self, stretch: Stretch, done: int, sources: Sequence[object]
     ) -> tuple[tree.Flat, int]:
@@ -184,13 +188,13 @@ class Executor:
         return stack_results(last, rows), len(rows)
 
     def _take(
-        self, work: _Work, found: tuple[_Hot, Match] | None = None
+        self, work: _Work, found: tuple[_Hot, Match] | None = None, tape: Tape | None = None
     ) -> tuple[tree.Flat, int, Entry]:
         """Try variants until one fits, since host calls and branches may show that one doesn't.
 
         `found` is the first to try, if one is known to match.
         """
-        tape = Tape()
+        tape = tape or Tape()
         try:
             while (taken := self._try(work, tape, found)) is None:
                 found = None
