@@ -60,10 +60,11 @@ def random_cases(kind, count):
         shapes = [(rng.choice([1, 2, 3, 16]), channels, *sides), *others]
         tensors = [torch.randint(-3, 4, shape).float().requires_grad_() for shape in shapes]
         try:
-            fits = function(*tensors).isfinite().all()
+            y = function(*tensors)
         except RuntimeError:  # the window is larger than the image
             continue
-        cases += [(function, tensors)] * bool(fits)
+        if y.numel() and y.isfinite().all():
+            cases.append((function, tensors))
     return cases
 
 
