@@ -1,69 +1,134 @@
-"""`learn()` on Pendulum, hotloop beside Stable-Baselines3: `python -m benchmarks.learn`.
+"""`learn()` of hotloop.sb3, beside Stable-Baselines3's and that of its JAX port, SBX.
 
-Both are given 64×64 networks, batches of 100 and one update per step. They take turns, so that a
-change in the machine's load falls on both, and Stable-Baselines3 gets its best thread count.
+python -m benchmarks.learn [NAME...]
+
+The contenders take turns, so that a change in the machine's load falls on all of them.
+Stable-Baselines3 gets its better thread count. SBX takes part if it is installed.
 """
 
 import argparse
 import functools
-import statistics
+import importlib
+import importlib.util
+import os
 import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any, NamedTuple
 
-import stable_baselines3
+import gymnasium
+import numpy as np
 import torch
 
-import hotloop.sb3
+import hotloop
+from benchmarks import _publish, _report
 
-WARM_UP_STEPS = 200  # past `learning_starts`, so that compiling is not timed
-
-
-def warmed_up(algorithm: type[stable_baselines3.SAC]) -> stable_baselines3.SAC:
-    network = {"net_arch": [64, 64]}
-    model = algorithm(
-        "MlpPolicy", "Pendulum-v1", batch_size=100, policy_kwargs=network, seed=0, device="cpu"
-    )
-    return model.learn(WARM_UP_STEPS)
+HEADINGS = ["Model", "hotloop, µs", "SB3, µs", "SBX, µs", "Speed ÷ SB3's", "÷ SBX's", "Warm-up"]
 
 
-def seconds_per_step(model: stable_baselines3.SAC, threads: int, seconds: float) -> float:
-    """The mean cost of a step, in one `learn()` call that lasts about `seconds`."""
+class Pictures(gymnasium.Env):
+    """Stacks of four 84×84 frames, as from Atari, which cost next to nothing to make."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gymnasium.spaces.Discrete(4)
+    frames = np.random.default_rng(0).integers(256, size=(100, 4, 84, 84), dtype=np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
+        self.age = 0
+        return self.frames[0], {}
+
+    def step(self, action: int) -> tuple[Any, ...]:
+        self.age += 1
+        return self.frames[self.age], float(action == self.age % 4), self.age == 99, False, {}
+
+
+class Workload(NamedTuple):
+    algorithm: str
+    task: str | type[gymnasium.Env]
+    options: dict[str, Any]
+    warm_up: int  # steps, enough that compiling is not timed
+    chunk: int  # steps in one `learn()`: a whole number of rollouts
+
+
+WORKLOADS = {
+    "SAC": Workload("SAC", "Pendulum-v1", {"batch_size": 100}, 200, 100),
+    "TD3": Workload("TD3", "Pendulum-v1", {"batch_size": 100}, 200, 100),
+    "PPO": Workload("PPO", "Pendulum-v1", {}, 4096, 2048),
+    # With SB3's default schedule, each `learn()` would act at random for its first tenth.
+    "DQN": Workload("DQN", "CartPole-v1", {"exploration_initial_eps": 0.05}, 400, 400),
+    "CnnPolicy": Workload(
+        "DQN", Pictures, {"exploration_initial_eps": 0.05, "buffer_size": 1000}, 140, 40
+    ),
+}
+
+
+def warmed_up(library: str, workload: Workload) -> Any:
+    options = workload.options | {"seed": 0, "device": "cpu"}
+    if isinstance(workload.task, str):
+        policy, env = "MlpPolicy", workload.task
+        options["policy_kwargs"] = {"net_arch": [64, 64]}
+    else:
+        policy, env = "CnnPolicy", workload.task()
+    kind = getattr(importlib.import_module(library), workload.algorithm)
+    return kind(policy, env, **options).learn(workload.warm_up)
+
+
+def turn(model: Any, chunk: int, threads: int, seconds: float) -> float:
+    """The mean microseconds for a step of the environment, over at least `seconds`."""
     torch.set_num_threads(threads)
-    before, start = model._n_updates, time.perf_counter()
+    before, start = model.num_timesteps, time.perf_counter()
+    while model.num_timesteps == before or time.perf_counter() - start < seconds:
+        model.learn(chunk, reset_num_timesteps=False)
+    # JAX works in the background, and a prediction waits for the last update.
+    model.predict(model.observation_space.sample(), deterministic=True)
+    return 1e6 * (time.perf_counter() - start) / (model.num_timesteps - before)
 
-    def has_time(*_: object) -> bool:
-        return time.perf_counter() - start < seconds or model._n_updates == before
 
-    model.learn(10**9, callback=has_time, reset_num_timesteps=False)
-    return (time.perf_counter() - start) / (model._n_updates - before)
+def row(name: str, rounds: int, seconds: float, most_threads: int, with_sbx: bool) -> list[str]:
+    workload, start = WORKLOADS[name], time.perf_counter()
+    torch.set_num_threads(1)
+    ours = warmed_up("hotloop.sb3", workload)
+    warm_up = time.perf_counter() - start
+    theirs = warmed_up("stable_baselines3", workload)
+    turns: dict[str, Callable[[float], float]] = {
+        f"SB3 {x}": functools.partial(turn, theirs, workload.chunk, x) for x in {1, most_threads}
+    }
+    turns["hotloop"] = functools.partial(turn, ours, workload.chunk, 1)
+    if with_sbx:
+        turns["SBX"] = functools.partial(turn, warmed_up("sbx", workload), workload.chunk, 1)
+    times = [{key: take(seconds) for key, take in turns.items()} for _ in range(rounds)]
+    if "runs in torch" in ours.explain():
+        raise SystemExit(f"{name} was not compiled. {ours.explain()}")
+    medians = {key: median(each[key] for each in times) for key in turns}
+    own, sbx = medians.pop("hotloop"), medians.pop("SBX", None)
+    peers = (min(medians.values()), sbx)
+    figures = [_report.number(x) if x else "" for x in (own, *peers)]
+    ratios = [f"{x / own:.1f}×" if x else "" for x in peers]
+    return [name, *figures, *ratios, f"{warm_up:.1f} s"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a turn")
-    arguments = parser.parse_args()
-
-    most_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    theirs, ours = warmed_up(stable_baselines3.SAC), warmed_up(hotloop.sb3.SAC)
-    turns = {
-        f"Stable-Baselines3, threads={threads}": functools.partial(
-            seconds_per_step, theirs, threads
-        )
-        for threads in sorted({1, most_threads})
-    }
-    turns["hotloop"] = functools.partial(seconds_per_step, ours, 1)
-    times: dict[str, list[float]] = {name: [] for name in turns}
-    for _ in range(arguments.rounds):
-        for name, turn in turns.items():
-            times[name].append(turn(arguments.seconds) * 1e6)
-
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    print(f"{'µs per step of learn()':32}{'median':>9}{'least':>9}{'most':>9}")
-    for name, values in times.items():
-        print(f"{name:32}{medians[name]:9,.0f}{min(values):9,.0f}{max(values):9,.0f}")
-    own = medians.pop("hotloop")
-    print(f"hotloop is {min(medians.values()) / own:.1f}× as fast")
+    parser.add_argument("name", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
+    parser.add_argument("--seconds", type=float, default=1.0, help="least length of a turn")
+    parser.add_argument("--no-sbx", action="store_true", help="leave SBX out")
+    parser.add_argument("--write", action="store_true", help="put the results in the docs")
+    args = parser.parse_args()
+    if unknown := set(args.name) - WORKLOADS.keys():
+        parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(WORKLOADS)}")
+    if args.write and args.name:
+        parser.error("--write needs all the models")
+    with_sbx = not args.no_sbx and importlib.util.find_spec("sbx") is not None
+    cores = len(os.sched_getaffinity(0))
+    hotloop.fuse(torch.neg)(torch.ones(1))  # starts Julia
+    print(*HEADINGS, sep=" | ")
+    rows = []
+    for name in args.name or WORKLOADS:
+        rows.append(row(name, args.rounds, args.seconds, cores, with_sbx))
+        print(*rows[-1], sep=" | ", flush=True)
+    if args.write:
+        _publish.replace_block("learn", _report.markdown(HEADINGS, rows))
 
 
 if __name__ == "__main__":

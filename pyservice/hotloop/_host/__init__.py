@@ -16,6 +16,6 @@ is the same code under either.
 """
 
 from ._host import Host
-from ._start import julia, start
+from ._start import can_run, julia, start
 
-__all__ = ["Host", "julia", "start"]
+__all__ = ["Host", "can_run", "julia", "start"]

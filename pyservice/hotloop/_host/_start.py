@@ -28,6 +28,11 @@ def start() -> Host:
         return _host or _start()
 
 
+def can_run() -> bool:
+    """Whether this process may use Julia. It may not after a fork from one that had started it."""
+    return _refusal is None
+
+
 def julia() -> Any:
     """Return the `HotLoop` Julia module as a juliacall object, to write losses in Julia.
 

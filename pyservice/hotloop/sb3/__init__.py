@@ -1,8 +1,12 @@
-"""A drop-in for Stable-Baselines3's SAC: `from hotloop.sb3 import SAC`.
+"""Stable-Baselines3 (SB3) by one import: `from hotloop.sb3 import PPO`.
 
-`_algorithm` overrides SB3's `train()` and `predict()` to call `_engine`. `_mirror` and `_buffer`
-make the model's tensors and replay buffer share the engine's memory. `_detection` lists what the
-engine would not reproduce, such as a hook or a patch, and `_support` turns that into an error.
+`_accelerated` puts a few methods in front of an SB3 class's own. They run its `train()` and its
+policy through `fuse` (`_compiled`), and set the layers' modes quickly (`_modes`). `_views` lets
+SB3's own `predict` use both.
+
+SAC (`_algorithm`) first tries the built-in `_engine`. `_mirror` and `_buffer` make the model's
+tensors and replay buffer share the engine's memory. `_support` and `_detection` list what the
+engine would not reproduce, such as gSDE, a hook or a patch. With any of those, SAC takes `fuse`.
 """
 
 import importlib.util
@@ -14,5 +18,6 @@ if importlib.util.find_spec("stable_baselines3") is None:
     )
 
 from hotloop.sb3._algorithm import SAC
+from hotloop.sb3._classes import A2C, DDPG, DQN, PPO, TD3, accelerate
 
-__all__ = ["SAC"]
+__all__ = ["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "accelerate"]

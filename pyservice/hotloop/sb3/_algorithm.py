@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import io
 import pathlib
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import stable_baselines3
-import torch
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn
 
 from hotloop._arrays import Array
+from hotloop.sb3._accelerated import Accelerated, drop_in
 from hotloop.sb3._engine import Engine, ring_of
-from hotloop.sb3._support import check_arguments, check_buffer_size, cpu_device
+from hotloop.sb3._support import UnsupportedError, check_arguments, check_buffer_size
 
-_CONSTRUCTOR = inspect.signature(stable_baselines3.SAC.__init__)
 _LOGGED = {
     "alpha": "train/ent_coef",
     "actor_loss": "train/actor_loss",
@@ -27,14 +26,15 @@ _LOGGED = {
 }
 
 
-class SAC(stable_baselines3.SAC):
+@drop_in
+class SAC(Accelerated, stable_baselines3.SAC):
     """Stable-Baselines3's SAC, with its updates and actions computed by hotloop.
 
-    What the engine can't reproduce raises a `hotloop.InputError` that names it: a feature such as
-    gSDE at construction, and a hook or a patched method before the next update.
+    The built-in engine computes them where it gives exactly what Stable-Baselines3 would. With
+    anything else, such as gSDE or a hook, Stable-Baselines3's own code runs through `fuse`.
 
     Args:
-        policy: "MlpPolicy".
+        policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy", or a class.
         env: A Gymnasium environment, its id, or a `VecEnv`.
         **kwargs: The other arguments of `stable_baselines3.SAC`, with the same defaults.
 
@@ -43,46 +43,35 @@ class SAC(stable_baselines3.SAC):
         >>> model = SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}).learn(110)
     """
 
-    @functools.wraps(stable_baselines3.SAC.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = _CONSTRUCTOR.bind(self, *args, **kwargs)
-        given.arguments["device"] = cpu_device(given.arguments.get("device", "auto"))
-        self._engine = Engine()
-        super().__init__(*given.args[1:], **given.kwargs)
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return Engine()
 
     def _setup_model(self) -> None:
-        check_arguments(self)
-        check_buffer_size(self)
+        with contextlib.suppress(UnsupportedError):
+            check_arguments(self)
+            check_buffer_size(self)
         super()._setup_model()
-        ring_of(self)
-        self._engine.bind(self, self.batch_size)
+        self._engine.attach(self)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self._engine.reason is not None:  # it may have gone
+            self._engine.attach(self)
+        return super()._setup_learn(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_engine"]
 
-    @classmethod
-    def load(
-        cls,
-        path: str | pathlib.Path | io.BufferedIOBase,
-        env: GymEnv | None = None,
-        device: torch.device | str = "auto",
-        *args: Any,
-        **kwargs: Any,
-    ) -> Self:
-        """Open a zip that either this class or Stable-Baselines3's saved.
-
-        Args:
-            path: The file.
-            env: The environment to train on, if any.
-            device: "auto" or "cpu".
-            *args, **kwargs: As for `stable_baselines3.SAC.load`.
+    def explain(self) -> str:
+        """Say whether the built-in engine, `fuse` or torch trains the model, and why.
 
         Example:
-            >>> model.save("pendulum")
-            >>> SAC.load("pendulum").num_timesteps
-            110
+            >>> model.explain()
+            'Training runs on the built-in engine.'
         """
-        return super().load(path, env, cpu_device(device), *args, **kwargs)
+        if (reason := self._engine.reason) is None:
+            return "Training runs on the built-in engine."
+        return f"The built-in engine does not take {reason}.\n{super().explain()}"
 
     def load_replay_buffer(
         self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
@@ -91,7 +80,7 @@ class SAC(stable_baselines3.SAC):
 
         Args:
             path: A file that `save_replay_buffer` wrote, here or in Stable-Baselines3.
-            truncate_last_traj: Unused: Stable-Baselines3 applies it only to hindsight replay.
+            truncate_last_traj: With hindsight replay, whether the last episode counts as over.
 
         Example:
             >>> model.save_replay_buffer("buffer.pkl")
@@ -100,15 +89,17 @@ class SAC(stable_baselines3.SAC):
         present = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)
-            ring_of(self)
+            if self._engine.reason is None:
+                with contextlib.suppress(UnsupportedError):  # the next update takes `fuse`
+                    ring_of(self)
         except BaseException:
             self.replay_buffer = present
             raise
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Run updates in one call of the engine. `learn` calls this.
+        """Run updates. `learn` calls this.
 
-        If training diverges, it raises a `hotloop.DivergenceError` that is also a `ValueError`.
+        If training diverges, it raises a `ValueError`, as Stable-Baselines3 does.
 
         Args:
             gradient_steps: How many updates to run.
@@ -117,9 +108,14 @@ class SAC(stable_baselines3.SAC):
         Example:
             >>> model.train(100, batch_size=256)
         """
-        optimisers = (self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer)
-        self._update_learning_rate([one for one in optimisers if one is not None])
-        metrics = self._engine.update(self, gradient_steps, batch_size)
+        metrics = None
+        if not self._compiled.is_training and self._engine.reason is None:
+            optimisers = (self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer)
+            self._update_learning_rate([one for one in optimisers if one is not None])
+            metrics = self._engine.update(self, gradient_steps, batch_size)
+        if metrics is None:
+            super().train(gradient_steps, batch_size)
+            return
         if self.ent_coef_optimizer is None:
             del metrics["alpha_loss"]
         record = self.logger.record
@@ -136,8 +132,6 @@ class SAC(stable_baselines3.SAC):
         deterministic: bool = False,
     ) -> tuple[Array, tuple[Array, ...] | None]:
         """Return the action for one observation, or those for a batch, and `state` unchanged.
-
-        An actor with a hook or a patch is run by torch, so that the change takes effect.
 
         Args:
             observation: One observation or a batch.
@@ -161,6 +155,8 @@ class SAC(stable_baselines3.SAC):
         return super().predict(observation, state, episode_start, deterministic)
 
     def _act(self, obs: Any, deterministic: bool) -> Array | None:
+        if self._compiled.is_training:  # `fuse` must see the actor's work
+            return None
         if (actions := self._engine.act(self, obs, deterministic)) is None:
             return None
         return actions.reshape(len(obs), *(self.action_space.shape or ()))
@@ -173,20 +169,6 @@ class SAC(stable_baselines3.SAC):
         if is_plain and (actions := self._act(self._last_obs, deterministic=False)) is not None:
             return self.policy.unscale_action(actions), actions
         return super()._sample_action(learning_starts, action_noise, n_envs)
-
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        """Run Stable-Baselines3's own loop, with its arguments, so callbacks see no difference."""
-        if self.policy.training or "set_training_mode" in vars(self.policy):
-            return super().collect_rollouts(*args, **kwargs)
-        # The loop begins by setting every module to the mode that it already has, which takes as
-        # long as an update. This stand-in takes that one call, and is gone before any callback.
-        own = vars(self.policy)
-        own["set_training_mode"] = skip_once = lambda _: own.pop("set_training_mode")
-        try:
-            return super().collect_rollouts(*args, **kwargs)
-        finally:
-            if own.get("set_training_mode") is skip_once:
-                del own["set_training_mode"]
 
 
 _PREDICT = SAC.predict  # kept apart from the class, where it may be patched

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from hotloop._arrays import Array, aligned_zeros, require_finite
 from hotloop._errors import InputError
 from hotloop.sb3._features import CATEGORICAL, features
+from hotloop.sb3._origin import is_stock
 
 _VIEWS = ("observations", "actions", "next_observations", "rewards")
 _FLAGS = ("dones", "timeouts")
@@ -77,6 +78,10 @@ class RingBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every environment, unless a value is not finite."""
+        if not is_stock(self.plain.add):  # a patch, which writes through the fields
+            self._derived_at = None
+            super().add(obs, next_obs, action, reward, done, infos)
+            return
         incoming, views, pos = self._incoming, self._incoming_views, self.pos
         categorical = self._beside != _FLAGS
         views[0][...] = self._one_hot(obs, "obs") if categorical else obs

@@ -67,6 +67,10 @@ def reasons_to_refuse(
     Returns:
         Phrases such as "a forward hook on critic.qf0.2". With none, the engine may be used.
     """
+    try:
+        _support.check_arguments(model)  # the search takes for granted what this checks
+    except _support.UnsupportedError as error:
+        return [error.reason]
     snapshot = snapshot or Snapshot()
     search = PatchSearch(snapshot)
     # `torch.compile(policy)` gives a proxy, which passes these calls on to the policy.
@@ -75,6 +79,8 @@ def reasons_to_refuse(
         policy.named_modules() if task == "train" else policy.actor.named_modules(prefix="actor")
     )
     modules.pop("", None)
+    if type(policy.actor) is not Actor:
+        return [f"the network {type(policy.actor).__name__}"]
     distribution = snapshot.entry(vars(policy.actor), "action_dist")
 
     for label, module in modules.items():
@@ -134,7 +140,6 @@ def _search_training(
 
     if (buffer := model.replay_buffer) is not None:
         search.methods("replay_buffer", buffer, "sample", "size")
-        search.class_methods(_inherited(buffer), "add", follow=False)
     if (normaliser := model._vec_normalize_env) is not None:
         search.methods("VecNormalize", normaliser, "normalize_obs", "normalize_reward")
 
@@ -174,7 +179,6 @@ def _active_modes() -> list[str]:
 
 def _unsupported_features(model: SAC) -> Iterator[str]:
     checks: list[Callable[[], object]] = [
-        lambda: _support.check_arguments(model),
         lambda: _support.architecture(model.policy),
         lambda: weight_decay(model),
         lambda: check_trainable(parameters(model)),

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from hotloop._arrays import Array
 from hotloop._errors import DivergenceError, InputError
+from hotloop._host import can_run
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import SETTINGS, Options
@@ -29,7 +30,7 @@ from hotloop.sb3._buffer import RingBuffer, as_ring
 from hotloop.sb3._detection import Detector, reasons_to_refuse
 from hotloop.sb3._features import features
 from hotloop.sb3._mirror import Mirror, weight_decay
-from hotloop.sb3._support import UnsupportedError, architecture, check_buffer, refuse_all
+from hotloop.sb3._support import UnsupportedError, architecture, check_buffer, refuse, refuse_all
 
 if TYPE_CHECKING:
     from stable_baselines3 import SAC
@@ -76,16 +77,19 @@ class _Binding:
     """A learner that shares its memory with a model, for as long as `mirror` says so."""
 
     def __init__(self, model: SAC, shape: _Shape) -> None:
-        options = Options(
-            obs_dim=get_flattened_obs_dim(model.observation_space),
-            action_dim=math.prod(model.action_space.shape or ()),
-            **architecture(model.policy),
-            batch_size=shape.batch_size,
-            n_steps=shape.n_steps,
-            target_update_interval=shape.target_update_interval,
-            learn_alpha=model.ent_coef_optimizer is not None,
-            weight_decay=weight_decay(model),
-        )
+        try:
+            options = Options(
+                obs_dim=get_flattened_obs_dim(model.observation_space),
+                action_dim=math.prod(model.action_space.shape or ()),
+                **architecture(model.policy),
+                batch_size=shape.batch_size,
+                n_steps=shape.n_steps,
+                target_update_interval=shape.target_update_interval,
+                learn_alpha=model.ent_coef_optimizer is not None,
+                weight_decay=weight_decay(model),
+            )
+        except InputError as error:
+            refuse(str(error).rstrip("."))
         self.shape = shape
         self.learner = Learner(options, normalises=shape.normaliser is not None)
         self.learner.divergence_advice = _DIVERGENCE_ADVICE
@@ -137,27 +141,49 @@ class Engine:
 
     def __init__(self) -> None:
         self._binding: _Binding | None = None
+        # Why the model is left to `fuse`. An inspection is slow, so this stays until `attach`.
+        self.reason: str | None = None
         self._lock = threading.RLock()
         _engines.add(self)
 
     def __reduce__(self) -> tuple[type[Engine], tuple[()]]:
         return Engine, ()
 
-    def bind(self, model: SAC, batch_size: int) -> _Binding:
+    def attach(self, model: SAC) -> None:
+        """Take the model on if the engine can train it as it is now, or else set `reason`."""
+        with self._lock:
+            self.reason = None
+            try:
+                self._bind(model, model.batch_size)
+                ring_of(model)
+            except UnsupportedError as error:
+                self._leave(error)
+
+    def _bind(self, model: SAC, batch_size: int) -> _Binding:
         """Refuse a model that the engine can't train, or move its tensors to a new learner."""
+        if not can_run():
+            refuse("a forked process")
         if reasons := reasons_to_refuse(model):
             refuse_all(reasons)
         self._binding = _Binding(model, _Shape.of(model, batch_size))
         return self._binding
 
+    def _leave(self, error: UnsupportedError) -> None:
+        if self._binding is not None:
+            self._binding.mirror.drop_unused_state()
+        self._binding, self.reason = None, error.reason
+
     def act(self, model: SAC, obs: Array, deterministic: bool) -> Array | None:
         """Return a row of actions in [-1, 1] for each observation, or `None` if SB3 must act."""
+        if self.reason is not None or not can_run():
+            return None
         with self._lock:
             binding = self._binding
             if binding is None or not binding.mirror.can_act(model):
                 try:
-                    binding = self.bind(model, model.batch_size)
-                except UnsupportedError:
+                    binding = self._bind(model, model.batch_size)
+                except UnsupportedError as error:
+                    self._leave(error)
                     return None
             if binding.acting.reasons(model):
                 return None
@@ -168,23 +194,38 @@ class Engine:
             except DivergenceError as error:
                 raise DivergenceValueError(*error.args) from None
 
-    def update(self, model: SAC, steps: int, batch_size: int) -> dict[str, Array]:
-        """Run `steps` updates, count those that finish, and return their metrics."""
+    def _ready(self, model: SAC, batch_size: int) -> _Binding:
+        binding = self._binding
+        if (
+            binding is None
+            or not can_run()
+            or binding.shape != _Shape.of(model, batch_size)
+            or not binding.mirror.can_train(model)
+        ):
+            binding = self._bind(model, batch_size)
+        if reasons := binding.training.reasons(model):
+            refuse_all(reasons)
+        binding.mirror.before_updates()
+        return binding
+
+    def update(self, model: SAC, steps: int, batch_size: int) -> dict[str, Array] | None:
+        """Run `steps` updates, count those that finish, and return their metrics.
+
+        If the engine can't train the model as it is now, set `reason` and return `None`.
+        """
         if type(steps) is not int or not 0 <= steps <= _MOST_STEPS:
             steps = whole("gradient_steps", steps, 0, _MOST_STEPS)
         with self._lock:
-            buffer, binding = ring_of(model), self._binding
+            try:
+                binding, buffer = self._ready(model, batch_size), ring_of(model)
+            except UnsupportedError as error:
+                self._leave(error)
+                return None
             count = buffer.ready_count()
             if steps and not count:
                 raise InputError("The replay buffer is empty. Call learn() before train().")
-            shape = _Shape.of(model, batch_size)
-            if binding is None or binding.shape != shape or not binding.mirror.can_train(model):
-                binding = self.bind(model, batch_size)
-            if reasons := binding.training.reasons(model):
-                refuse_all(reasons)
             learner = binding.learner
             binding.read_settings(model, buffer)
-            binding.mirror.before_updates()
             binding.update_key.random_()
             # SB3 counts the interval between target updates from the start of each call.
             learner.target_clock[()] = 0

@@ -190,3 +190,10 @@ class Mirror:
         """Give torch the learner's step counts."""
         for counts, steps in self._counts:
             counts[:] = steps
+
+    def drop_unused_state(self) -> None:
+        """Remove the state of Adam that no step has used. Torch makes its own, as it needs it."""
+        for optimiser in self.optimisers.values():
+            for tensor, state in list(optimiser.state.items()):
+                if "step" in state and not state["step"]:
+                    del optimiser.state[tensor]

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 
-_LIBRARIES = ("stable_baselines3", "torch", "numpy", "gymnasium", "hotloop")
+STOCK = ("stable_baselines3", "sb3_contrib")
+_LIBRARIES = (*STOCK, "torch", "numpy", "gymnasium", "hotloop")
 # What the libraries import from Python itself. `functools.partial` objects are not among these.
 _STANDARD = ("builtins", "math", "copy", "itertools", "collections", "typing", "abc", "numbers")
 # Torch wraps its own functions in these modules' wrappers, which leave the result as it is.
@@ -31,6 +32,17 @@ def defining_module(function: FunctionType) -> str:
     file = PurePath(function.__globals__.get("__file__") or "")
     is_from_file = PurePath(function.__code__.co_filename).stem == file.stem
     return function.__globals__.get("__name__", "") if is_from_file else ""
+
+
+def is_stock(method: object) -> bool:
+    """Whether a method or function is Stable-Baselines3's or sb3-contrib's own, and not wrapped."""
+    function = method.__func__ if type(method) is MethodType else method
+    return type(function) is FunctionType and _is_stock(function)
+
+
+@functools.lru_cache(256)
+def _is_stock(function: FunctionType) -> bool:
+    return is_within(defining_module(function), STOCK)
 
 
 def layers(value: object) -> Iterator[object]:

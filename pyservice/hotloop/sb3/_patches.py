@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotloop.sb3._origin import defining_module, is_original, is_within, layers, unwrapped
+from hotloop.sb3._origin import STOCK, defining_module, is_original, is_within, layers, unwrapped
 from hotloop.sb3._snapshot import Snapshot
 
 # The search reads the functions of these packages.
-_READ = ("stable_baselines3", "torch.nn", "torch.optim", "torch.distributions", "hotloop.sb3")
+_READ = (*STOCK, "torch.nn", "torch.optim", "torch.distributions", "hotloop.sb3")
 # Of these modules it checks the members that such functions name, and goes no further.
 _CHECKED = ("torch", "torch.autograd", "numpy")
 # The engine has its own random generator, so it does not matter where torch's noise comes from.

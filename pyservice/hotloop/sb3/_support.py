@@ -1,8 +1,7 @@
-"""What the drop-in can accelerate. Anything else is refused by name."""
+"""What the built-in engine can compute. It refuses anything else, which then goes to `fuse`."""
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -15,7 +14,6 @@ from stable_baselines3.common.preprocessing import (
     is_image_space,
 )
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.utils import get_device
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
@@ -39,20 +37,17 @@ ADAM_SETTINGS = {
 }
 
 
-class UnsupportedError(InputError):
-    """The model has a feature or a change that only Stable-Baselines3 itself can run."""
+class UnsupportedError(Exception):
+    """The model has a feature or a change that the engine does not reproduce."""
 
-    reason: str
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 def refuse(what: str, rule: str = "") -> NoReturn:
     """Raise the error for the feature `what`. `rule` says what the engine does instead."""
-    reason = f"{what}: {rule}" if rule else what
-    error = UnsupportedError(
-        f"hotloop.sb3.SAC can't accelerate {reason}. Use stable_baselines3.SAC for this model."
-    )
-    error.reason = reason
-    raise error
+    raise UnsupportedError(f"{what}: {rule}" if rule else what)
 
 
 def refuse_all(reasons: list[str]) -> NoReturn:
@@ -65,26 +60,17 @@ def _name(kind: object) -> str:
     return str(getattr(kind, "__name__", kind))
 
 
-def cpu_device(device: torch.device | str) -> str:
-    """Return "cpu", where the engine runs, or refuse a `device` that names a real GPU."""
-    if device != "auto" and get_device(device).type != "cpu":
-        refuse(f"device={str(device)!r}", "it trains on the CPU, while hotloop.SAC takes a GPU")
-    if str(device).startswith("cuda"):
-        warnings.warn(
-            f"device is {str(device)!r}, but there is no GPU. Using the CPU.", stacklevel=3
-        )
-    return "cpu"
-
-
 def check_arguments(model: SAC) -> None:
     """Refuse what the constructor was given, before memory is spent on it."""
     space = model.observation_space
+    if model.device.type != "cpu":
+        refuse(f"device={str(model.device)!r}")
     if model.use_sde:
         refuse("gSDE (use_sde=True)")
     if model.replay_buffer_class not in (None, *RING_CLASSES):
         refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
     if isinstance(space, spaces.Dict):
-        refuse("dict observations", "gymnasium.wrappers.FlattenObservation makes them a vector")
+        refuse("dict observations")
     if is_image_space(space):
         refuse("image observations")
     if model.optimize_memory_usage:
