@@ -21,7 +21,7 @@ from stable_baselines3.common.utils import get_device
 
 from hotloop.sb3._compiled import Compiled
 from hotloop.sb3._origin import is_stock
-from hotloop.sb3._views import View, function_for_view
+from hotloop.sb3._views import View, compiled_predict, function_for_view
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -57,7 +57,7 @@ class Accelerated(BaseAlgorithm):
 
     def explain(self) -> str:
         """Say how the model trains and acts: compiled or in torch, and why."""
-        return f"{self._compiled.explain_training()}\n\n{self._compiled.explain_acting()}"
+        return f"{self._compiled.explain_training()}\n\n{self._compiled.acting.explain()}"
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Run the algorithm's own `train()`, compiled. `learn` calls this."""
@@ -93,8 +93,16 @@ class Accelerated(BaseAlgorithm):
             return method(observation, *args, **kwargs)
         is_collecting = observation is self._last_obs
 
-        def act(*args: Any, **kwargs: Any) -> Any:
-            return compiled.act(policy._predict, args, kwargs, is_collecting)
+        def act(obs: Any, *args: Any, **kwargs: Any) -> Any:
+            # A program draws other numbers than torch, so if samples were compiled once they had
+            # become frequent, a seed's would change at that point.
+            is_mode = kwargs.get("deterministic") is True
+            if not (is_collecting or (is_mode and compiled.acting.is_frequent(obs))):
+                return policy._predict(obs, *args, **kwargs)
+            actions = compiled_predict(policy, compiled.acting.call)(obs, *args, **kwargs)
+            if not is_collecting:  # else it waits for `train`, which may warn of the same cause
+                compiled.report_acting()
+            return actions
 
         set_mode = compiled.set_mode if compiled.modes.fits(policy) else policy.set_training_mode
         inner = View(policy, _predict=act, set_training_mode=set_mode)
@@ -126,11 +134,11 @@ class Accelerated(BaseAlgorithm):
                     del own[name]
 
     def _call_policy(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.policy._call_impl
-        if torch.is_grad_enabled() or self._compiled.is_training:  # a callback's own call
-            return call(*args, **kwargs)
+        call, compiled = self.policy._call_impl, self._compiled
         is_collecting = bool(args) and _is_like(args[0], self._last_obs)
-        return self._compiled.act(call, args, kwargs, is_collecting)
+        if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
+            return call(*args, **kwargs)  # a callback's own call
+        return compiled.acting.call(call, *args, **kwargs)
 
 
 def _is_like(tensors: Any, arrays: Any) -> bool:
