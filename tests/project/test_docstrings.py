@@ -22,6 +22,7 @@ DOCUMENTED = [
     hotloop.embed,
     hotloop.WordVectors,
     hotloop.sb3.SAC,
+    hotloop.sb3.accelerate,
 ]
 
 

@@ -62,3 +62,17 @@ def test_benchmark_contenders_agree_and_each_gets_a_row():
     for workload in workloads:
         for contender in ("hotloop", "JAX", "torch eager"):
             assert f"| {workload} | {contender} |" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_seeds_example_gives_the_same_runs_on_cores_and_on_ray(tmp_path):
+    example, options = ROOT / "examples" / "sb3_seeds.py", ("--seeds", 2, "--steps", 400)
+    found = []
+    for where in ((), ("--ray",)):
+        output = run(sys.executable, example, *options, *where, cwd=tmp_path).stdout
+        found.append(re.findall(r"seed \d: mean return (\S+) over the last 2 episodes", output))
+        assert (tmp_path / "seeds.png").read_bytes().startswith(b"\x89PNG")
+        (tmp_path / "seeds.png").unlink()
+    assert found[0] == found[1]
+    assert len(set(found[0])) == 2

@@ -1,8 +1,8 @@
 """The benchmark of single operations covers the engine's table."""
 
 import pytest
-
 from benchmarks import _operation_cases as cases
+
 from hotloop import _bridge
 
 pytestmark = pytest.mark.host_independent

@@ -1,8 +1,9 @@
-"""Patches and hooks that the engine would ignore are refused, and ordinary use is not."""
+"""Patches and hooks that the engine would ignore take SAC off it, and ordinary use does not."""
 
 import contextlib
 import functools
 import inspect
+import re
 import sys
 from operator import attrgetter
 from unittest import mock
@@ -25,11 +26,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import hotloop
 from hotloop.sb3 import SAC, _detection
-from support.sb3_models import BATCH, Drift, build, weights
+from support.sb3_models import BATCH, ON_THE_ENGINE, Drift, assert_alike, build, train_alike, twins
 
-pytestmark = pytest.mark.host_independent
+pytestmark = [pytest.mark.host_independent, pytest.mark.usefixtures("uncompiled")]
 
 
 def ignore(*_):
@@ -66,13 +66,12 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-# Each key is a part of the error's message. Each value gives a context in which the change holds.
+# Each key is a part of the reason that `explain` gives. Each value gives a context in which the change holds.
 GLOBAL_CHANGES = {
     "LOG_STD_MAX = -10": lambda: assigned(policies, "LOG_STD_MAX", -10),
     "LOG_STD_MIN = -5": lambda: assigned(policies, "LOG_STD_MIN", -5),
     "Adam.step": lambda: wrapped(torch.optim.Adam, "step"),
     "ReplayBuffer.sample": lambda: wrapped(ReplayBuffer, "sample"),
-    "ReplayBuffer.add": lambda: wrapped(ReplayBuffer, "add"),
     "SAC.train": lambda: wrapped(stable_baselines3.SAC, "train"),
     "sac.polyak_update": lambda: assigned(sac, "polyak_update", ignore),
     "functional.mse_loss": lambda: assigned(nn.functional, "mse_loss", nn.functional.l1_loss),
@@ -91,7 +90,7 @@ MODEL_CHANGES = {
     "critic.optimizer.zero_grad": lambda m: assigned(m.critic.optimizer, "zero_grad", ignore),
     "step pre hook on critic.opt": lambda m: m.critic.optimizer.register_step_pre_hook(ignore),
     "step post hook on actor.opt": lambda m: m.actor.optimizer.register_step_post_hook(ignore),
-    "replay_buffer.sample": lambda m: assigned(m.replay_buffer, "sample", mock.Mock()),
+    "replay_buffer.sample": lambda m: wrapped(m.replay_buffer, "sample"),
     "replay_buffer._get_samples": lambda m: wrapped(m.replay_buffer, "_get_samples"),
     "forward hook on critic.qf1.2": lambda m: m.critic.qf1[2].register_forward_hook(ignore),
     "pre hook on critic_target": lambda m: m.critic_target.register_forward_pre_hook(ignore),
@@ -103,13 +102,12 @@ MODEL_CHANGES = {
     "action_dist.epsilon=0.1": lambda m: assigned(m.actor.action_dist, "epsilon", 0.1),
     "Doubled": lambda m: assigned(m.actor.mu, "__class__", Doubled),
     "VecNormalize.normalize_reward": lambda m: wrapped(m.env, "normalize_reward"),
-    "gSDE": lambda m: assigned(m, "use_sde", True),
 }
 CHANGES = MODEL_CHANGES | {name: lambda _, x=x: x() for name, x in GLOBAL_CHANGES.items()}
 
 
-def refused(name):
-    return pytest.raises(hotloop.InputError, match=f"can't accelerate .*{name}")
+def has_left(model, name):
+    return re.match(f"The built-in engine does not take .*{name}", model.explain())
 
 
 @pytest.fixture(scope="module")
@@ -120,39 +118,59 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_from_a_callback_stops_the_next_update_until_it_is_undone(name):
-    model = build(normalise={}, learning_starts=5)
-    with contextlib.ExitStack() as changes, refused(name):
-
-        def change(*_):
-            if model._n_updates == 3:
-                changes.enter_context(CHANGES[name](model))
-                before.append(weights(model))
-            return True
-
-        before = []
-        model.learn(20, ConvertCallback(change))
-    assert model._n_updates == 3
-    assert torch.equal(weights(model), before[0])
-    model.train(2, BATCH)
-    assert model._n_updates == 5
+def test_a_change_between_updates_takes_effect_as_in_sb3(name):
+    ours, theirs = twins(normalise={})
+    train_alike(ours, theirs, 2)
+    for model in (ours, theirs):
+        with CHANGES[name](model):
+            model.set_random_seed(1)
+            model.train(2, BATCH)
+    assert has_left(ours, name)
+    if name != "autocast":  # in bfloat16, the first updates' rounding grows past any tolerance
+        assert_alike(ours, theirs)
+    ours.learn(1, reset_num_timesteps=False)
+    assert (ours.explain(), ours._n_updates) == (ON_THE_ENGINE, 5)
 
 
-# If gSDE is turned on before `learn`, SB3's own loop raises first.
-@pytest.mark.parametrize("name", [name for name in MODEL_CHANGES if name != "gSDE"])
-def test_a_change_to_a_loaded_model_is_refused(name, saved):
+def test_a_change_from_a_callback_is_noticed_before_the_next_update():
+    def change(*_):
+        if model._n_updates == 3:
+            model.actor.optimizer.step = ignore
+            before.append(model.actor.mu.bias.clone())
+        return True
+
+    model, before = build(learning_starts=5), []
+    model.learn(20, ConvertCallback(change))
+    assert model._n_updates == 15
+    assert torch.equal(model.actor.mu.bias, before[0])
+
+
+@pytest.mark.parametrize("name", MODEL_CHANGES)
+def test_a_change_to_a_loaded_model_is_noticed(name, saved):
     model = SAC.load(saved, env=VecNormalize(make_vec_env(Drift)))
-    with MODEL_CHANGES[name](model), refused(name):
+    with MODEL_CHANGES[name](model):
         model.learn(1, reset_num_timesteps=False)
+    assert has_left(model, name)
 
 
 @pytest.mark.parametrize("name", GLOBAL_CHANGES)
-def test_a_change_that_is_older_than_the_model_is_refused(name, saved):
+def test_a_change_that_is_older_than_the_model_is_noticed(name, saved):
     with GLOBAL_CHANGES[name]():
-        with refused(name):
-            build()
-        with refused(name):
-            SAC.load(saved)
+        assert has_left(build(), name)
+        assert has_left(SAC.load(saved), name)
+
+
+def test_a_patch_of_the_buffers_add_runs_and_the_engine_sees_what_it_stored():
+    add = ReplayBuffer.add
+
+    def ended(self, obs, next_obs, action, reward, done, infos):
+        add(self, obs, next_obs, action, reward + 5, np.ones_like(done), infos)
+
+    with assigned(ReplayBuffer, "add", ended):
+        ours, theirs = twins()
+    train_alike(ours, theirs, 3)
+    assert_alike(ours, theirs)
+    assert ours.explain() == ON_THE_ENGINE
 
 
 # In an update these only validate arguments, and set each module's `training` flag.
@@ -181,7 +199,7 @@ def functions_run_by(action):
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
-def test_a_patch_of_any_function_that_sb3_would_run_is_run_or_refused(n_steps):
+def test_a_patch_of_any_function_that_sb3_would_run_is_run_or_noticed(n_steps):
     ours, theirs = (
         build(kind, normalise={}, n_steps=n_steps).learn(62)
         for kind in (SAC, stable_baselines3.SAC)
@@ -264,6 +282,7 @@ def test_callbacks_schedules_subclasses_and_files_raise_no_alarm(tmp_path):
     loaded.set_env(VecNormalize(make_vec_env(Drift)))
     loaded.learn(5, reset_num_timesteps=False)
     assert (model._n_updates, loaded._n_updates) == (20, 29)
+    assert model.explain() == loaded.explain() == ON_THE_ENGINE
 
 
 def test_an_unchanged_model_is_not_inspected_again(monkeypatch):

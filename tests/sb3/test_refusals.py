@@ -1,4 +1,4 @@
-"""What the drop-in can't run is refused by name, and changes nothing."""
+"""What the engine can't run leaves it, by name. Bad input is refused, and changes nothing."""
 
 import functools
 import inspect
@@ -18,11 +18,15 @@ from hotloop.sb3 import SAC
 from support.sb3_models import (
     BATCH,
     Drift,
+    assert_alike,
     build,
+    train_alike,
+    twins,
     weights,
 )
 
 pytestmark = pytest.mark.host_independent
+NO_TIMEOUTS = {"handle_timeout_termination": False}
 
 
 class Extractor(FlattenExtractor):
@@ -37,12 +41,12 @@ class Buffer(ReplayBuffer):
     ("options", "name"),
     [
         ({"use_sde": True}, "gSDE"),
-        ({"env": Drift(Box(0, 255, (3, 40, 40), np.uint8))}, "image observations"),
         ({"policy": {"features_extractor_class": Extractor}}, "Extractor"),
         ({"replay_buffer_class": Buffer}, "replay_buffer_class=Buffer"),
-        ({"optimize_memory_usage": True}, "optimize_memory_usage"),
-        ({"device": "mps"}, "device='mps'"),
-        ({"buffer_size": 10**13}, "buffer_size"),
+        (
+            {"optimize_memory_usage": True, "replay_buffer_kwargs": NO_TIMEOUTS},
+            "optimize_memory_usage",
+        ),
         ({"policy": {"activation_fn": torch.nn.Mish}}, "Mish"),
         ({"policy": {"activation_fn": functools.partial(torch.nn.ELU, 2.0)}}, "alpha=2"),
         ({"policy": {"optimizer_class": torch.optim.RMSprop}}, "RMSprop"),
@@ -50,23 +54,53 @@ class Buffer(ReplayBuffer):
         ({"policy": {"optimizer_kwargs": {"weight_decay": 0.1}}}, "weight_decay"),
     ],
 )
-def test_what_cannot_be_accelerated_is_refused_by_name(options, name):
-    with pytest.raises(hotloop.InputError, match=name):
-        build(**options)
+def test_a_feature_that_the_engine_lacks_runs_sb3s_own_code(options, name, uncompiled):
+    ours, theirs = (build(x, **options).learn(65) for x in (SAC, stable_baselines3.SAC))
+    assert re.match(f"The built-in engine does not take .*{name}", ours.explain())
+    assert torch.equal(weights(ours), weights(theirs))
 
 
-def test_dict_observations_are_refused_by_name():
-    with pytest.raises(hotloop.InputError, match="dict observations"):
-        SAC("MultiInputPolicy", Drift(Dict({"a": Box(0, 1, (2,))})))
+@pytest.mark.parametrize(
+    ("space", "name"),
+    [
+        (Dict({"a": Box(0, 1, (2,))}), "dict observations"),
+        (Box(0, 255, (3, 40, 40), np.uint8), "image observations"),
+    ],
+)
+def test_observations_that_the_engine_lacks_are_named(space, name):
+    policy = "MultiInputPolicy" if isinstance(space, Dict) else "CnnPolicy"
+    assert name in SAC(policy, Drift(space), buffer_size=10).explain()
 
 
+def test_a_buffer_larger_than_the_memory_is_refused():
+    with pytest.raises(hotloop.InputError, match="buffer_size"):
+        build(buffer_size=10**13)
+
+
+@pytest.mark.parametrize("updates", [0, 2])
 @pytest.mark.parametrize(
     ("change", "name"),
     [
         (lambda model: model.actor.mu.requires_grad_(False), "frozen.*actor.mu.weight"),
         (lambda model: model.actor.latent_pi.append(torch.nn.Dropout()), "Dropout"),
         (lambda model: model.critic.optimizer.param_groups[0].update(betas=(0.5, 0.9)), "betas"),
-        (lambda model: model.policy.double(), "float64"),
+    ],
+)
+def test_a_later_change_takes_effect_as_in_sb3(change, name, updates, uncompiled):
+    ours, theirs = twins()
+    if updates:
+        train_alike(ours, theirs, updates)
+    for model in (ours, theirs):
+        change(model)
+        model.set_random_seed(1)
+        model.train(2, BATCH)
+    assert re.match(f"The built-in engine does not take .*{name}", ours.explain())
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
         (lambda model: model.replay_buffer.reset(), "empty"),
         (lambda model: setattr(model.replay_buffer, "pos", 10**6), "pos 1000000"),
         (lambda model: setattr(model, "gamma", float("nan")), "gamma"),
@@ -127,7 +161,7 @@ def test_an_actor_that_overflows_raises_a_value_error():
         model.predict(np.ones((2, 2)))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU it is refused")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without one")
 def test_a_missing_gpu_is_not_passed_over_in_silence():
     with pytest.warns(UserWarning, match="there is no GPU"):
         assert hotloop.sb3.SAC("MlpPolicy", "Pendulum-v1", device="cuda").device.type == "cpu"

@@ -1,17 +1,23 @@
 """Saved models and buffers pass between the drop-in and Stable-Baselines3."""
 
+import base64
 import copy
+import json
+import pickle
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import stable_baselines3
 import torch
 
+import hotloop.sb3
 from hotloop.sb3 import SAC
 from support.sb3_models import (
     assert_alike,
     build,
+    small,
     train_alike,
     twins,
     weights,
@@ -64,3 +70,38 @@ def test_a_deep_copy_trains_by_itself():
     train_alike(other, theirs, 3)
     assert_alike(other, theirs)
     assert torch.equal(weights(ours), before)
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "DQN", "PPO", "A2C"])
+def test_files_name_nothing_of_hotloops_and_open_both_ways(name, tmp_path, uncompiled):
+    kinds, path = [getattr(x, name) for x in (hotloop.sb3, stable_baselines3)], tmp_path / "a.zip"
+    fields = []
+    for saver, loader in (kinds, kinds[::-1]):
+        model = small(saver).learn(32)
+        model.save(path)
+        data = json.loads(zipfile.ZipFile(path).read("data"))
+        pickles = [x.get(":serialized:", "") for x in data.values() if isinstance(x, dict)]
+        assert not any(b"hotloop" in base64.b64decode(x) for x in pickles)
+        fields.append(data.keys())
+        loaded = loader.load(path, model.get_env())
+        assert torch.equal(weights(loaded), weights(model))
+        assert loaded.learn(32)._n_updates > model._n_updates
+    assert fields[0] == fields[1]
+
+
+class Mine(stable_baselines3.DQN):
+    pass
+
+
+@pytest.mark.parametrize("kind", [hotloop.sb3.DQN, Mine])
+def test_a_compiled_models_copies_train_by_themselves(kind):
+    model = hotloop.sb3.accelerate(small(kind)).learn(24)
+    before, copies = weights(model), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    for each in (*copies, model):
+        assert torch.equal(weights(model), before)
+        assert type(each) is type(model)
+        each.set_random_seed(1)
+        each.train(2, 8)
+        assert "Training is compiled" in each.explain()
+    assert not torch.equal(weights(model), before)
+    torch.testing.assert_close(list(map(weights, copies)), [weights(model)] * 2)

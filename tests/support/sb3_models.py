@@ -1,6 +1,7 @@
 """Small SAC models, hotloop's and Stable-Baselines3's, and a way to train both alike."""
 
 import functools
+import re
 
 import gymnasium
 import numpy as np
@@ -9,6 +10,7 @@ import stable_baselines3
 import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -16,6 +18,7 @@ from hotloop._sac.learner import Learner
 from hotloop.sb3 import SAC
 
 BATCH = 16
+ON_THE_ENGINE = "Training runs on the built-in engine."
 
 
 class Drift(gymnasium.Env):
@@ -89,3 +92,24 @@ def weights(model):
 
 def replace_tensors(model):
     vector_to_parameters(weights(model) * 0.5, model.policy.parameters())
+
+
+def small(algorithm, env=None, policy=None, name="MlpPolicy", **options):
+    """A model of any algorithm, which has made a few updates after 32 steps."""
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        options = {"batch_size": 8, "buffer_size": 64, "learning_starts": 16} | options
+    else:
+        options = {"n_steps": 16} | options
+    if issubclass(algorithm, stable_baselines3.PPO):
+        options = {"batch_size": 8, "n_epochs": 2} | options
+    if env is None:
+        env = "CartPole-v1" if any("DQN" in x.__name__ for x in algorithm.__mro__) else Drift()
+    policy = {"net_arch": [8], **(policy or {})}
+    return algorithm(name, env, policy_kwargs=policy, seed=0, **{"learning_rate": 1e-3} | options)
+
+
+def assert_compiled(model):
+    report = model.explain()
+    assert "Training is compiled by fuse" in report, report
+    assert "Acting is compiled by fuse" in report, report
+    assert max(map(int, re.findall(r"recordings: (\d+)", report))) <= 8, report
