@@ -272,6 +272,35 @@ def test_data_too_large_to_guard_is_left_to_the_host(body, monkeypatch):
     assert matches_eager(make, drive).recordings <= 4
 
 
+def test_a_step_that_has_logged_may_test_a_large_array():
+    weight, bounds, log = torch.ones(3), np.zeros(5000), []
+
+    @hotloop.fuse
+    def step():
+        log.append(weight.sum().item())
+        weight.mul_(3 if np.any(bounds != 0) else 2)
+
+    for value in (0, 0, 1):
+        bounds[-1] = value
+        step()
+    assert (log, weight.tolist()) == ([3, 6, 12], [12] * 3)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_large_array_that_the_step_uses_may_keep_changing(in_place):
+    weight, held, log = torch.zeros(500), {"rows": np.zeros(500, np.float32)}, []
+
+    @hotloop.fuse
+    def step():
+        log.append(weight.add_(torch.as_tensor(held["rows"]))[0].item())
+
+    for _ in range(8):
+        held["rows"] = np.add(held["rows"], 1, out=held["rows"] if in_place else None)
+        step()
+    assert log == [1, 3, 6, 10, 15, 21, 28, 36]
+    assert step.recordings <= 3
+
+
 @pytest.mark.parametrize("body", [samples_tensors, samples_in_place, samples_a_deque])
 def test_a_buffer_may_fill_between_calls(body):
     def drive(step, s):

@@ -14,7 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
-from hotloop._fuse.capture.discovery import Evidence, for_effect, without_shared
+from hotloop._fuse.capture.discovery import Evidence, for_effect, with_compared, without_shared
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.edits import GivenTree
 from hotloop._fuse.capture.function_mode import FunctionMode
@@ -142,6 +142,9 @@ def capture(
     is_refused = tracer.refusal is not None and not (hints.has_symbols or host.lost_items)
     if is_long or recorder.needs_host or (is_refused and isinstance(tracer.refusal, EffectError)):
         request.consider_loops(evidence, False)
+    if calls.used_arrays:
+        compared = with_compared(hints.host, calls.used_arrays)
+        raise RetryError(dataclasses.replace(hints, host=compared))
     if narrower := without_shared(hints.host, walk):
         raise RetryError(dataclasses.replace(hints, host=narrower))
     if is_long:

@@ -26,6 +26,7 @@ from hotloop._fuse.host.snapshots import (
     Change,
     ContentSnapshot,
     DictSnapshot,
+    Identity,
     Location,
     TensorSnapshot,
 )
@@ -36,6 +37,7 @@ from hotloop._fuse.source import function_of, is_installed, origin, package_of
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of a generator's or a coroutine's code
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter)
 _SMALL_ARRAY_BYTES = 1024
+_USED_ARRAY_BYTES = 4 << 20  # the most that is worth comparing, for an array that the step uses
 _MUTABLE = (dict, list, set, deque, np.ndarray)
 _WORK = frozenset({"backward", "zero_grad"})
 
@@ -152,7 +154,23 @@ def with_large_arrays(hints: HostHints, walk: StateWalk) -> HostHints | None:
     """
     owners = (x.owner for x in walk.snapshots if isinstance(x, ContentSnapshot))
     large = [x for x in owners if isinstance(x, np.ndarray) and x.nbytes > _SMALL_ARRAY_BYTES]
-    return with_objects(hints, walk, [*large])
+    used = {id(x.get()) for x in hints.compared.values()}
+    wider = with_objects(hints, walk, [x for x in large if id(x) not in used])
+    if wider is None:
+        return None
+    new = (key for key in wider.objects if key not in hints.objects)
+    spared = (x for x in new if getattr(wider.objects[x].get(), "nbytes", 0) <= _USED_ARRAY_BYTES)
+    return dataclasses.replace(wider, spared=hints.spared.union(spared))
+
+
+def with_compared(hints: HostHints, used: Set[Identity]) -> HostHints:
+    """Guard arrays that the step does use: each use would be a host call, which may be too late."""
+    return dataclasses.replace(
+        hints,
+        objects={key: x for key, x in hints.objects.items() if key not in used},
+        spared=hints.spared - used,
+        compared={**hints.compared, **{key: hints.objects[key] for key in used}},
+    )
 
 
 def is_container(change: Change) -> bool:

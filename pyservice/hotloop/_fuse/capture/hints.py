@@ -29,6 +29,9 @@ class HostHints:
     # The locations of the objects that only the host works on, which get a `HostValue`.
     objects: Locations = dataclasses.field(default_factory=dict)
     shared: frozenset[Identity] = frozenset()  # that can't, since the step has other ways to them
+    # Arrays that are the host's only to save comparing them, and those that the step then used.
+    spared: frozenset[Identity] = frozenset()
+    compared: Locations = dataclasses.field(default_factory=dict)
     # For a function's code, or a call's site: the locations that it changes.
     changes: Mapping[Hashable, Locations] = dataclasses.field(default_factory=dict)
     # The arguments of host calls that no guard reaches, such as a library's own objects.

@@ -76,6 +76,8 @@ class HostRecorder:
         self.strangers: dict[Hashable, object] = {}
         self._undecided: set[Hashable] = set()
         self.samplers: frozenset[Hashable] = frozenset()  # that the hints turn out to lack
+        self._spared: dict[int, Identity] = {}  # by the id of each one's proxy
+        self.used_arrays: set[Identity] = set()
         self.stopped_in: list[FrameType] = []
         self.is_stopped = self.has_guessed = False
 
@@ -125,6 +127,8 @@ class HostRecorder:
         """Return the proxy for an object of the host's own, which is looked up on each use."""
         proxy = HostValue(self, combined(location.get, []), type(value := location.get()))
         self._real[id(proxy)] = proxy, value
+        if location.identity in self._hints.spared:
+            self._spared[id(proxy)] = location.identity
         return proxy
 
     def _on_real_values(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -147,6 +151,8 @@ class HostRecorder:
             raise NeedsResult
         recorder = self._recorder
         recorder.needs_host = True
+        if not is_whole:
+            self.used_arrays.update(self._spared[id(x)] for x in args if id(x) in self._spared)
         with recorder.unrecorded():
             draft = self._draft(function, args, kwargs, is_whole)
             if needs == "never":
