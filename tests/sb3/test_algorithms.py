@@ -98,7 +98,7 @@ def test_learn_gives_sb3s_weights_and_logs(name, fixed_draws):
     assert_learn_alike(lambda: CASES[name](hotloop.sb3), lambda: CASES[name](stable_baselines3))
 
 
-@pytest.mark.parametrize("name", map(long, ["TQC", "CrossQ", "QRDQN"]))
+@pytest.mark.parametrize("name", [long("TQC"), long("CrossQ"), long("QRDQN")])
 def test_sb3_contribs_algorithms_are_accelerated(name, fixed_draws):
     # A bias before a batch norm has a gradient of nothing but rounding, which Adam would scale up.
     def make():

@@ -66,7 +66,7 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-# Each key is a part of the reason that `explain` gives. Each value gives a context in which the change holds.
+# Each key is a part of the reason that `explain` gives. Each value gives a context with the change.
 GLOBAL_CHANGES = {
     "LOG_STD_MAX = -10": lambda: assigned(policies, "LOG_STD_MAX", -10),
     "LOG_STD_MIN = -5": lambda: assigned(policies, "LOG_STD_MIN", -5),
@@ -121,6 +121,7 @@ def saved(tmp_path_factory):
 def test_a_change_between_updates_takes_effect_as_in_sb3(name):
     ours, theirs = twins(normalise={})
     train_alike(ours, theirs, 2)
+    theirs.policy.zero_grad()  # the engine leaves no `.grad` to add to
     for model in (ours, theirs):
         with CHANGES[name](model):
             model.set_random_seed(1)
@@ -129,7 +130,11 @@ def test_a_change_between_updates_takes_effect_as_in_sb3(name):
     if name != "autocast":  # in bfloat16, the first updates' rounding grows past any tolerance
         assert_alike(ours, theirs)
     ours.learn(1, reset_num_timesteps=False)
-    assert (ours.explain(), ours._n_updates) == (ON_THE_ENGINE, 5)
+    assert ours._n_updates == 5
+    if name == "critic.qf0.forward":  # that critic has missed two steps
+        assert has_left(ours, "different step counts")
+    else:
+        assert ours.explain() == ON_THE_ENGINE
 
 
 def test_a_change_from_a_callback_is_noticed_before_the_next_update():

@@ -97,7 +97,7 @@ def replace_tensors(model):
 def small(algorithm, env=None, policy=None, name="MlpPolicy", **options):
     """A model of any algorithm, which has made a few updates after 32 steps."""
     if issubclass(algorithm, OffPolicyAlgorithm):
-        options = {"batch_size": 8, "buffer_size": 64, "learning_starts": 16} | options
+        options = {"batch_size": 8, "buffer_size": 512, "learning_starts": 16} | options
     else:
         options = {"n_steps": 16} | options
     if issubclass(algorithm, stable_baselines3.PPO):

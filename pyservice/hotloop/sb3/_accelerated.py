@@ -22,6 +22,7 @@ from stable_baselines3.common.utils import get_device
 from hotloop.sb3._compiled import Compiled
 from hotloop.sb3._origin import is_stock
 from hotloop.sb3._views import View, compiled_predict, function_for_view
+from hotloop.sb3._widening import is_narrow, to_wide_tensor
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -69,15 +70,21 @@ class Accelerated(BaseAlgorithm):
         compiled = self._compiled
         if compiled.is_training:  # an override that is being compiled has called `super()`
             return method(*args, **kwargs)
+        stand_ins: list[tuple[dict[str, Any], str, object]] = []
         # Other code than SB3's might copy the policy, and the stand-in with it.
-        if not (is_stock(method) and compiled.modes.fits(self.policy)):
-            return compiled.train(method, self.device, *args, **kwargs)
-        own = vars(self.policy)
-        own["set_training_mode"] = compiled.set_mode
+        if is_stock(method) and compiled.modes.fits(self.policy):
+            stand_ins.append((vars(self.policy), "set_training_mode", compiled.set_mode))
+        if is_narrow(self.observation_space) and self.device.type == "cpu":
+            buffer = vars(self).get("replay_buffer", vars(self).get("rollout_buffer"))
+            if is_stock(getattr(buffer, "to_torch", None)) and "to_torch" not in vars(buffer):
+                stand_ins.append((vars(buffer), "to_torch", to_wide_tensor))
         try:
+            for own, name, stand_in in stand_ins:
+                own[name] = stand_in
             return compiled.train(method, self.device, *args, **kwargs)
         finally:
-            del own["set_training_mode"]
+            for own, name, _ in stand_ins:
+                own.pop(name, None)
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
         """Return actions and a state, as the algorithm's own `predict` does.

@@ -12,6 +12,7 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 import hotloop
 from hotloop._errors import HotloopError
 from hotloop._host import can_run
+from hotloop.sb3._widening import widened
 
 # Compiling takes as long as thousands of predictions, so a few of them are left to torch.
 CALLS_BEFORE_COMPILING = 1000
@@ -46,12 +47,13 @@ class Acting:
         if (fused := self._fused.get(name)) is None or fused.__wrapped__ != method:
             fused = self._fused[name] = hotloop.fuse(method)
         self._calls += 1
+        wide = list(map(widened, args))
         distribution = getattr(getattr(method, "__self__", None), "__dict__", {}).get("action_dist")
         try:
             if isinstance(distribution, StateDependentNoiseDistribution):
-                result = self._with_noise_in_place(distribution, lambda: fused(*args, **kwargs))
+                result = self._with_noise_in_place(distribution, lambda: fused(*wide, **kwargs))
             else:
-                result = fused(*args, **kwargs)
+                result = fused(*wide, **kwargs)
         except HotloopError as error:
             cause = str(error)
         else:
@@ -82,7 +84,7 @@ class Acting:
     def explain(self) -> str:
         if self.cause is not None:
             return f"Acting runs in torch: {self.cause}"
-        if not self._fused:
+        if not any(fused.recordings for fused in self._fused.values()):
             return "Acting has not been compiled yet."
         return "\n".join(
             ["Acting is compiled by fuse.", *(x.explain() for x in self._fused.values())]

@@ -147,11 +147,19 @@ class RingBuffer(ReplayBuffer):
         return samples
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (self.plain,), self._plain_state()
+
+    def make_plain(self) -> None:
+        """Undo `as_ring`, in place. The arrays stay views of the ring."""
+        self.__dict__, kind = self._plain_state(), self.plain
+        self.__class__ = kind  # type: ignore[assignment]
+
+    def _plain_state(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in RingBuffer.__annotations__}
         state |= self._fields
         for name in _OBSERVATIONS:
             state[name] = state[name].astype(self.observation_space.dtype, copy=False)
-        return object.__new__, (self.plain,), state
+        return state
 
 
 class NStepRingBuffer(RingBuffer, NStepReplayBuffer):

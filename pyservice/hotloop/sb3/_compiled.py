@@ -86,7 +86,7 @@ class Compiled:
     def explain_training(self) -> str:
         if self._training_cause is not None:
             return f"Training runs in torch: {self._training_cause}"
-        if self._training is None:
+        if self._training is None or not (self._training.recordings or self._trains_in_torch()):
             return "Training has not been compiled yet."
         state = "runs in torch" if self._trains_in_torch() else "is compiled by fuse"
         return f"Training {state}.\n{self._training.explain()}"

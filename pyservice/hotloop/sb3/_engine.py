@@ -157,7 +157,7 @@ class Engine:
                 self._bind(model, model.batch_size)
                 ring_of(model)
             except UnsupportedError as error:
-                self._leave(error)
+                self._leave(model, error)
 
     def _bind(self, model: SAC, batch_size: int) -> _Binding:
         """Refuse a model that the engine can't train, or move its tensors to a new learner."""
@@ -168,7 +168,9 @@ class Engine:
         self._binding = _Binding(model, _Shape.of(model, batch_size))
         return self._binding
 
-    def _leave(self, error: UnsupportedError) -> None:
+    def _leave(self, model: SAC, error: UnsupportedError) -> None:
+        if isinstance(model.replay_buffer, RingBuffer):
+            model.replay_buffer.make_plain()
         if self._binding is not None:
             self._binding.mirror.drop_unused_state()
         self._binding, self.reason = None, error.reason
@@ -183,7 +185,7 @@ class Engine:
                 try:
                     binding = self._bind(model, model.batch_size)
                 except UnsupportedError as error:
-                    self._leave(error)
+                    self._leave(model, error)
                     return None
             if binding.acting.reasons(model):
                 return None
@@ -219,7 +221,7 @@ class Engine:
             try:
                 binding, buffer = self._ready(model, batch_size), ring_of(model)
             except UnsupportedError as error:
-                self._leave(error)
+                self._leave(model, error)
                 return None
             count = buffer.ready_count()
             if steps and not count:

@@ -67,12 +67,12 @@ def check_arguments(model: SAC) -> None:
         refuse(f"device={str(model.device)!r}")
     if model.use_sde:
         refuse("gSDE (use_sde=True)")
-    if model.replay_buffer_class not in (None, *RING_CLASSES):
-        refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
     if isinstance(space, spaces.Dict):
         refuse("dict observations")
     if is_image_space(space):
         refuse("image observations")
+    if model.replay_buffer_class not in (None, *RING_CLASSES):
+        refuse(f"a custom buffer (replay_buffer_class={_name(model.replay_buffer_class)})")
     if model.optimize_memory_usage:
         refuse("optimize_memory_usage=True")
     extractor = model.policy_kwargs.get("features_extractor_class", FlattenExtractor)

@@ -1,0 +1,33 @@
+"""Observations of types that `fuse` lacks, such as `MultiBinary`'s int8, in types that it has.
+
+No value changes, and Stable-Baselines3's policies convert observations before they compute.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+
+_WIDER = {torch.int8: torch.int32, torch.int16: torch.int32, torch.float16: torch.float32}
+_NARROW = ("b", "h", "e")  # NumPy's codes for those
+
+
+def is_narrow(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict):
+        return any(map(is_narrow, space.spaces.values()))
+    return space.dtype is not None and space.dtype.char in _NARROW
+
+
+def widened(obs: Any) -> Any:
+    if isinstance(obs, torch.Tensor):
+        return obs.to(_WIDER[obs.dtype]) if obs.dtype in _WIDER else obs
+    return {key: widened(x) for key, x in obs.items()} if type(obs) is dict else obs
+
+
+def to_wide_tensor(array: Any, copy: bool = True) -> torch.Tensor:
+    """A stand-in for a buffer's `to_torch`. `fuse` never sees a narrow tensor."""
+    if array.dtype.char in _NARROW:
+        array = array.astype("float32" if array.dtype.kind == "f" else "int32")
+    return torch.tensor(array, device="cpu")
