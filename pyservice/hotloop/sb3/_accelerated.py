@@ -20,11 +20,12 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
 
 from hotloop.sb3._compiled import Compiled
-from hotloop.sb3._origin import is_stock
+from hotloop.sb3._origin import STOCK, is_stock
 from hotloop.sb3._views import View, compiled_predict, function_for_view
-from hotloop.sb3._widening import is_narrow, to_wide_tensor
+from hotloop.sb3._widening import to_wide_tensor
 
 _Class = TypeVar("_Class", bound=type)
+_CPU = torch.device("cpu")
 
 
 class Accelerated(BaseAlgorithm):
@@ -74,10 +75,9 @@ class Accelerated(BaseAlgorithm):
         # Other code than SB3's might copy the policy, and the stand-in with it.
         if is_stock(method) and compiled.modes.fits(self.policy):
             stand_ins.append((vars(self.policy), "set_training_mode", compiled.set_mode))
-        if is_narrow(self.observation_space) and self.device.type == "cpu":
-            buffer = vars(self).get("replay_buffer", vars(self).get("rollout_buffer"))
-            if is_stock(getattr(buffer, "to_torch", None)) and "to_torch" not in vars(buffer):
-                stand_ins.append((vars(buffer), "to_torch", to_wide_tensor))
+        buffer: Any = vars(self).get("replay_buffer", vars(self).get("rollout_buffer"))
+        if _converts_as_usual(buffer):
+            stand_ins.append((vars(buffer), "to_torch", to_wide_tensor))
         try:
             for own, name, stand_in in stand_ins:
                 own[name] = stand_in
@@ -111,8 +111,12 @@ class Accelerated(BaseAlgorithm):
                 compiled.report_acting()
             return actions
 
-        set_mode = compiled.set_mode if compiled.modes.fits(policy) else policy.set_training_mode
-        inner = View(policy, _predict=act, set_training_mode=set_mode)
+        inner = View(policy, _predict=act)
+        if compiled.modes.fits(policy):
+            vars(inner)["set_training_mode"] = compiled.set_mode
+            if (convert := function_for_view(policy.obs_to_tensor, policy)) is not None:
+                located = View(policy, device=compiled.modes.device(policy))
+                vars(inner)["obs_to_tensor"] = functools.partial(convert, located)
         outer = View(policy, predict=functools.partial(of_policy, inner))
         return of_model(View(self, policy=outer), observation, *args, **kwargs)
 
@@ -146,6 +150,12 @@ class Accelerated(BaseAlgorithm):
         if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
             return call(*args, **kwargs)  # a callback's own call
         return compiled.acting.call(call, *args, **kwargs)
+
+
+def _converts_as_usual(buffer: Any) -> bool:
+    """A subclass of the user's might give `to_torch` other things than arrays."""
+    is_own = type(buffer).__module__.startswith(STOCK) and "to_torch" not in vars(buffer)
+    return is_own and is_stock(buffer.to_torch) and buffer.device == _CPU
 
 
 def _is_like(tensors: Any, arrays: Any) -> bool:

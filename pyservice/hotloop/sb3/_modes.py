@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from stable_baselines3.common.policies import BasePolicy
 
+from hotloop.sb3._origin import is_stock
 from hotloop.sb3._patches import PatchSearch
 from hotloop.sb3._snapshot import Snapshot
 
@@ -20,6 +22,7 @@ class ModeSwitch:
     def __init__(self) -> None:
         self._policy: BasePolicy | None = None
         self._snapshot = Snapshot()
+        self._parameters: list[dict[str, Any]] = []
         self._tables: list[dict[str, Any]] | None = None
 
     def fits(self, policy: BasePolicy) -> bool:
@@ -28,7 +31,16 @@ class ModeSwitch:
             snapshot = Snapshot()
             self._tables = _flagged(policy) if _is_plain(policy, snapshot) else None
             self._policy, self._snapshot = policy, snapshot
+            self._parameters = [x._parameters for x in policy.modules() if x._parameters]
         return self._tables is not None
+
+    def device(self, policy: BasePolicy) -> torch.device:
+        """`policy.device`, which is that of its first parameter, and takes a walk too."""
+        if self._parameters and is_stock(getattr(type(policy).device, "fget", None)):
+            first: torch.Tensor | None = next(iter(self._parameters[0].values()), None)
+            if first is not None:
+                return first.device
+        return policy.device
 
     def set(self, mode: bool) -> None:
         for table in self._tables or ():
