@@ -1,5 +1,6 @@
 """The drop-in's actions, against those of its torch policy."""
 
+import copy
 import functools
 import multiprocessing
 import pickle
@@ -86,12 +87,13 @@ def test_a_layers_own_train_method_is_called_as_often_as_in_sb3(kind, where, unc
 
 
 @pytest.mark.parametrize("kind", [TD3, PPO])
-def test_callbacks_see_sb3s_modes_and_can_copy_the_policy(kind, uncompiled):
+def test_callbacks_see_sb3s_modes_and_can_copy_the_policy_and_environment(kind, uncompiled):
     def look(*_):
         if model.num_timesteps == 20:  # a layer that is added later must follow the mode too
             next(model.policy.children()).add_module("late", torch.nn.Dropout())
         seen.append([x.training for x in model.policy.modules()])
-        assert b"hotloop" not in pickle.dumps(model.policy)
+        assert b"hotloop" not in pickle.dumps((model.policy, model.env))
+        assert np.array_equal(copy.deepcopy(model.env)._obs_from_buf(), model.env.buf_obs[None])
         return True
 
     traces = []

@@ -14,18 +14,16 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
 
 from hotloop.sb3._compiled import Compiled
-from hotloop.sb3._origin import STOCK, is_stock
-from hotloop.sb3._views import View, compiled_predict, function_for_view
-from hotloop.sb3._widening import to_wide_tensor
+from hotloop.sb3._origin import is_stock
+from hotloop.sb3._stand_ins import call_with, quick_batches, quick_copies
+from hotloop.sb3._views import View, function_for_view
 
 _Class = TypeVar("_Class", bound=type)
-_CPU = torch.device("cpu")
 
 
 class Accelerated(BaseAlgorithm):
@@ -71,20 +69,11 @@ class Accelerated(BaseAlgorithm):
         compiled = self._compiled
         if compiled.is_training:  # an override that is being compiled has called `super()`
             return method(*args, **kwargs)
-        stand_ins: list[tuple[dict[str, Any], str, object]] = []
+        stand_ins = quick_batches(vars(self).get("replay_buffer", vars(self).get("rollout_buffer")))
         # Other code than SB3's might copy the policy, and the stand-in with it.
         if is_stock(method) and compiled.modes.fits(self.policy):
             stand_ins.append((vars(self.policy), "set_training_mode", compiled.set_mode))
-        buffer: Any = vars(self).get("replay_buffer", vars(self).get("rollout_buffer"))
-        if _converts_as_usual(buffer):
-            stand_ins.append((vars(buffer), "to_torch", to_wide_tensor))
-        try:
-            for own, name, stand_in in stand_ins:
-                own[name] = stand_in
-            return compiled.train(method, self.device, *args, **kwargs)
-        finally:
-            for own, name, _ in stand_ins:
-                own.pop(name, None)
+        return call_with(stand_ins, compiled.train, method, self.device, *args, **kwargs)
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
         """Return actions and a state, as the algorithm's own `predict` does.
@@ -93,56 +82,33 @@ class Accelerated(BaseAlgorithm):
             observation: One observation or a batch.
             *args, **kwargs: `state`, `episode_start` and `deterministic`, as in Stable-Baselines3.
         """
-        method, policy, compiled = super().predict, self.policy, self._compiled
-        of_model = function_for_view(method, self)
-        of_policy = function_for_view(policy.predict, policy)
-        if of_model is None or of_policy is None or compiled.is_training:
-            return method(observation, *args, **kwargs)
-        is_collecting = observation is self._last_obs
-
-        def act(obs: Any, *args: Any, **kwargs: Any) -> Any:
-            # A program draws other numbers than torch, so if samples were compiled once they had
-            # become frequent, a seed's would change at that point.
-            is_mode = kwargs.get("deterministic") is True
-            if not (is_collecting or (is_mode and compiled.acting.is_frequent(obs))):
-                return policy._predict(obs, *args, **kwargs)
-            actions = compiled_predict(policy, compiled.acting.call)(obs, *args, **kwargs)
-            if not is_collecting:  # else it waits for `train`, which may warn of the same cause
-                compiled.report_acting()
-            return actions
-
-        inner = View(policy, _predict=act)
-        if compiled.modes.fits(policy):
-            vars(inner)["set_training_mode"] = compiled.set_mode
-            if (convert := function_for_view(policy.obs_to_tensor, policy)) is not None:
-                located = View(policy, device=compiled.modes.device(policy))
-                vars(inner)["obs_to_tensor"] = functools.partial(convert, located)
-        outer = View(policy, predict=functools.partial(of_policy, inner))
-        return of_model(View(self, policy=outer), observation, *args, **kwargs)
+        method, compiled = super().predict, self._compiled
+        if not compiled.is_training and (function := function_for_view(method, self)) is not None:
+            policy = compiled.quick_policy(self.policy, observation is self._last_obs)
+            if policy is not None:
+                return function(View(self, policy=policy), observation, *args, **kwargs)
+        return method(observation, *args, **kwargs)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         """Run the algorithm's own loop, with its arguments, so that callbacks see no difference."""
-        method = super().collect_rollouts  # type: ignore[misc]
-        policy, compiled = self.policy, self._compiled
-        own, stand_ins = vars(policy), dict[str, Callable[..., Any]]()
-        if is_stock(method) and compiled.modes.fits(policy):
+        method, policy = super().collect_rollouts, self.policy  # type: ignore[misc]
+        own, stand_ins = vars(policy), quick_copies(self.env)
+        if is_stock(method) and (set_mode := self._quick_set_mode()) is not None:
 
             def set_mode_once(mode: bool) -> None:
                 del own["set_training_mode"]  # the loop begins with this, so no callback sees it
-                compiled.set_mode(mode)
+                set_mode(mode)
 
-            stand_ins["set_training_mode"] = set_mode_once
-        if isinstance(self, OnPolicyAlgorithm) and policy._compiled_call_impl is None:
-            # These call the policy itself. `Module.compile` puts its function in the same place,
-            # and torch leaves that out of copies and pickles.
-            stand_ins["_compiled_call_impl"] = self._call_policy
-        own.update(stand_ins)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            for name, stand_in in stand_ins.items():
-                if own.get(name) is stand_in:
-                    del own[name]
+            stand_ins.append((own, "set_training_mode", set_mode_once))
+        if not hasattr(self, "replay_buffer") and policy._compiled_call_impl is None:
+            # On-policy algorithms call the policy itself. `Module.compile` puts its function in
+            # the same place, and torch leaves that out of copies and pickles.
+            stand_ins.append((own, "_compiled_call_impl", self._call_policy))
+        return call_with(stand_ins, method, *args, **kwargs)
+
+    def _quick_set_mode(self) -> Callable[[bool], None] | None:
+        """What does the same as `policy.set_training_mode`, if anything quicker does."""
+        return self._compiled.set_mode if self._compiled.modes.fits(self.policy) else None
 
     def _call_policy(self, *args: Any, **kwargs: Any) -> Any:
         call, compiled = self.policy._call_impl, self._compiled
@@ -150,12 +116,6 @@ class Accelerated(BaseAlgorithm):
         if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
             return call(*args, **kwargs)  # a callback's own call
         return compiled.acting.call(call, *args, **kwargs)
-
-
-def _converts_as_usual(buffer: Any) -> bool:
-    """A subclass of the user's might give `to_torch` other things than arrays."""
-    is_own = type(buffer).__module__.startswith(STOCK) and "to_torch" not in vars(buffer)
-    return is_own and is_stock(buffer.to_torch) and buffer.device == _CPU
 
 
 def _is_like(tensors: Any, arrays: Any) -> bool:

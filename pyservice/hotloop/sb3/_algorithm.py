@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,13 @@ class SAC(Accelerated, stable_baselines3.SAC):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_engine"]
 
+    def _quick_set_mode(self) -> Callable[[bool], None] | None:
+        # The engine never leaves evaluation mode, and it looks for patches of that method itself.
+        is_idle = self._engine.reason is None and not self.policy.training
+        if is_idle and "set_training_mode" not in vars(self.policy):
+            return lambda _: None
+        return super()._quick_set_mode()
+
     def explain(self) -> str:
         """Say whether the built-in engine, `fuse` or torch trains the model, and why.
 
@@ -86,7 +94,7 @@ class SAC(Accelerated, stable_baselines3.SAC):
             >>> model.save_replay_buffer("buffer.pkl")
             >>> model.load_replay_buffer("buffer.pkl")
         """
-        present = self.replay_buffer
+        present = getattr(self, "replay_buffer", None)
         try:
             super().load_replay_buffer(path, truncate_last_traj)
             if self._engine.reason is None:

@@ -13,6 +13,7 @@ from hotloop._errors import HotloopError, InputError, SetupError
 from hotloop._host import can_run
 from hotloop.sb3._acting import Acting, too_many_recordings
 from hotloop.sb3._modes import ModeSwitch
+from hotloop.sb3._views import Predictor, View
 
 # A recording costs what dozens of compiled updates save.
 _FREE_RECORDINGS, _CALLS_PER_RECORDING = 48, 20
@@ -31,9 +32,17 @@ class Compiled:
         self._calls = 0
         self.acting = Acting()
         self._has_reported_acting = False
+        self._predictors: dict[bool, Predictor] = {}
 
     def __reduce__(self) -> tuple[type[Compiled], tuple[()]]:
         return Compiled, ()
+
+    def quick_policy(self, policy: Any, is_collecting: bool) -> View | None:
+        """A view of `policy` whose `predict` is compiled, unless that method is not SB3's."""
+        predictor = self._predictors.get(is_collecting)
+        if predictor is None or not predictor.fits(policy):
+            predictor = self._predictors[is_collecting] = Predictor(policy, self, is_collecting)
+        return predictor.policy
 
     def train(self, method: Callable[..., Any], device: torch.device, *args: Any, **kw: Any) -> Any:
         """Call a model's bound `train` method."""

@@ -169,8 +169,8 @@ class Engine:
         return self._binding
 
     def _leave(self, model: SAC, error: UnsupportedError) -> None:
-        if isinstance(model.replay_buffer, RingBuffer):
-            model.replay_buffer.make_plain()
+        if isinstance(buffer := getattr(model, "replay_buffer", None), RingBuffer):
+            buffer.make_plain()
         if self._binding is not None:
             self._binding.mirror.drop_unused_state()
         self._binding, self.reason = None, error.reason

@@ -8,10 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
 
 from hotloop.sb3._origin import is_stock
 
+if TYPE_CHECKING:
+    from hotloop.sb3._compiled import Compiled
+
+CPU = torch.device("cpu")
+_CONVERSIONS = ("is_image_space", "is_vectorized_observation", "obs_as_tensor")
 _ACTING_NETWORKS = ("actor", "q_net", "quantile_net")
 
 
@@ -46,7 +55,66 @@ class _Network(View):
         return self._call(self._target._predict, *args, **kwargs)
 
 
-def compiled_predict(policy: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+class Predictor:
+    """`policy.predict`, with its network compiled. Call it only while `fits` says so.
+
+    `is_collecting` is for the predictions with which the algorithm fills its buffer.
+    """
+
+    def __init__(self, policy: Any, compiled: Compiled, is_collecting: bool) -> None:
+        self._policy, self._compiled, self._is_collecting = policy, compiled, is_collecting
+        self._parts = _parts(policy)
+        self._network = _compiled_network(policy, compiled.acting.call)
+        self._convert = function_for_view(policy.obs_to_tensor, policy)
+        self._view = View(policy, _predict=self._act, set_training_mode=self._set_mode)
+        if self._convert is not None:
+            vars(self._view)["obs_to_tensor"] = self._to_tensor
+        predict = function_for_view(policy.predict, policy)
+        self.policy: View | None = None
+        if predict is not None:
+            self.policy = View(policy, predict=functools.partial(predict, self._view))
+
+    def fits(self, policy: Any) -> bool:
+        return policy is self._policy and _parts(policy) == self._parts
+
+    def _set_mode(self, mode: bool) -> None:
+        if self._compiled.modes.fits(self._policy):
+            self._compiled.modes.set(mode)
+        else:
+            self._policy.set_training_mode(mode)
+
+    def _to_tensor(self, obs: Any) -> Any:
+        """A batch of vectors needs none of SB3's conversions, unless someone has changed those."""
+        policy, convert = self._policy, self._convert
+        space = policy.observation_space
+        if (
+            type(obs) is np.ndarray
+            and type(space) is spaces.Box
+            and obs.ndim == 2
+            and obs.shape[1:] == space.shape
+            and all(map(is_stock, map(convert.__globals__.get, _CONVERSIONS)))  # type: ignore[union-attr]
+            and self._compiled.modes.device(policy) == CPU
+        ):
+            return torch.from_numpy(obs.copy()), True
+        return policy.obs_to_tensor(obs)
+
+    def _act(self, obs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_collecting:  # a warning waits for `train`, which may give the same one
+            return self._network(obs, *args, **kwargs)
+        # A program draws other numbers than torch, so if samples were compiled once they had
+        # become frequent, a seed's would change at that point.
+        if kwargs.get("deterministic") is not True or not self._compiled.acting.is_frequent(obs):
+            return self._policy._predict(obs, *args, **kwargs)
+        actions = self._network(obs, *args, **kwargs)
+        self._compiled.report_acting()
+        return actions
+
+
+def _parts(policy: Any) -> tuple[object, ...]:
+    return policy.predict, policy._predict, policy.obs_to_tensor, *policy._modules.values()
+
+
+def _compiled_network(policy: Any, call: Callable[..., Any]) -> Callable[..., Any]:
     """`policy._predict`, with its work done by `call(method, *args, **kwargs)`.
 
     SB3's off-policy ones only pass the call on to one network. Compiling that network's call
