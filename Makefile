@@ -61,6 +61,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.costs --write
 	$(BIN)/python -m benchmarks.operations --write
 	$(BIN)/python -m benchmarks.libraries --write
+	$(BIN)/python -m benchmarks.learn --write
 	$(BIN)/python -m benchmarks.scaling --write
 
 lint: $(VENV)/.dev

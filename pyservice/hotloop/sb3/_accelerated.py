@@ -111,7 +111,8 @@ class Accelerated(BaseAlgorithm):
         return self._compiled.set_mode if self._compiled.modes.fits(self.policy) else None
 
     def _call_policy(self, *args: Any, **kwargs: Any) -> Any:
-        call, compiled = self.policy._call_impl, self._compiled
+        call: Any = self.policy._call_impl
+        compiled = self._compiled
         is_collecting = bool(args) and _is_like(args[0], self._last_obs)
         if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
             return call(*args, **kwargs)  # a callback's own call

@@ -7,7 +7,7 @@ import functools
 import io
 import pathlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import stable_baselines3
@@ -160,7 +160,8 @@ class SAC(Accelerated, stable_baselines3.SAC):
                     actions = self.policy.unscale_action(actions)
                     return actions[0] if is_single else actions, state
         # SB3 converts or explains any other input, and runs an actor that has been changed.
-        return super().predict(observation, state, episode_start, deterministic)
+        actions, state = super().predict(observation, state, episode_start, deterministic)
+        return cast(Array, actions), state
 
     def _act(self, obs: Any, deterministic: bool) -> Array | None:
         if self._compiled.is_training:  # `fuse` must see the actor's work

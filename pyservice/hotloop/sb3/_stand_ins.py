@@ -41,7 +41,7 @@ def quick_copies(env: Any) -> list[StandIn]:
         env = inner
     if type(env) is not DummyVecEnv or not is_stock(env._obs_from_buf) or env.keys != [None]:
         return []
-    if "_obs_from_buf" in vars(env) or env.buf_obs[None].dtype.hasobject:
+    if "_obs_from_buf" in vars(env) or any(x.dtype.hasobject for x in env.buf_obs.values()):
         return []
     return [(vars(env), "_obs_from_buf", _CopyOfObservations(env))]
 
