@@ -90,7 +90,7 @@ CASES = {
         replay_buffer_class=stable_baselines3.HerReplayBuffer,
     ),
 }
-QUICK = ("TD3", "DQN", "PPO", "gSDE")
+QUICK = ("TD3", "PPO")
 
 
 @pytest.mark.parametrize("name", [x if x in QUICK else long(x) for x in CASES])

@@ -93,7 +93,9 @@ class Mine(stable_baselines3.DQN):
     pass
 
 
-@pytest.mark.parametrize("kind", [hotloop.sb3.DQN, Mine])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(hotloop.sb3.DQN, marks=[pytest.mark.slow, pytest.mark.long]), Mine]
+)
 def test_a_compiled_models_copies_train_by_themselves(kind):
     model = hotloop.sb3.accelerate(small(kind)).learn(24)
     before, copies = weights(model), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
