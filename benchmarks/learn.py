@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import torch
+from stable_baselines3.common.logger import Logger
 
 import hotloop
 from benchmarks import _publish, _report
@@ -70,7 +71,15 @@ def warmed_up(library: str, workload: Workload) -> Any:
     else:
         policy, env = "CnnPolicy", workload.task()
     kind = getattr(importlib.import_module(library), workload.algorithm)
-    return kind(policy, env, **options).learn(workload.warm_up)
+    model = kind(policy, env, **options)
+    model.set_logger(Logger(None, []))  # or each `learn()` would make a folder
+    wait_for(model.learn(workload.warm_up))
+    return model
+
+
+def wait_for(model: Any) -> None:
+    """JAX works in the background, and a prediction waits for the last update."""
+    model.predict(np.zeros_like(model.observation_space.low), deterministic=True)
 
 
 def turn(model: Any, chunk: int, threads: int, seconds: float) -> float:
@@ -79,8 +88,7 @@ def turn(model: Any, chunk: int, threads: int, seconds: float) -> float:
     before, start = model.num_timesteps, time.perf_counter()
     while model.num_timesteps == before or time.perf_counter() - start < seconds:
         model.learn(chunk, reset_num_timesteps=False)
-    # JAX works in the background, and a prediction waits for the last update.
-    model.predict(model.observation_space.sample(), deterministic=True)
+    wait_for(model)
     return 1e6 * (time.perf_counter() - start) / (model.num_timesteps - before)
 
 
