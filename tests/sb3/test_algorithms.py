@@ -141,6 +141,7 @@ def test_an_accelerated_sac_takes_the_engine_unless_it_has_its_own_train():
     model = accelerate(Named("mine")).learn(8)
     assert (model.explain(), model._n_updates, model.label) == (ON_THE_ENGINE, 3, "mine")
     assert "engine" not in accelerate(Own("mine")).explain()
+    assert "does not take gSDE" in accelerate(small(stable_baselines3.SAC, use_sde=True)).explain()
 
 
 @pytest.mark.parametrize("bad", [stable_baselines3.PPO, "PPO", None])

@@ -16,6 +16,7 @@ from stable_baselines3.common.noise import ActionNoise
 
 from hotloop._arrays import Array
 from hotloop.sb3._accelerated import Accelerated, drop_in
+from hotloop.sb3._detection import reasons_to_refuse
 from hotloop.sb3._engine import Engine, ring_of
 from hotloop.sb3._support import UnsupportedError, check_arguments, check_buffer_size
 
@@ -77,7 +78,7 @@ class SAC(Accelerated, stable_baselines3.SAC):
             >>> model.explain()
             'Training runs on the built-in engine.'
         """
-        if (reason := self._engine.reason) is None:
+        if not (reason := self._engine.reason or "; ".join(reasons_to_refuse(self))):
             return "Training runs on the built-in engine."
         return f"The built-in engine does not take {reason}.\n{super().explain()}"
 

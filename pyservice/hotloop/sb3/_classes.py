@@ -114,6 +114,8 @@ def _accelerated(kind: Any) -> type:
         return _blank, (kind,), self.__getstate__()
 
     members |= {"__init__": kind.__init__, "__reduce_ex__": reduce, "__doc__": kind.__doc__}
+    if hasattr(kind, "explain"):  # ours must not hide a method of the same name
+        members["explain"] = kind.explain
     made: type = type(kind)(kind.__name__, bases, members | {"__module__": __name__})
     return made
 
