@@ -145,6 +145,7 @@ def test_a_change_from_a_callback_is_noticed_before_the_next_update():
         return True
 
     model, before = build(learning_starts=5), []
+    model.replay_buffer.add = functools.partial(model.replay_buffer.add)  # it must go on working
     model.learn(20, ConvertCallback(change))
     assert model._n_updates == 15
     assert torch.equal(model.actor.mu.bias, before[0])

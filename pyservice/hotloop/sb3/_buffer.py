@@ -78,6 +78,9 @@ class RingBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every environment, unless a value is not finite."""
+        if "ring" not in vars(self):  # a wrapper has kept this method since before `make_plain`
+            type(self).add(self, obs, next_obs, action, reward, done, infos)
+            return
         if not is_stock(self.plain.add):  # a patch, which writes through the fields
             self._derived_at = None
             super().add(obs, next_obs, action, reward, done, infos)
@@ -141,6 +144,8 @@ class RingBuffer(ReplayBuffer):
     def _get_samples(
         self, batch_inds: Array, env: VecNormalize | None = None
     ) -> ReplayBufferSamples:
+        if "ring" not in vars(self):  # as in `add`
+            return type(self)._get_samples(self, batch_inds, env)
         derived_at = self._derived_at
         samples = super()._get_samples(batch_inds, env)
         self._derived_at = derived_at  # sampling leaves the fields as they were
