@@ -88,6 +88,7 @@ CASES = {
         BitFlippingEnv(3, continuous=True, max_steps=4),
         name="MultiInputPolicy",
         replay_buffer_class=stable_baselines3.HerReplayBuffer,
+        buffer_size=10**6,
     ),
 }
 QUICK = ("TD3", "PPO")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from stable_baselines3 import HerReplayBuffer
 
 import hotloop
 from hotloop._errors import HotloopError, InputError, SetupError
@@ -69,7 +70,8 @@ class Compiled:
 
     def _take(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._training is None or self._training.__wrapped__ != method:
-            self._training = hotloop.fuse(method, fallback=True)
+            # Looking into HER's sampler, `fuse` would visit a dict for each row of the buffer.
+            self._training = hotloop.fuse(method, fallback=True, host=[HerReplayBuffer.sample])
         result = self._training(*args, **kwargs)
         self._calls += 1
         if self._training.recordings > _FREE_RECORDINGS + self._calls // _CALLS_PER_RECORDING:
