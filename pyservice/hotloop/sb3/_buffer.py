@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from hotloop._arrays import Array, aligned_zeros, require_finite
 from hotloop._errors import InputError
 from hotloop.sb3._features import CATEGORICAL, features
+from hotloop.sb3._origin import is_stock
 
 _VIEWS = ("observations", "actions", "next_observations", "rewards")
 _FLAGS = ("dones", "timeouts")
@@ -77,6 +78,13 @@ class RingBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every environment, unless a value is not finite."""
+        if "ring" not in vars(self):  # a wrapper has kept this method since before `make_plain`
+            type(self).add(self, obs, next_obs, action, reward, done, infos)
+            return
+        if not is_stock(self.plain.add):  # a patch, which writes through the fields
+            self._derived_at = None
+            super().add(obs, next_obs, action, reward, done, infos)
+            return
         incoming, views, pos = self._incoming, self._incoming_views, self.pos
         categorical = self._beside != _FLAGS
         views[0][...] = self._one_hot(obs, "obs") if categorical else obs
@@ -136,17 +144,27 @@ class RingBuffer(ReplayBuffer):
     def _get_samples(
         self, batch_inds: Array, env: VecNormalize | None = None
     ) -> ReplayBufferSamples:
+        if "ring" not in vars(self):  # as in `add`
+            return type(self)._get_samples(self, batch_inds, env)
         derived_at = self._derived_at
         samples = super()._get_samples(batch_inds, env)
         self._derived_at = derived_at  # sampling leaves the fields as they were
         return samples
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (self.plain,), self._plain_state()
+
+    def make_plain(self) -> None:
+        """Undo `as_ring`, in place. The arrays stay views of the ring."""
+        self.__dict__, kind = self._plain_state(), self.plain
+        self.__class__ = kind  # type: ignore[assignment]
+
+    def _plain_state(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in RingBuffer.__annotations__}
         state |= self._fields
         for name in _OBSERVATIONS:
             state[name] = state[name].astype(self.observation_space.dtype, copy=False)
-        return object.__new__, (self.plain,), state
+        return state
 
 
 class NStepRingBuffer(RingBuffer, NStepReplayBuffer):

@@ -14,7 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
-from hotloop._fuse.capture.discovery import Evidence, for_effect, without_shared
+from hotloop._fuse.capture.discovery import Evidence, for_effect, with_compared, without_shared
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.edits import GivenTree
 from hotloop._fuse.capture.function_mode import FunctionMode
@@ -153,6 +153,9 @@ def capture(
         evidence = dataclasses.replace(evidence, callers=evidence.callers[:1])
     if without_loop or recorder.needs_host or has_effect:
         request.consider_loops(evidence, False)
+    if calls.used_arrays:
+        compared = with_compared(hints.host, calls.used_arrays)
+        raise RetryError(dataclasses.replace(hints, host=compared))
     if narrower := without_shared(hints.host, walk):
         raise RetryError(dataclasses.replace(hints, host=narrower))
     if without_loop:

@@ -75,6 +75,8 @@ class HostRecorder:
         self._thread, self._has_read_program = threading.get_ident(), False
         self._undecided: set[Hashable] = set()
         self.lacking: dict[str, object] = {}  # the fields of `hints` that must be other
+        self._spared: dict[int, Identity] = {}  # by the id of each one's proxy
+        self.used_arrays: set[Identity] = set()
         self.stopped_in: list[FrameType] = []
         self.is_stopped = self.has_guessed = False
 
@@ -137,6 +139,8 @@ class HostRecorder:
         """Return the proxy for an object of the host's own, which is looked up on each use."""
         proxy = HostValue(self, combined(location.get, []), type(value := location.get()))
         self.operands.note_proxy(proxy, value)
+        if location.identity in self._hints.spared:
+            self._spared[id(proxy)] = location.identity
         return proxy
 
     def check(self, line: Line) -> Formula:
@@ -154,6 +158,8 @@ class HostRecorder:
             raise NeedsResult
         recorder = self._recorder
         recorder.has_host_calls = True
+        if not is_whole:
+            self.used_arrays.update(self._spared[id(x)] for x in args if id(x) in self._spared)
         with recorder.unrecorded():
             values = (*args, *kwargs.values())
             self.handovers.before_call(() if self.operands.only_reads(function) else values)
