@@ -19,7 +19,7 @@ from benchmarks import _publish, _report
 from hotloop import _bridge
 
 # The elements of an input, and the steps that are timed together.
-SIZES = {32**2: 200, 512**2: 4}
+SIZES = {32**2: 200, 512**2: 15}
 LIMIT = 1.5
 
 

@@ -39,7 +39,10 @@ end
 
 lower_gather(l::Lowering, node::Node)::View = computed!(l, node) do result
     table, ids = node.args
-    return Engine.gather_instruction(result, view_of(l, table), dense_view_of(l, ids), l.width)
+    # When most of a transposed table is read, it is quicker to transpose all of it first.
+    is_copied = !Engine.is_contiguous(view_of(l, table), 1) && 2length(node) >= length(table)
+    source = is_copied ? dense_view_of(l, table) : view_of(l, table)
+    return Engine.gather_instruction(result, source, dense_view_of(l, ids), l.width)
 end
 
 define(

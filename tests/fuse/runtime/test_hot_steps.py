@@ -456,3 +456,19 @@ def test_an_argument_may_go_unused():
     fused = hotloop.fuse(lambda unused, x: x * 2)
     heat(fused, Y[0], X[0])
     assert_same(fused(Y[1], X[1]), X[1] * 2)
+
+
+def test_a_change_is_noticed_in_an_object_that_also_changes_harmlessly():
+    def make():
+        s = plain()
+        s.settings = settings = SimpleNamespace(scale=1.0, shift=0.0, power=2, unread=0)
+        s.step = lambda x, y: s.descend(
+            s.error(x * settings.scale + settings.shift, y) ** settings.power
+        )
+        return s
+
+    twins, (xs, ys) = Twins(make), batches(1)
+    for name, value in [("unread", 1), ("unread", 2), ("power", 1), ("unread", 3), ("scale", 2.0)]:
+        twins.both(lambda s, name=name, value=value: setattr(s.settings, name, value))
+        twins(xs[0], ys[0])
+        heat(twins, xs[0], ys[0])

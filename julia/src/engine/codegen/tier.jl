@@ -82,6 +82,9 @@ end
             words = compiled_words(kernel.ops, own)
             @atomic :release kernel.words = words
         end
+    catch
+        # The interpreter gives the same results, so a failure costs only speed. The tests see it.
+        IR.verifies_passes() && rethrow()
     finally
         unlock(COMPILER_LOCK)
     end

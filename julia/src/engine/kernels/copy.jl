@@ -73,6 +73,12 @@ end
     elseif to == 1 && from == 0 && n >= 4
         value = unsafe_load(source)
         n >= W ? fill_run(Vec{W, T}(value), target, n) : fill_run(Vec{4, T}(value), target, n)
+    elseif to == 1 && from == -1 && n >= 4
+        @rolled for start in 0:4:(n - 1)
+            i = min(start, n - 4)
+            backwards = load(Vec{4, T}, ahead(source, -i - 3))
+            store(ahead(target, i), shuffle(backwards, backwards, Val((3, 2, 1, 0))))
+        end
     elseif to == 1 && from == 2 && n >= 4
         # The second load starts one early, so that it doesn't reach past the last element.
         @rolled for start in 0:4:(n - 1)

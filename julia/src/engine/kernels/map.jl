@@ -233,13 +233,12 @@ function count_up(::Val{W}, out::Ptr{Int64}, start::Int, n::Int) where {W}
     )
 end
 
-let cases = [
-    :(
-        code == $i &&
-            return sweep($(r.f), width, $(r.result), $(Tuple{r.args...}), op, frame, start, n)
-    )
-    for (i, r) in enumerate(ROUTINES)
-]
+let cases = map(enumerate(ROUTINES)) do (i, r)
+    # Bools fill a register with four times as many lanes.
+    width = r.op in (:and, :or, :xor) && r.result === Bool ? :(Val(4W)) : :width
+    call = :(sweep($(r.f), $width, $(r.result), $(Tuple{r.args...}), op, frame, start, n))
+    return :(code == $i && return $call)
+end
     @eval function interpret(
         kernel::Map{W},
         op::Ptr{Word},

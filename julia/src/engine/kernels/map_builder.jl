@@ -31,10 +31,9 @@ function register!(b::MapBuilder, type::DataType, length::Int)::Operand
     free = get!(() -> Operand[], b.free, kind)
     isempty(free) || return pop!(free)
     register = Operand(Address(SCRATCH, b.scratch), 0, element_count(b) == 1)
-    # There is room for a whole last vector, which also keeps registers out of each other's cache
-    # sets.
-    elements = min(b.columns, block_columns(b)) * (kind.per_column ? 1 : b.rows) + maximum(WIDTHS)
-    b.scratch += round_up(elements * kind.bytes, CACHE_LINE)
+    elements = min(b.columns, block_columns(b)) * (kind.per_column ? 1 : b.rows)
+    # Room for a whole last vector also keeps registers out of each other's cache sets.
+    b.scratch += round_up(elements * kind.bytes + max(4, kind.bytes) * maximum(WIDTHS), CACHE_LINE)
     b.kinds[register] = kind
     return register
 end

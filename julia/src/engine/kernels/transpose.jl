@@ -126,7 +126,10 @@ function Transfer(target::View, source::View)
 end
 
 function transfer_cost(t::Transfer, width::Int)::Float64
-    return 15 + (t.transposes ? transposition_cost(t.walk) : walk_cost(t.walk, width))
+    t.transposes && return 15 + transposition_cost(t.walk)
+    # Far apart, each element takes a cache line of its own.
+    step = max(abs(t.walk.from[1]), abs(t.walk.to[1]))
+    return 15 + walk_cost(t.walk, width) + prod(t.walk.dims) * (step > 8 ? 1.5 : step > 2 ? 0.2 : 0)
 end
 
 function transfer(::Val{W}, t::Transfer, target::Ptr{T}, source::Ptr{T})::Nothing where {W, T}

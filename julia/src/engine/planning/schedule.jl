@@ -33,7 +33,11 @@ function side_by_side(instructions::Vector{Instruction}, lanes::Int)::Schedule
     return Schedule(parts, timeline, simulate!(timeline, chosen, timeline.urgency))
 end
 
-const BIAS = Ref(0.93)
+"""
+The share of its estimate at which the schedule by batch is compared. Its lanes do the same work, so
+they stay balanced however wrong the estimates are.
+"""
+const BATCH_PREFERENCE = 0.93
 
 function refined(s::Schedule, effort::Int)::Schedule
     return Schedule(s.parts, s.timeline, refine!(s.timeline, effort))
@@ -75,7 +79,8 @@ end
 
 """
 The best schedule found for a number of lanes. It tries splitting no instruction, then the
-[`bottlenecks`](@ref) of the previous try (twice), and then every divisible instruction.
+[`bottlenecks`](@ref) of the previous try (twice), then every divisible instruction, and last
+[`side_by_side`](@ref).
 """
 function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
     divided = Set{Instruction}()
@@ -88,16 +93,7 @@ function schedule_on(instructions::Vector{Instruction}, lanes::Int)::Schedule
         latest.duration < best.duration && (best = latest)
     end
     even = side_by_side(instructions, lanes)
-    get(ENV, "DBG", "") == "1" &&
-        println(
-            "est serial ",
-            serial_cost(instructions),
-            " best ",
-            best.duration,
-            " even ",
-            even.duration,
-        )
-    return BIAS[] * even.duration < best.duration ? even : best
+    return BATCH_PREFERENCE * even.duration < best.duration ? even : best
 end
 
 "The schedule for one thread. Each part follows its inputs closely, while those are in the cache."

@@ -24,7 +24,7 @@ from hotloop._fuse.host.snapshots import (
 )
 from hotloop._fuse.host.tensor_words import tensor_fields
 from hotloop._fuse.host.walk import StateWalk
-from hotloop._fuse.host.words import Words
+from hotloop._fuse.host.words import Words, version_word
 from hotloop._fuse.tree import same
 
 Modes: TypeAlias = tuple[bool, bool, bool, bool, torch.dtype, list[object], int]
@@ -198,9 +198,9 @@ class Guards:
         sized = zip(self._sized, self._sizes, strict=True)
         tests += [f"len({code(x)}) == {size}" for x, size in sized if not words.add_length(x)]
         named = zip(self._named, self._spelling, strict=True)
-        tests += [f"[*{code(x)}] == {code(keys)}" for x, keys in named]
+        contents = [(x, f"[*{code(x)}] == {code(keys)}") for x, keys in named]
         for owner, key, value in zip(self._dicts, self._keys, values, strict=False):
-            tests.append(_item(code, owner, key, value))
+            contents.append((owner, _item(code, owner, key, value)))
         for owner, name, value in zip(self._owners, self._names, values, strict=False):
             if not words.add_attribute(owner, name, value):
                 tests.append(_attribute(code, owner, name, value))
@@ -225,6 +225,7 @@ class Guards:
         tests += [f"{code(x.equal)}({code(x.read)}(), {code(x)}.saved)" for x in self._contents]
         words.require(code)
         code.require(*tests)
+        _require_once_written(code, contents)
         code.leave()
         code.add(f"except {code(_VANISHED)}: return None", "return True")
         return code.finish()
@@ -304,6 +305,22 @@ class Guards:
         if not changes:
             self._refresh()
         return changes
+
+
+def _require_once_written(code: codegen.Function, tests: list[tuple[Any, str]]) -> None:
+    """Add tests of dicts' contents. A dict skips them if nothing has written to it since."""
+    groups: dict[int, tuple[Any, list[str]]] = {}
+    for owner, test in tests:
+        groups.setdefault(id(owner), (owner, []))[1].append(test)
+    for owner, own in groups.values():
+        if len(own) < 3 or (version := version_word(owner)) is None:
+            code.require(*own)
+            continue
+        passed = f"{code([None])}[0]"
+        code.enter(f"if (version := {code(version)}[0]) != {passed}:")
+        code.require(*own)
+        code.add(f"{passed} = version")
+        code.leave()
 
 
 def _item(code: codegen.Function, owner: object, key: Hashable, value: object) -> str:

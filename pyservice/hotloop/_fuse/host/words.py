@@ -145,6 +145,15 @@ class Words:
         return at is not None
 
 
+def version_word(mapping: object) -> memoryview | None:
+    """Return a live view of a dict's version, if it has one. The caller keeps the dict alive."""
+    if not is_versioned(mapping) or (at := _version_at()) is None:
+        return None
+    return (
+        memoryview((ctypes.c_char * WORD).from_address(id(mapping) + WORD * at)).cast("B").cast("Q")
+    )
+
+
 def _body(owner: object) -> range:
     """The indices of an object's words, after its reference count."""
     return range(1, type(owner).__basicsize__ // WORD if IS_SUPPORTED else 0)

@@ -69,7 +69,8 @@ def _divisible(x: Operand, y: Operand) -> list[Value]:
 
 def _truncated_rest(a: Value, b: Value) -> tuple[Value, Value]:
     """C's remainder, and where its sign is not the divisor's."""
-    rest = apply("fmod" if a.is_float else "remainder", a, b)
+    # Floor division needs the quotient too, and a second division would double its time.
+    rest = apply("fmod", a, b) if a.is_float else a - apply("quotient", a, b) * b
     return rest, rest.ne(0) & (rest < 0).ne(b < 0)
 
 
@@ -215,7 +216,9 @@ lowers("logical_not")(lambda x: ~x.to(torch.bool))
 @lowers("bitwise_right_shift", "__rshift__")
 def right_shift(x: Operand, y: Operand) -> Value:
     a, b = promoted(x, y)
-    return where(a < 0, ~apply("shift_right", ~a, b), apply("shift_right", a, b))
+    # The graph's shift brings in zeros, so a negative number is inverted before and after.
+    sign = -(a < 0).to(a.dtype)
+    return apply("xor", apply("shift_right", apply("xor", a, sign), b), sign)
 
 
 @lowers("bitwise_left_shift", "__lshift__")
