@@ -112,7 +112,8 @@ class Executor:
         return result.build()
 
     def _find_hot(self, spec: tree.Spec, leaves: Sequence[Any]) -> tuple[_Hot, Match] | None:
-        for hot in self._hot.get(spec, ()):
+        known = self._hot.get(spec, [])
+        for index, hot in enumerate(known):
             if hot.entry.clock.left > 0 and (numbers := hot.path.match(leaves)) is not None:
                 variant = hot.path.variant
                 match: object = Match(numbers, [])
@@ -122,6 +123,8 @@ class Executor:
                 if isinstance(match, Match):
                     self.cache.latest = variant
                     self.cache.repeats *= variant.is_tentative
+                    if index:  # those before it may have failed only after checking all guards
+                        known[: index + 1] = [hot, *known[:index]]
                     return hot, match
         return None
 
