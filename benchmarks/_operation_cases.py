@@ -95,7 +95,7 @@ TWINS: dict[str, list[str]] = {
     "scatter": ["index_copy(x, 0, ids, y)", "scatter(x, 1, i, 1.0)"],
     "scatter_add": ["index_add(x, 0, ids, y)", "scatter_add(x, 1, i, y)"],
     "scaled_scatter_add": ["index_add(x, 0, ids, y, alpha=0.1)"],
-    "first_position": ["scatter_reduce(x, 1, i, y, 'amax')"],
+    "scatter_extreme": ["scatter_reduce(x, 1, i, y, 'amax')"],
     "cumsum": ["cumsum(x, 0)", "cumsum(x, 1)", "multinomial(v, 100, True)"],
     "cumprod": ["cumprod(1 + x / 99, 1)"],
     "argsort": ["sort(v)", "sort(x)", "sort(i)", "argsort(x64, 0)", "randperm(len(v))"],
@@ -113,7 +113,7 @@ NO_TWIN = {
         *("input", "variable", "array", "tuple", "result", "stop", "when", "loop"),
     ),
     "The training workloads time them": (
-        *("gradient", "sgd", "adagrad", "rmsprop", "adam", "unpool"),
+        *("gradient", "sgd", "adagrad", "rmsprop", "adam", "unpool", "first_position"),
     ),
 }
 

@@ -26,6 +26,7 @@ def flops(step: Callable[..., object], *batch: Tensor) -> int:
     """Take one eager step, and count. Attention and recurrent layers run as plain products."""
     products = dict.fromkeys((_ATEN.mm, _ATEN.addmm, _ATEN.bmm, _ATEN.baddbmm), _product)
     counter = FlopCounterMode(display=False, custom_mapping=products)
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False), counter:
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with sdpa_kernel(SDPBackend.MATH), without_onednn, counter:
         step(*batch)
     return counter.get_total_flops()

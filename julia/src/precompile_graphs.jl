@@ -85,7 +85,7 @@ function rehearsed_nodes(type::String)::Vector{String}
     append!(lines, String["$op $type;1;1 2;1;" for op in keys(IR.REDUCTIONS)])
     push!(lines, "cumsum $type;1;2 2;;", "argsort int64;1;2 2;0;", "scatter_add $type;1 3 7;2 2;;")
     push!(lines, "partial_argsort int64;1;1 2;0 0 1;", "multiply $type;1 7;2 2;;")
-    push!(lines, "sum $type;$(length(lines));1 2;1;")
+    push!(lines, "sum $type;$(length(lines));1 2;1;", "scatter_extreme $type;10 3 12;4;1;")
     startswith(type, "float") || return lines
     push!(lines, "uniform $type;18;2 2;;", "normal $type;18;2 2;;", "matmul $type;1 11;2 2;;")
     for (kind, names, flags) in REHEARSED_STEPS

@@ -9,7 +9,7 @@ import torch
 
 import hotloop
 from fuse.test_host_calls import X, Y, fit, hosting
-from support.fusing import calls_and_runs, matches_eager
+from support.fusing import calls_and_runs, matches_eager, regression
 
 pytestmark = [pytest.mark.host_independent, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -180,3 +180,22 @@ def test_listing_a_module_leaves_the_builtins_alone():
     original = getattr
     assert hotloop.fuse(lambda x: x * len(vars(builtins)))(torch.ones(())) == len(vars(builtins))
     assert getattr is original
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_draw_may_be_weighted_by_priorities_that_the_step_writes(own_generator):
+    def make():
+        s = regression()
+        s.priority, x, y = np.ones(20), torch.randn(20, 4), torch.randn(20, 1)
+        rng = np.random.default_rng(0) if own_generator else np.random
+
+        def step():
+            rows = rng.choice(20, 6, replace=False, p=s.priority / s.priority.sum())
+            errors = (s.model(x[torch.as_tensor(rows)]) - y[torch.as_tensor(rows)]).square()
+            s.descend(errors.mean())
+            s.priority[rows] = errors.detach()[:, 0].numpy() + 0.1
+
+        s.step = step
+        return s
+
+    assert matches_eager(make, lambda step, s: [step() for _ in range(12)]).recordings <= 3

@@ -125,6 +125,7 @@ UNARY |= {
     "decimals": lambda x: (x.round(decimals=1), (x * 100).round(decimals=-1)),
     "powers": lambda q: [q**n for n in (0, 1, 2, 3, 4, 5, -1, -2, -3, 0.5, -0.5, 1.7)],
     "powers at kinks": lambda kinks: [kinks**n for n in (1, 2, 3, 0.5, -1)],
+    "powers that wrap around": lambda j: (2 * j + 1) ** (j + 61),
     "powers of a number": lambda x, j: (2**x, 0.9**j, 2**j, j**3, j ** j.flip(0), j**0.5),
     "casts": lambda x, m: ((x * 3).long(), x.int(), x.bool(), m.float(), x.double(), x.float()),
     "far erfinv": lambda p: torch.erfinv(1 - p**4),
@@ -389,6 +390,20 @@ LAYERS = {
         F.avg_pool2d(image, (2, 3), padding=1, count_include_pad=False),
         F.adaptive_avg_pool2d(image, (3, 4)),
         F.adaptive_avg_pool2d(image, 1),
+    ),
+    "adaptive pools": lambda image: (
+        F.adaptive_max_pool1d(image[0], 1),
+        F.adaptive_max_pool2d(image, (3, 4), return_indices=True),
+        F.adaptive_max_pool3d(image, (3, 2, 4)),
+        F.adaptive_avg_pool3d(image, (3, 2, 4)),
+    ),
+    "smooth interpolation": lambda image: (
+        F.interpolate(image, (9, 4), mode="bicubic"),
+        F.interpolate(image, (3, 4), mode="bilinear", antialias=True),
+        F.interpolate(image, scale_factor=0.6, mode="bicubic", antialias=True),
+    ),
+    "grouped-query attention": lambda image: F.scaled_dot_product_attention(
+        image, image[:, :2].sin(), image[:, 2:].cos(), enable_gqa=True
     ),
     "avg_pool of integers": lambda i: F.avg_pool2d(i[None], 2),
     "grid_sample": lambda image, t: F.grid_sample(

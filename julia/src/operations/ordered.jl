@@ -92,6 +92,63 @@ define(
     examples = [x -> add(draft(:argsort, [x(19, 3)]; attrs = [way])) for way in 0:1],
 )
 
+# `scatter_extreme` replaces each element of a vector by the largest (if the attribute is 1) or the
+# smallest of itself and the values whose ids name it. NaN wins, and an id out of range is ignored.
+
+function scatter_extreme_shape(node::Node)::ArrayType
+    table, ids, values = node.args
+    check_ids(node, ids)
+    @require node node.attrs[1] in (0, 1) "keeps the least (0) or greatest (1), not $(node.attrs[1])"
+    fits = length(table.dims) <= 1 && values.dims == ids.dims
+    @require node fits "needs a vector, and a value for each id, not $table and $values"
+    return common_type(node, Node[table, values]), table.dims
+end
+
+function scatter_extreme_reference(node::Node, table::Array, ids::Array, values::Array)::Array
+    result, keep = copy(table), node.attrs[1] == 1 ? max : min
+    for (id, value) in zip(ids, values)
+        0 <= id < length(result) && (result[id + 1] = keep(result[id + 1], value))
+    end
+    return result
+end
+
+"Once the values are sorted, each id's first is its extreme."
+function decompose_scatter_extreme(node::Node)::Node
+    (table, ids, values), largest = node.args, node.attrs[1] == 1
+    as_row(x::Node) = IR.reshape_to(x, [1, length(x)])
+    picked(x::Node, at::Node) = IR.reshape_to(IR.gather(as_row(x), at), at.dims)
+    # NaN must come first in either direction, so the keys are reversed and not the sort.
+    keys = largest ? values : IR.is_float(node) ? apply(:negate, values) : apply(:xor, values, -1)
+    order = IR.make(draft(:argsort, [keys]; attrs = [1]))
+    ids = picked(ids, order)
+    best, old = picked(picked(values, order), IR.first_position(ids)), picked(table, ids)
+    beats = largest ? apply(:less, old, best) : apply(:less, best, old)
+    best = IR.select(apply(:or, beats, apply(:unequal, best, best)), best, old)
+    return IR.reshape_to(IR.scatter(:scatter, as_row(table), ids, as_row(best)), node.dims)
+end
+
+function lower_scatter_extreme(l::Lowering, node::Node)::View
+    table, ids, values = node.args
+    result = copied!(l, view_of(l, table), node)
+    sources = dense_view_of(l, ids), dense_view_of(l, values)
+    emit!(l, Engine.scatter_extreme_instruction(result, sources..., node.attrs[1] == 1), node)
+    return result
+end
+
+define(
+    :scatter_extreme;
+    arity = 3:3,
+    attributes = 1:1,
+    types = IR.NUMBERS,
+    shape = scatter_extreme_shape,
+    reference = scatter_extreme_reference,
+    decomposition = decompose_scatter_extreme,
+    kernel = lower_scatter_extreme,
+    examples = [
+        x -> add(draft(:scatter_extreme, [x(4), x(Int64, 9), x(9)]; attrs = [way])) for way in 0:1
+    ],
+)
+
 # Some rows of an `argsort`, found by selection. The attributes are the direction, the first rank
 # (from 0), and the number of ranks.
 

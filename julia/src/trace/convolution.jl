@@ -1,7 +1,7 @@
 # Convolution and pooling. Arrays have one to three axes of space, then channels, then images, which
 # is Flux's layout, and torch's in memory.
 
-const Sizes = Union{Integer, Tuple{Vararg{Integer}}}
+const Sizes = Union{Integer, Tuple{Vararg{Integer}}, AbstractVector{<:Integer}}
 
 "A setting for each of three axes, of which only the first `rank` are in use."
 function per_axis(name::String, value::Sizes, rank::Int, least::Int)::Vector{Int}
@@ -14,15 +14,14 @@ end
 function window_settings(@nospecialize(x), taps::Sizes, stride::Sizes, dilation::Sizes, pad::Sizes)
     rank = ndims(x) - 2
     if !(1 <= rank <= 3)
-        throw(HotLoopError(
-            "x has size $(size(x)), but needs 1 to 3 axes, then channels and images.",
-        ))
+        needed = "1 to 3 axes of space, then channels and images"
+        throw(DimensionMismatch("x has size $(size(x)), but needs $needed"))
     end
     image, taps = per_axis("x", size(x)[1:rank], rank, 1), per_axis("the window", taps, rank, 1)
     stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     pad = per_axis("pad", pad, rank, 0)
     outputs = fld.(image .+ 2 .* pad .- dilation .* (taps .- 1) .- 1, stride) .+ 1
-    all(>(0), outputs) || throw(HotLoopError("The window is larger than x, of size $(size(x))."))
+    all(>(0), outputs) || throw(DimensionMismatch("the window is larger than x, of size $(size(x))"))
     return (; rank, image, taps, outputs, stride, dilation, pad)
 end
 
@@ -52,11 +51,15 @@ function convolution(
     dilation::Sizes = 1,
     groups::Integer = 1,
 )
+    if ndims(weight) != ndims(x)
+        sizes = "weight has size $(size(weight)) and x $(size(x))"
+        throw(DimensionMismatch("$sizes, but they need the same number of axes"))
+    end
     s = window_settings(x, size(weight)[1:(end - 2)], stride, dilation, pad)
     (channels, images), (inputs, filters) = size(x)[(end - 1):end], size(weight)[(end - 1):end]
     if groups < 1 || inputs * groups != channels || filters % groups != 0
-        sizes = "weights of size $(size(weight)) in $groups groups"
-        throw(HotLoopError("x has $channels channels, which don't fit $sizes."))
+        sizes = "weights of size $(size(weight)) with groups = $groups"
+        throw(DimensionMismatch("x has $channels channels, which don't fit $sizes"))
     end
     attrs = Int[n for i in 1:3 for n in (s.outputs[i], s.stride[i], s.dilation[i], s.pad[i], 1)]
     return by_graph(Int[s.outputs[1:(s.rank)]; filters; images], Any[float.(x), weight]) do x, w
@@ -76,6 +79,9 @@ the first of equal ones.
 """
 function max_pool(x::AbstractArray, window::Sizes; stride = window, pad = 0, dilation = 1)
     s = window_settings(x, window, stride, dilation, pad)
+    if any(2 .* s.pad .> s.taps)
+        throw(HotLoopError("pad is $pad, but it may be at most half of the window, $window."))
+    end
     settings = [s.image, s.taps, s.outputs, s.stride, s.dilation, s.pad]
     attrs = Int[each[axis] for axis in 1:3 for each in settings]
     return by_graph(Int[s.outputs[1:(s.rank)]; size(x)[(end - 1):end]...], Any[float.(x)]) do x

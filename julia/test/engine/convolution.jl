@@ -36,8 +36,10 @@ end
         @test run(x -> HotLoop.max_pool(-x, (3, 4); pad = (1, 0)), x)[:] == [-1, -3]
         @test run(x -> HotLoop.mean_pool(x, 2), x)[:] == [3.5, 5.5, 11.5, 13.5]
     end
-    test_refused(() -> HotLoop.convolution(x, ones(2, 2, 3, 1)), "has 1 channels")
-    test_refused(() -> HotLoop.max_pool(x, 5), "larger than x")
+    @test_throws DimensionMismatch HotLoop.convolution(x, ones(2, 2, 3, 1))
+    @test_throws DimensionMismatch HotLoop.convolution(x, ones(2, 1, 1))
+    @test_throws DimensionMismatch HotLoop.max_pool(x, 5)
+    test_refused(() -> HotLoop.max_pool(x, 2; pad = 2), "at most half")
     test_refused(() -> HotLoop.max_pool(x, 2; stride = 0), "stride is 0")
 end
 

@@ -6,11 +6,10 @@
 end
 
 @testset "Enzyme's gradient of every operation agrees with finite differences" begin
-    # A stopped value has no gradient by design, and `scatter` refuses one. Finite differences are
-    # too coarse for Float32, and for `gradient`, whose reference is finite differences already.
-    examples = [
-        e for op in setdiff(OPERATION_NAMES, [:stop, :scatter, :gradient]) for e in examples_of(op)
-    ]
+    # A stopped value has no gradient by design, and a scatter that replaces refuses one. Finite
+    # differences are too coarse for Float32, and for `gradient`, whose reference they are already.
+    names = setdiff(OPERATION_NAMES, [:stop, :scatter, :scatter_extreme, :gradient])
+    examples = [e for op in names for e in examples_of(op)]
     filter!(examples) do e
         floats = filter(IR.is_float, [e.body.parameters; e.body.results])
         e.type === Float64 && all(x -> x.type === Float64, floats) &&

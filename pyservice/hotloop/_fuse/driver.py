@@ -112,7 +112,7 @@ class Driver:
     def _falls_back(self, refusal: RefusalError) -> bool:
         if self._options.fallback and refusal.allows_fallback:
             self._has_fallen_back = True
-            self.cache.history.append(f"It now runs eagerly, since it {refusal.what}.")
+            self.cache.history.append(f"It now runs eagerly: {refusal.public(self.cache.name)}")
             warn(f"Running eagerly from now on: {refusal.public(self.cache.name)}")
         elif self._options.fallback and refusal.lost_items:
             refusal.remedy += " It can't fall back, since recording it has used up some items."

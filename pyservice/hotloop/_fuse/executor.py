@@ -90,6 +90,7 @@ class Executor:
         spec, leaves = arguments
         cache, start = self.cache, perf_counter()
         self._hot.pop(None, None)
+        latest = cache.latest
         if (found := self._find_hot(spec, leaves)) is not None:
             path, (variant, clock), match = found[0].path, found[0].entry, found[1]
             if path.take is not None and not variant.is_tentative:
@@ -99,9 +100,9 @@ class Executor:
                 if isinstance(results := path.take(leaves, match.numbers), Failure):
                     raise step_failed(cache.name, results.message)
                 if results is not None:
+                    # Variants that take turns would miss the shortcut every time.
                     # A shortcut would also skip the driver, which is what verifies a step.
-                    is_alone = len(self._hot.get(spec, ())) == 1
-                    if is_alone and not (containers or cache.options.verify):
+                    if variant is latest and not (containers or cache.options.verify):
                         self._hot[None] = [found[0]]
                     clock.left -= perf_counter() - start
                     return tree.build(variant.interface.result_spec, iter(results))

@@ -92,7 +92,7 @@ def test_draws_from_a_prefix_are_uniform_over_it():
     torch.manual_seed(0)
     for n in (5, 6, 7):
         draw(n)
-    before = draw.compilations
+    before = draw.recordings
     for n in (4, 10):
         samples = draw.run(n, steps=500)
         for sample in samples:
@@ -100,4 +100,7 @@ def test_draws_from_a_prefix_are_uniform_over_it():
             assert len(counts) == n
             assert (counts - expected).abs().max() < 4.5 * math.sqrt(expected)
         assert all((x.sort().values.diff() > 0).all() for x in samples[:2])
-    assert draw.compilations == before
+    assert draw.recordings <= before + 1  # for `run`
+    for n in range(20, 30):
+        draw(n)
+    assert draw.recordings <= before + 1

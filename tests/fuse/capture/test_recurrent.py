@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tests.support.fusing import Twins, on_both_back_ends, refused
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import hotloop
+from support.fusing import Twins, on_both_back_ends, refused
+
+pytestmark = pytest.mark.host_independent
 
 
 def training(make_layer, results_of):

@@ -145,6 +145,35 @@ function scatter_instruction(
     return Instruction(kernel, accesses, size(table, 2), count * column_cost(rows, type), 4count)
 end
 
+"Keeps the `largest`, or else the smallest, of a vector's element and the values sent to it."
+struct ScatterExtreme{T} <: Kernel
+    table::Address
+    ids::Address
+    values::Address
+    count::Int
+    largest::Bool
+end
+
+function execute(kernel::ScatterExtreme{T}, frame::Frame, from::Int, to::Int) where {T}
+    table, values = locate(T, frame, kernel.table), locate(T, frame, kernel.values)
+    ids = locate(Int64, frame, kernel.ids)
+    @rolled for j in 1:kernel.count
+        at, new = unsafe_load(ids, j), unsafe_load(values, j)
+        from <= at < to || continue
+        old = unsafe_load(table, at + 1)
+        wins = ifelse(kernel.largest, old < new, new < old) | isnan(new)
+        unsafe_store!(table, ifelse(wins, new, old), at + 1)
+    end
+    return nothing
+end
+
+function scatter_extreme_instruction(table::View, ids::View, values::View, largest::Bool)
+    count = length(ids)
+    kernel = ScatterExtreme{table.type}(table.address, ids.address, values.address, count, largest)
+    accesses = [reading(ids), reading(values), reading(table, 1), writing(table, 1)]
+    return Instruction(kernel, accesses, length(table), count, 4count)
+end
+
 "Finds repeated ids with a hash table of positions, in scratch."
 struct FirstPosition <: Kernel
     result::Address

@@ -280,8 +280,12 @@ def _sparse_embedding(ids: torch.Tensor, table: torch.Tensor, **options: Any) ->
 
 @contextlib.contextmanager
 def symbolic_bounds(recorder: Recorder) -> Iterator[None]:
-    """Let torch.randint take a symbol, such as a buffer's fill, which its parser would refuse."""
+    """Let `torch.randint` and `torch.randperm` take a symbol, such as a buffer's fill.
+
+    Their parsers would refuse it, or read its value and so make that a guard.
+    """
     original: Any = torch.randint
+    permutation: Any = torch.randperm
     thread = threading.get_ident()
 
     def randint(*args: Any, **kwargs: Any) -> Any:
@@ -302,8 +306,13 @@ def symbolic_bounds(recorder: Recorder) -> Iterator[None]:
         finally:
             recorder.bounds = {}
 
+    def randperm(n: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread or type(n) is not Symbol:
+            return permutation(n, **kwargs)
+        return torch.overrides.handle_torch_function(permutation, (n,), n, **kwargs)
+
     try:
-        torch.randint = randint
+        torch.randint, torch.randperm = randint, randperm
         yield
     finally:
-        torch.randint = original
+        torch.randint, torch.randperm = original, permutation

@@ -248,6 +248,21 @@ def scatter(table: Value, ids: Value, rows: Value, *, add: bool = False) -> Valu
     return reshape(table.graph.node(op, args, args[0].shape, table.dtype), table.shape)
 
 
+def scatter_extreme(table: Value, ids: Value, values: Value, *, largest: bool) -> Value:
+    """A vector, each element replaced by the extreme of itself and the `values` that go to it."""
+    if table.size == 0 or ids.size == 0:
+        return table
+    dtype = torch.int32 if table.dtype == torch.bool else table.dtype
+    args = (table.to(dtype), ids, values.to(dtype))
+    result = table.graph.node("scatter_extreme", args, table.shape, dtype, (int(largest),))
+    return result.to(table.dtype)
+
+
+def when(flag: Value, yes: Value, no: Value) -> Value:
+    """`where` on a single flag. Work that only `yes` needs is skipped unless the flag holds."""
+    return yes.graph.node("when", (reshape(flag, ()), yes, no), yes.shape, yes.dtype)
+
+
 def first_position(ids: Value) -> Value:
     """For each of a vector of ids, the first position that holds the same one."""
     return ids.graph.node("first_position", (ids,), ids.shape, torch.int64)

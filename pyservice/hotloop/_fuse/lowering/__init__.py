@@ -19,6 +19,7 @@ from . import (  # noqa: F401
     _random,
     _recurrent,
     _reductions,
+    _resampling,
     _sparse,
     _special,
     _views,

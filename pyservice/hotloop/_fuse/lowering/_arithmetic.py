@@ -134,13 +134,20 @@ def _whole_power(x: Value, n: int) -> Value:
     return half * half * x if n % 2 else half * half
 
 
+_LOW_BITS = 6
+
+
 def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring. Exponents are nearly always small, so their high bits are seldom looked at."""
     result, square = base.graph.full((), 1, base.dtype), base
     for bit in range(8 * base.dtype.itemsize - 1):
-        result, square = (
-            where((exponent & 1 << bit).ne(0), result * square, result),
-            square * square,
-        )
+        if bit == _LOW_BITS:
+            low = result
+        result = where((exponent & 1 << bit).ne(0), result * square, result)
+        square = square * square
+    if result.size:
+        is_large = ops.reduce("maximum", ops.flatten(exponent), [0]) >= 1 << _LOW_BITS
+        result = ops.when(is_large, result, low)
     inverse = where(absolute(base).eq(1), where((exponent & 1).ne(0), base, 1), 0)
     return where(exponent < 0, inverse, result)
 

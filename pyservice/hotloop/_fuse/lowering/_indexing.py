@@ -9,7 +9,7 @@ import torch
 
 from ..graph import Shape, Unsupported, Value, ops
 from ..graph.ops import where
-from ._arithmetic import floor_divide, larger, maximum, minimum, smaller
+from ._arithmetic import floor_divide, larger, smaller
 from ._refusals import refusal
 from ._table import Number, Operand, at_least_1d, axis_of, is_exactly, like, lowers
 from ._through_views import gather_rows
@@ -91,14 +91,9 @@ def combine(table: Value, ids: Value, values: Value, how: str | None, with_old: 
         )
     if how not in ("amax", "amin"):
         raise Unsupported(f"Scattering with reduce={how!r} can't be compiled. Add logarithms.")
-    # Once sorted, each id's first value is its extreme. NaN must come first in either direction.
-    keys = values if how == "amax" else -values if values.is_float else ~values
-    order = ops.argsort(keys, 0, descending=True)
-    ids = ops.gather(ids, order)
-    best = ops.gather(ops.gather(values, order), ops.first_position(ids))
-    if with_old:
-        best = (maximum if how == "amax" else minimum)(ops.gather(table, ids), best)
-    return ops.scatter(table, ids, best)
+    # Without its old element, a place starts from any one of its values.
+    start = table if with_old else ops.scatter(table, ids, values)
+    return ops.scatter_extreme(start, ids, values, largest=how == "amax")
 
 
 @lowers("scatter", "scatter_reduce")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph import Unsupported, Value, ops
+from ..graph import Value, ops
 from ..graph.ops import where
 from ._activations import MEAN, NONE
 from ._arithmetic import exp, isinf, log, sqrt
@@ -131,10 +131,21 @@ def weight_norm_backward(
     return length / norms * (grad - direction * along / norms), along
 
 
+def _for_each_head(x: Value, q: Value) -> Value:
+    """Keys or values, repeated where several of the queries' heads share one."""
+    batch, groups, *rest = x.shape
+    repeated = ops.broadcast(ops.unsqueeze(x, 2), (batch, groups, q.shape[1] // groups, *rest))
+    return ops.reshape(repeated, (batch, q.shape[1], *rest))
+
+
+def _for_each_group(grad: Value, x: Value) -> Value:
+    """The gradient in `x`, given that in `_for_each_head` of it."""
+    groups = x.shape[1]
+    return sum_(ops.reshape(grad, ops.replaced(grad.shape, 1, groups, grad.shape[1] // groups)), 2)
+
+
 def _scores(q: Value, k: Value, causal: bool, mask: Maybe, scale: float | None) -> Value:
-    if q.shape[1] != k.shape[1]:
-        raise Unsupported("Grouped-query attention can't be compiled. Repeat the keys and values.")
-    scores = product(q, ops.transposed(k)) * _attention_scale(q, scale)
+    scores = product(q, ops.transposed(_for_each_head(k, q))) * _attention_scale(q, scale)
     if causal:
         seen = ops.positions(q, scores.shape, 3) <= ops.positions(q, scores.shape, 2)
         scores = where(seen, scores, -math.inf)
@@ -159,7 +170,8 @@ def attention(
 ) -> tuple[Value, Value]:
     scores = _scores(q, k, causal, attn_mask, scale)
     totals = logsumexp(scores, -1)
-    return product(safe_softmax(scores, -1), v), where(isinf(totals), 0, totals)
+    mixed = product(safe_softmax(scores, -1), _for_each_head(v, q))
+    return mixed, where(isinf(totals), 0, totals)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -176,10 +188,10 @@ def attention_backward(
     scale: float | None = None,
 ) -> tuple[Value, Value, Value]:
     weights = safe_softmax(_scores(q, k, causal, attn_mask, scale), -1)
-    scores = softmax_backward(product(grad, ops.transposed(v)), weights, -1)
+    scores = softmax_backward(product(grad, ops.transposed(_for_each_head(v, q))), weights, -1)
     scores = scores * _attention_scale(q, scale)
     dk, dv = product(ops.transposed(scores), q), product(ops.transposed(weights), grad)
-    return product(scores, k), dk, dv
+    return product(scores, _for_each_head(k, q)), _for_each_group(dk, k), _for_each_group(dv, v)
 
 
 def _targets(x: Value, target: Value, weight: Maybe, ignored: int) -> tuple[int, Value, Value]:

@@ -1,17 +1,18 @@
-"""Pooling, and the gradients of resampling."""
+"""Pooling."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..graph import Value, ops
 from ._arithmetic import div
 from ._convolution import Sizes, Slide, correlate, lay_out, spread
+from ._indexing import take
+from ._reductions import argmax
 from ._table import lowers
 
 
@@ -47,6 +48,29 @@ def _max_pool_backward(rank: int, grad: Value, x: Value, *rest: Value) -> Value:
     positions = indices.args[0] if is_own else indices + starts
     zeros = x.graph.full((x.size,), 0, x.dtype)
     return ops.reshape(ops.scatter(zeros, positions, grad, add=True), x.shape)
+
+
+def _adaptive_windows(image: Sizes, result: Sizes) -> np.ndarray[Any, Any]:
+    """The pixels of each window as a row. A window that is short along an axis repeats its last."""
+    pixels = np.zeros((1, 1), np.int64)
+    for n, m in zip(image, result, strict=True):
+        first, stop = np.arange(m)[:, None] * n // m, -(np.arange(1, m + 1)[:, None] * -n // m)
+        along = np.minimum(first + np.arange((stop - first).max()), stop - 1)
+        pixels = (n * pixels[:, None, :, None] + along[:, None]).reshape(len(pixels) * m, -1)
+    return pixels
+
+
+def _adaptive_max_pool(rank: int, x: Value, size: Sizes) -> tuple[Value, Value]:
+    image, shape = x.shape[-rank:], (*x.shape[:-rank], *size)
+    if all(n % m == 0 for n, m in zip(image, size, strict=True)):
+        return _max_pool(rank, x, [n // m for n, m in zip(image, size, strict=True)])
+    windows = _adaptive_windows(image, size)
+    pixels = x.graph.constant(windows.ravel())
+    planes = ops.reshape(x, (math.prod(x.shape[:-rank]), math.prod(image)))
+    winners = argmax(ops.reshape(take(planes, 1, pixels), (planes.shape[0], *windows.shape)), 2)
+    places = winners + x.graph.iota(len(windows)) * windows.shape[1]
+    indices = ops.reshape(ops.gather(pixels, places), shape)
+    return ops.gather(ops.flatten(x), indices + _plane_starts(x, rank)), indices
 
 
 def _averaging(
@@ -91,50 +115,7 @@ def _average_pool_backward(rank: int, grad: Value, x: Value, *settings: Any) -> 
 for _rank in (2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     lowers(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
+    lowers(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
+    lowers(f"adaptive_max_pool{_rank}d_backward")(functools.partial(_max_pool_backward, _rank))
     lowers(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     lowers(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))
-
-
-def _resampling_transposed(
-    grad: Value, shape: Sequence[int], resamplers: Sequence[Callable[[torch.Tensor], torch.Tensor]]
-) -> Value:
-    """Each resampler is linear in one of the last axes. An identity matrix shows its weights."""
-    for axis, resample in enumerate(resamplers, grad.ndim - len(resamplers)):
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            identity = torch.eye(shape[axis], dtype=grad.dtype, device="cpu")
-            matrix = resample(identity[None])[0].numpy()
-        sources, results = matrix.nonzero()
-        graph, rows = grad.graph, ops.move(grad, axis, 0)
-        weights = graph.constant(matrix[sources, results].reshape(-1, *(1,) * (grad.ndim - 1)))
-        shares = ops.gather(rows, graph.constant(results)) * weights
-        zeros = graph.full((shape[axis], *rows.shape[1:]), 0, grad.dtype)
-        grad = ops.move(ops.scatter(zeros, graph.constant(sources), shares, add=True), 0, axis)
-    return grad
-
-
-@lowers("_adaptive_avg_pool2d_backward")
-def adaptive_average_backward(grad: Value, x: Value) -> Value:
-    pools = [functools.partial(torch.adaptive_avg_pool1d, output_size=n) for n in grad.shape[-2:]]
-    return _resampling_transposed(grad, x.shape, pools)
-
-
-def _upsampling_backward(
-    name: str, grad: Value, size: Sizes, shape: Sizes, *options: bool | float | None
-) -> Value:
-    """`options` are `align_corners`, if the method has it, and then each axis's scale."""
-    flags = [x for x in options if isinstance(x, bool)]
-    scales = [*options[len(flags) :], *(None,) * len(size)]
-
-    def along(axis: int, x: torch.Tensor) -> Any:
-        return getattr(torch.ops.aten, name).default(x, [size[axis]], *flags, scales[axis])
-
-    resamplers = [functools.partial(along, axis) for axis in range(len(size))]
-    return _resampling_transposed(grad, shape, resamplers)
-
-
-for _names in (
-    [f"upsample_nearest{rank}d" for rank in (1, 2, 3)],
-    [f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)],
-    ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"],
-):
-    lowers(*(f"{n}_backward" for n in _names))(functools.partial(_upsampling_backward, _names[0]))

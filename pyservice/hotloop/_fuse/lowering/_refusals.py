@@ -22,6 +22,10 @@ _ADVICE = {
         "(the gradient of solve or logdet) can't be compiled. Use torch.linalg.inv(A) @ b, or "
         "2 * torch.linalg.cholesky(A).diagonal().log().sum()."
     ),
+    "_nested_tensor_from_mask_left_aligned": (
+        "makes nested tensors, whose shapes depend on the data. Build the TransformerEncoder with "
+        "enable_nested_tensor=False, which changes only its results at padded positions."
+    ),
     "_local_scalar_dense": "reads a tensor into Python. Keep the value as a tensor.",
 }
 
