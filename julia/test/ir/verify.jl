@@ -47,7 +47,7 @@ end
 end
 
 @testset "an instruction that would leave its buffer is refused" begin
-    l = Engine.Lowering(4, Engine.Needs(), Engine.Uses())
+    l = Engine.Lowering(4, IR.Node[], Engine.Needs(), IR.input(IR.Graph(), Bool, Int[]))
     to, from = Engine.temporary(l, Float32, [4]), Engine.temporary(l, Float32, [4])
     shifted = Engine.window(from, [1, 1], [4])
     test_refused(() -> Engine.emit_copy!(l, to, shifted, nothing), "touches bytes 4:19 of 16")

@@ -230,8 +230,7 @@ def with_objects(hints: HostHints, walk: StateWalk, culprits: list[object]) -> H
         if owner is not None and not isinstance(owner, types.ModuleType):
             owned.add(id(owner))
     contents = [x for x in walk.snapshots if isinstance(x, ContentSnapshot)]
-    if id(np.random.Generator) in owned:  # stands for any of NumPy's
-        owned.remove(id(np.random.Generator))
+    if id(np.ndarray) in owned:  # a real generator can't take an array's proxy as its weights
         kinds = (np.random.Generator, np.random.RandomState)
         owned |= {id(x.owner) for x in contents if isinstance(x.owner, kinds)}
     if id(np.ndarray) in owned or any(x.generator and id(x.owner) in owned for x in contents):

@@ -164,8 +164,7 @@ class Recorder(DispatchMode):
         frame = caller()
         # A function of NumPy or math that wants the value could be called by the host instead.
         at, function = self.tracer.native or (None, None)
-        # So could an array's indexing, or a generator's method, which no profiler sees called.
-        other = np.ndarray if is_subscript(frame) else np.random.Generator
+        other = np.ndarray if is_subscript(frame) else None
         self.tracer.refuse(
             EffectError(
                 "reads a tensor's value into Python, so its later steps could differ from this one",
