@@ -46,6 +46,7 @@ test-slow: $(VENV)/.dev
 
 # Too long for CI on a slow machine. Run these before a release.
 test-long: $(VENV)/.dev
+	HOTLOOP_TEST_EFFORT=2 $(BIN)/python tests/support/julia_tests.py
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m long
 
 test-libjulia: $(VENV)/.dev

@@ -37,7 +37,10 @@ def fixed_draws(monkeypatch):
     monkeypatch.setattr(torch, "randint", lambda low, high, size: torch.arange(*size) * 5 % high)
 
 
-@pytest.mark.parametrize("name", CASES)
+LONG = (pytest.mark.slow, pytest.mark.long)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=LONG * ("contrib" in x)) for x in CASES])
 def test_weights_counters_and_logs_match_eager(name):
     outcomes = []
     for wrap in (lambda x: x, hotloop.fuse):

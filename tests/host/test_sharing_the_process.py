@@ -139,6 +139,19 @@ def test_faulthandler_may_be_switched_after_start_up():
     assert "Fatal Python error" not in result.stderr
 
 
+def test_code_that_saves_and_restores_every_handler_leaves_julias():
+    python(
+        f"""
+        import signal
+        gradient()
+        for number in signal.valid_signals() - {{signal.SIGKILL, signal.SIGSTOP}}:
+            if (handler := signal.getsignal(number)) is not None:
+                signal.signal(number, handler)
+        {COLLECT}
+        """
+    )
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_torch_jax_and_ssl_may_be_imported(order):
     pytest.importorskip("torch")

@@ -22,7 +22,7 @@ end
 @testset "columns of $rows are one pass, with plain Julia's values" for rows in [2, 7, 16, 45, 1100]
     rng, T = Xoshiro(rows), rows == 45 ? Float64 : Float32
     inputs = Any[randn(rng, T, rows, 5, 13), randn(rng, T, rows), rand(rng, Bool, rows, 5)]
-    f = compile(normalised, inputs; threads = 2, width = Engine.WIDTHS[mod1(rows, 3)])
+    f = compile(normalised, inputs; threads = 2, width = WIDTHS[mod1(rows, end)])
     exact = normalised(Any[Float64.(inputs[1]), Float64.(inputs[2]), inputs[3]])
     @test close_values(f(inputs), Any[T.(y) for y in exact]; rtol = 20eps(T))
     @test only(unique(call.kernel for call in parts(f.loop))) isa Engine.Map
@@ -35,7 +35,7 @@ end
     changed = sum(1:(40EFFORT)) do seed
         sizes = seed % 4 == 0 ? LARGE_SIZES : SMALL_SIZES
         g = RandomGraph(seed, FLOATS[mod1(seed, 2)], sizes, EXACT, 8 + seed % 20)
-        inputs, width = fractional(g.rng, g.values[inputs_of(g)]), Engine.WIDTHS[mod1(seed, 3)]
+        inputs, width = fractional(g.rng, g.values[inputs_of(g)]), WIDTHS[mod1(seed, end)]
         return test_second_tier(
             compile(xs -> evaluate(g, xs, outputs_of(g)), inputs; width),
             inputs,

@@ -21,7 +21,7 @@ end
     rng = Xoshiro(seed)
     e = random_convolution(rng, seed % 5 == 0 ? Float64 : Float32)
     # Each width compiles kernels of its own, so Float64 takes only this machine's.
-    width = e.type === Float64 ? Engine.native_width() : Engine.WIDTHS[mod1(seed, 3)]
+    width = e.type === Float64 ? Engine.native_width() : WIDTHS[mod1(seed, end)]
     inputs = example_inputs(e, rng)
     actual = compiled(xs -> traced_results(e, xs), inputs; width, threads = 1 + seed % 3)
     @test same_values(actual, IR.interpret(e.body, inputs))

@@ -2,7 +2,7 @@
     @testset "seed $seed" for seed in 1:(240EFFORT)
         g = RandomGraph(seed, FLOATS[mod1(seed, 2)], SMALL_SIZES, EXACT, 1 + seed % 20)
         inputs, wanted = g.values[inputs_of(g)], outputs_of(g)
-        width = Engine.WIDTHS[mod1(seed, 3)]
+        width = WIDTHS[mod1(seed, end)]
         @test same_values(compiled(xs -> evaluate(g, xs, wanted), inputs; width), g.values[wanted])
     end
 end
@@ -12,7 +12,7 @@ end
     @testset "seed $seed" for seed in 1:(36EFFORT)
         g = RandomGraph(seed, FLOATS[mod1(seed, 2)], LARGE_SIZES, EXACT, 1 + seed % 17)
         inputs, wanted = g.values[inputs_of(g)], outputs_of(g)
-        width, rounded = Engine.WIDTHS[mod1(seed, 3)], fractional(g.rng, inputs)
+        width, rounded = WIDTHS[mod1(seed, end)], fractional(g.rng, inputs)
         fs = [compile(xs -> evaluate(g, xs, wanted), inputs; width, threads) for threads in 1:3]
         for f in fs
             @test same_values(f(inputs), g.values[wanted])

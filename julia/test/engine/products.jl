@@ -59,7 +59,7 @@ function tiled_kernels(loop)
     return filter(kernel -> kernel isa Engine.TiledProduct, kernels)
 end
 
-@testset "$T at width $width" for T in FLOATS, width in Engine.WIDTHS
+@testset "$T at width $width" for T in FLOATS, width in WIDTHS
     rng = Xoshiro(width)
     @testset "$m × $k × $n" for (m, k, n) in eachcol(rand(rng, PRODUCT_SIZES, 3, 150EFFORT))
         @test product_is_exact(rng, T, m, k, n; width, threads = 1)
@@ -141,15 +141,15 @@ function on_each_processor(test, width)
     end
 end
 
-@testset "zeros are skipped, in $T at width $width" for T in FLOATS, width in Engine.WIDTHS
+@testset "zeros are skipped, in $T at width $width" for T in FLOATS, width in WIDTHS
     on_each_processor(() -> test_skipping(T, width), width)
 end
 
-@testset "skipping rounds alike at any thread count, at width $width" for width in Engine.WIDTHS
+@testset "skipping rounds alike at any thread count, at width $width" for width in WIDTHS
     on_each_processor(() -> test_rounding_at_any_thread_count(width), width)
 end
 
-@testset "each step's data decides whether its zeros are skipped, at width $width" for width in Engine.WIDTHS
+@testset "each step's data decides whether its zeros are skipped, at width $width" for width in WIDTHS
     rng = Xoshiro(width)
     weights, xs = randn(rng, Float32, 120, 300), randn(rng, Float32, 300, 151, 3)
     xs[:, :, 2] .*= rand(rng, 300, 151) .< 0.2
@@ -182,7 +182,7 @@ test_like_julia(
     [1.0, -2, 3],
 )
 
-@testset "threads that share a large product give exact results at width $width" for width in Engine.WIDTHS
+@testset "threads that share a large product give exact results at width $width" for width in WIDTHS
     rng = Xoshiro(width)
     @testset "$m × $k × $n" for (m, k, n) in (
             (277, 330, 101),
@@ -217,7 +217,7 @@ end
     @test start == 300 * a * right.(a)
 end
 
-@testset "Adam's step is one loop, and right at every length, at width $width" for width in Engine.WIDTHS
+@testset "Adam's step is one loop, and right at every length, at width $width" for width in WIDTHS
     @testset "$n elements" for n in (2, 7, 8, 33, 513, 1030)
         rng, adam = Xoshiro(n), Adam(0.1)
         x, grads = randn(rng, Float32, n), randn(rng, Float32, n, 3)

@@ -69,7 +69,7 @@ end
     args = arguments(Xoshiro(1), T, operation.arity)
     rounds = T <: AbstractFloat && !(op in IR.COMPARISONS)
     expected = map(operation.reference, (rounds ? map(Vector{Float64}, args) : args)...)
-    for width in Engine.WIDTHS
+    for width in WIDTHS
         actual = compiled(xs -> applied(op, xs), args; width)
         if rounds
             # Results that are correctly rounded count as no error.
@@ -97,7 +97,7 @@ end
         return outer(first, c) ./ first
     end
     args = [rand(rng, Float32[0, 0.5, Inf, NaN, randn(rng, 6)...], 531) for _ in 1:3]
-    for width in Engine.WIDTHS
+    for width in WIDTHS
         test_like_julia(pairs((; once, on_a_number, read_again)), args...; agree = same_bits, width)
     end
 end
@@ -136,10 +136,10 @@ end
 @testset "$S converts to $T" for S in IR.ALL_TYPES, T in IR.NUMBERS
     x = S === Bool ? rand(Xoshiro(1), Bool, 37) : S[S <: Integer ? 12345i : i / 4 for i in -18:18]
     f(x) = T <: Integer && S <: AbstractFloat ? trunc.(T, x) : T.(x)
-    @test all(width -> same_values(compiled(f, x; width), f(x)), Engine.WIDTHS)
+    @test all(width -> same_values(compiled(f, x; width), f(x)), WIDTHS)
 end
 
-@testset "no length writes past its array" for T in IR.ALL_TYPES, width in Engine.WIDTHS
+@testset "no length writes past its array" for T in IR.ALL_TYPES, width in WIDTHS
     for n in (1, 2, 3, 5, 15, 17, 63, 65, 511, 513)
         memory, mask = zeros(T, n + 32), isodd.(1:n)
         state = view(memory, 17:(16 + n))

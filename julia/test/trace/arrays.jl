@@ -1,4 +1,4 @@
-@testset "reductions of $T at width $width" for T in IR.NUMBERS, width in Engine.WIDTHS
+@testset "reductions of $T at width $width" for T in IR.NUMBERS, width in WIDTHS
     rng = Xoshiro(width)
     f(x, signs, dims) = Any[
         sum(x; dims),
@@ -21,7 +21,7 @@
     end
 end
 
-@testset "extremes keep NaN and infinity" for T in FLOATS, width in Engine.WIDTHS
+@testset "extremes keep NaN and infinity" for T in FLOATS, width in WIDTHS
     f(x) = Any[op(x; dims) for op in (maximum, minimum, sum) for dims in (1, 2)]
     for special in (NaN, Inf, -Inf)
         x = ones(T, 70, 70)
@@ -63,7 +63,7 @@ test_like_julia(
     [3, 1, 3, 2],
 )
 
-@testset "gather and scatter of $T at width $width" for T in IR.ALL_TYPES, width in Engine.WIDTHS
+@testset "gather and scatter of $T at width $width" for T in IR.ALL_TYPES, width in WIDTHS
     rng = Xoshiro(width)
     for (rows, columns, count) in ((1, 1, 1), (1, 50, 7), (5, 3, 20), (33, 900, 2000))
         table, source = (convert(Array{T}, rand(rng, 0:1, rows, columns)) for _ in 1:2)

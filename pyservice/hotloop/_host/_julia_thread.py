@@ -60,6 +60,7 @@ class JuliaThread:
         library = None
         try:
             _faulthandler.suspend()
+            _signals.protect_julias()
             with _process_state.preserved(self._launcher.variables), _signals.preserved():
                 opened = _libjulia.load(self._launcher.julia)
                 self._launcher.initialise(opened)

@@ -4,6 +4,7 @@
 the signals that arrive while Julia starts, and raises them again once Python can handle them.
 """
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import signal
@@ -33,6 +34,22 @@ def preserved() -> Iterator[None]:
     finally:
         for number, action in saved.items():
             sigaction(number, action, None)
+
+
+def protect_julias() -> None:
+    """Make `signal.signal` leave alone the handlers with which Julia's collector stops threads.
+
+    Python doesn't know of them. So code that saves every handler and puts it back, as Lightning's
+    trainer does, would remove them, and some later collection would end the process.
+    """
+    original = _signal.signal
+
+    def set_handler(number: int, handler: object, /) -> object:
+        if number in (signal.SIGSEGV, signal.SIGBUS):
+            return _signal.getsignal(number)
+        return original(number, handler)
+
+    _signal.signal = set_handler
 
 
 class Latch:

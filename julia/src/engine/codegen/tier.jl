@@ -70,7 +70,8 @@ end
 @noinline function compile_loops!(plan::Plan)::Nothing
     trylock(COMPILER_LOCK) || return nothing
     try
-        plan.heat[] = typemin(Int)
+        # Compiling twice would replace words that another thread is running.
+        Threads.atomic_xchg!(plan.heat, typemin(Int)) >= 0 || return nothing
         can_compile() && get(ENV, "HOTLOOP_CODEGEN", "1") != "0" || return nothing
         declarations = Set{String}()
         loops, new = write_loops(plan, declarations)
