@@ -9,9 +9,9 @@ const EFFORT = parse(Int, get(ENV, "HOTLOOP_TEST_EFFORT", "1"))
 The vector widths to test. Julia compiles every kernel anew for each, so the usual effort takes this
 machine's and one more.
 """
-const WIDTHS = EFFORT > 1 ?
-    collect(Engine.WIDTHS) :
-    [Engine.native_width(), Engine.native_width() == 16 ? 8 : 16]
+const WIDTHS = let (; WIDTHS, native_width) = HotLoop.Engine
+    EFFORT > 1 ? collect(WIDTHS) : [native_width(), native_width() == 16 ? 8 : 16]
+end
 
 "Call `f` with no cached derivatives, so that Enzyme really runs. Enzyme itself is kept."
 function with_empty_cache(f)
