@@ -12,7 +12,7 @@ QUICK_FUSE = $(addprefix tests/fuse/,graph lowering capture runtime test_calls.p
 QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test_queries.py \
 	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
 
-.PHONY: check check-julia check-fuse check-models
+.PHONY: check check-julia check-fuse check-models test-fuse test-others
 .PHONY: demo test test-julia test-python test-slow test-long test-libjulia test-juliacall bench lint format
 
 demo: $(VENV)/.train
@@ -20,7 +20,7 @@ demo: $(VENV)/.train
 
 # Two suites at a time, the longest first. Each prints when it ends.
 test: $(VENV)/.dev
-	$(MAKE) --jobs=2 --output-sync=target test-slow test-libjulia test-julia test-juliacall
+	$(MAKE) --jobs=2 --output-sync=target test-fuse test-others test-julia test-slow test-juliacall
 
 # A verdict in under three minutes, once the Julia package is compiled.
 check: $(VENV)/.dev
@@ -49,8 +49,13 @@ test-long: $(VENV)/.dev
 	HOTLOOP_TEST_EFFORT=2 $(BIN)/python tests/support/julia_tests.py
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m long
 
-test-libjulia: $(VENV)/.dev
-	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow"
+test-libjulia: test-fuse test-others
+
+test-fuse: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow" tests/fuse
+
+test-others: $(VENV)/.dev
+	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -m "not slow" --ignore tests/fuse
 
 test-juliacall: $(VENV)/.dev
 	HOTLOOP_HOST=juliacall $(BIN)/python -m pytest -m "not slow and not host_independent" -k "not xla"

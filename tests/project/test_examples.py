@@ -56,7 +56,7 @@ def test_a_loss_written_in_julia_trains_a_numpy_array_in_place():
 @pytest.mark.slow
 @pytest.mark.long
 def test_benchmark_contenders_agree_and_each_gets_a_row():
-    workloads = ("sac-small", "embedding-grad")
+    workloads = ("sac-small", "embedding-grad", "pinn-f32")
     options = ("--rounds", 1, "--peers", "torch")
     result = run(sys.executable, "-m", "benchmarks", *workloads, *options, cwd=ROOT)
     for workload in workloads:

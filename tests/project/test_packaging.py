@@ -67,6 +67,7 @@ def test_an_editable_install_runs_the_checkouts_julia(repository, tmp_path):
     assert found.strip() == str(repository / "julia")
 
 
+@pytest.mark.long
 def test_the_wheel_works_without_writing_to_its_install(installed, tmp_path):
     # Permissions would not stop root, so the files are compared instead.
     before = files(installed)

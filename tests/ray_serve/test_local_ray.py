@@ -7,6 +7,7 @@ import pytest
 pytestmark = [pytest.mark.host_independent, pytest.mark.slow]
 
 
+@pytest.mark.long
 def test_the_sweep_depends_on_the_seed_and_not_on_the_worker(cluster):
     first, other, again = cluster.ask("sweep", [0, 1, 0], 400)
     assert first == again != other

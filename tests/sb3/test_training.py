@@ -188,6 +188,7 @@ def test_callbacks_see_what_they_see_in_sb3(noise):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_learns_pendulum():
     options = {"batch_size": 100, "learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
     model = SAC("MlpPolicy", "Pendulum-v1", seed=0, **options).learn(12_000)
