@@ -7,7 +7,7 @@ exported and compiled ahead of time, with several steps in a call. It needs a C+
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch._inductor
@@ -106,6 +106,22 @@ def _compiled(
         return torch.cat([run([*state, *chunk])[0] for chunk in chunks])
 
     return loop
+
+
+def at_each_thread_count(build: Callable[[], Contender]) -> dict[str, Contender]:
+    """Inductor compiles for a number of threads, and a small step is faster on one."""
+    usual = torch.get_num_threads()
+
+    def on_one_thread(action: Callable[[], Any]) -> Any:
+        torch.set_num_threads(1)
+        try:
+            return action()
+        finally:
+            torch.set_num_threads(usual)
+
+    single = on_one_thread(build)
+    single = single._replace(run=functools.partial(on_one_thread, single.run))
+    return {NAME: build(), f"{NAME}, one thread": single}
 
 
 def regression(layers: sac.Layers, activation: str, rate: float, *data: Tensor) -> Contender:

@@ -52,7 +52,8 @@ def workload(
         for name, (run, count) in runs.items()
     }
     if "inductor" in setup.peers:
-        contenders[_inductor.NAME] = _inductor.regression(layers, activation, LR, xs, ys)
+        build = partial(_inductor.regression, layers, activation, LR, xs, ys)
+        contenders |= _inductor.at_each_thread_count(build)
     flops = partial(_work.flops, updates["hotloop"], xs[0], ys[0])
     return contenders | {"hotloop": contenders["hotloop"]._replace(flops=flops)}
 

@@ -51,7 +51,7 @@ def _chart(results: _report.Results, path: Path) -> None:
         times = result.times
         shown = [pair for pair in zip(_CHARTED, _COLOURS, strict=True) if pair[0] in times]
         own = {
-            name: _report.fastest(times, "JAX") if name == "JAX" else times[name]
+            name: _report.fastest(times, name) if name != "hotloop" else times[name]
             for name, _ in shown
         }
         rates = [1e3 / _report.median(each) for each in own.values()]

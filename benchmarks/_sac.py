@@ -25,7 +25,7 @@ def workload(setup: Setup, **sizes: int) -> Workload:
     for name, form in setup.torch_forms().items():
         contenders[name] = _sac_torch.contender(problem, few, setup.device, form)
     if setup.native and "inductor" in setup.peers:
-        contenders[_inductor.NAME] = _inductor.soft_actor_critic(problem)
+        contenders |= _inductor.at_each_thread_count(partial(_inductor.soft_actor_critic, problem))
     if setup.native and setup.peers & {"sb3", "sbx"}:
         from benchmarks import _sac_libraries
 
