@@ -18,8 +18,8 @@ from hotloop._fuse.cache import MAX_VARIANTS, Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
 from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
-from hotloop._fuse.host.script import Tape
-from hotloop._fuse.refusal import RefusalError, step_failed
+from hotloop._fuse.host.script import MOST_TRIES, Tape
+from hotloop._fuse.refusal import step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.fast_path import FastPath, are_plain
 from hotloop._fuse.runtime.invocation import Invocation
@@ -34,7 +34,6 @@ from hotloop._fuse.stacking import as_one_step
 from hotloop._lock import to_completion
 from hotloop._memory import require_memory
 
-_MOST_TRIES = 256
 MISSED = object()  # what `Executor.shortcut` returns for a call that it can't take
 # A run whose variants hold for fewer steps than the first goes step by step, so many at a time.
 _FEW_STEPS, _SINGLY_AT_ONCE = 8, 256
@@ -202,19 +201,11 @@ class Executor:
         try:
             while (taken := self._try(work, tape, found)) is None:
                 found = None
-                if len(tape.rejected) == _MOST_TRIES:
-                    raise RefusalError(
-                        f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
-                        "Mark the function that holds those calls with hotloop.host.",
-                    )
+                if len(tape.rejected) == MOST_TRIES:
+                    raise tape.fits_none()
                 tape.undo()
         except BaseException as error:
-            tape.redo()
-            for outcome in tape.calls:  # the step doesn't catch what a host call raised
-                if outcome.error is not None and error.__cause__ is outcome.error:
-                    raise outcome.error from outcome.error.__cause__
-            if isinstance(error, RefusalError) and tape.calls:
-                error.lost_items, error.allows_fallback = True, False
+            tape.abandon(error)
             raise
         return taken
 

@@ -33,8 +33,8 @@ from hotloop._fuse.executor import Executor
 from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.rewinding import Bookmark
-from hotloop._fuse.host.script import Tape
-from hotloop._fuse.refusal import RefusalError, step_failed
+from hotloop._fuse.host.script import MOST_TRIES, Tape
+from hotloop._fuse.refusal import step_failed
 from hotloop._fuse.runtime import alias_checks
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
@@ -45,7 +45,6 @@ from hotloop._lock import to_completion
 
 # A sum of n terms in another order moves by about √n units in the last place.
 TWIN_ULPS = (4, 16, 64)
-_MOST_TRIES = 256
 
 States: TypeAlias = dict[str, torch.Tensor]
 
@@ -68,12 +67,7 @@ def verified_step(executor: Executor, arguments: tree.Flat, containers: Sequence
     try:
         step = _passed(executor.cache, arguments, containers, tape)
     except BaseException as error:
-        tape.redo()
-        for outcome in tape.calls:  # the step doesn't catch what a host call raised
-            if outcome.error is not None and error.__cause__ is outcome.error:
-                raise outcome.error from outcome.error.__cause__
-        if isinstance(error, RefusalError) and tape.calls:
-            error.lost_items, error.allows_fallback = True, False
+        tape.abandon(error)
         raise
     if not (step.draws_numbers or step.has_host_calls):
         return step.result().build()
@@ -88,7 +82,7 @@ def _passed(
     cache: VariantCache, arguments: tree.Flat, containers: Sequence[object], tape: Tape
 ) -> _Verification:
     """Find the variant that fits the step, and compare it with an eager step."""
-    for _ in range(_MOST_TRIES):
+    for _ in range(MOST_TRIES):
         pending = PendingState()
         try:
             entry, match = cache.find(Lookup(arguments, False, modes(), pending, tape))
@@ -107,10 +101,7 @@ def _passed(
         except _CheckError as failed:
             if not took_other_branch(variant, failed.failure, tape):
                 raise step_failed(cache.name, failed.failure.message) from None
-    raise RefusalError(
-        f"fits none of {_MOST_TRIES} recordings in one step: {tape.reason}",
-        "Mark the function that holds those calls with hotloop.host.",
-    )
+    raise tape.fits_none()
 
 
 def _fits(cache: VariantCache, variant: Variant, match: Match, tape: Tape) -> bool:

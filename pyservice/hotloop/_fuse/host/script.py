@@ -22,7 +22,10 @@ from hotloop._fuse import tree
 from hotloop._fuse.host.arithmetic import HOST, LATE, Formula, Line
 from hotloop._fuse.host.rewinding import Bookmark
 from hotloop._fuse.host.snapshots import Change, Identity, Location
+from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.source import Place
+
+MOST_TRIES = 256  # of variants, for one step
 
 # All that a recording assumes of a result: its structure and its leaves' types and shapes, or else
 # the class of the exception that it raises.
@@ -169,3 +172,22 @@ class Tape:
         for outcome in self.calls:
             for change in outcome.changes:
                 change.location.put(change.new)
+
+    def abandon(self, error: BaseException) -> None:
+        """Let the calls that were made stand, since `error` ends the step.
+
+        If it comes from a host call's exception, which the step didn't catch, that one is raised.
+        """
+        self.redo()
+        for outcome in self.calls:
+            if outcome.error is not None and error.__cause__ is outcome.error:
+                raise outcome.error from outcome.error.__cause__
+        if isinstance(error, RefusalError) and self.calls:
+            error.lost_items, error.allows_fallback = True, False
+
+    def fits_none(self) -> RefusalError:
+        """The refusal of a step that has tried `MOST_TRIES` variants."""
+        return RefusalError(
+            f"fits none of {MOST_TRIES} recordings in one step: {self.reason}",
+            "Mark the function that holds those calls with hotloop.host.",
+        )
