@@ -34,6 +34,7 @@ using .Tracer:
     max_pool,
     mean_pool,
     rand_index,
+    scan,
     scatter,
     scatter_add,
     softmax,
@@ -88,7 +89,7 @@ include("precompile_graphs.jl")
 include("precompile.jl")
 
 export compile, compile_loop, run!, stablehlo, CheckError, HotLoopError
-export gradient, value_and_gradient, stop_gradient, check, when, last_step
+export gradient, value_and_gradient, stop_gradient, check, when, last_step, scan
 export CounterRNG,
     rand_index,
     scatter,

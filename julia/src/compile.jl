@@ -4,7 +4,9 @@ struct CompiledLoop
     plan::Union{Engine.Plan, ReactantPlan}
     "The arguments that it was compiled for, with `nothing` for each array or number."
     skeleton::Any
-    "The step's outputs, with a port for each array or number."
+    "The types and settings of the structs among those arguments."
+    settings::Vector{Pair{String, Any}}
+    "The step's outputs as they were traced."
     outputs::Any
 end
 
@@ -36,8 +38,8 @@ end
 function build_loop(@nospecialize(step), @nospecialize(args::NamedTuple); options...)::CompiledLoop
     recorded, outputs = Tracer.record(step, args.state, args.data, args.hyper)
     program, plan = planned(recorded; options...)
-    skeleton = map_tree(leaf -> Tracer.is_static(leaf) ? Some(leaf) : nothing, args)
-    return CompiledLoop(program, plan, skeleton, outputs)
+    skeleton = Tracer.map_leaves(x -> Tracer.is_static(x) ? Some(x) : nothing, args; form = :named)
+    return CompiledLoop(program, plan, skeleton, Tracer.settings_of("", args), outputs)
 end
 
 function one_step(path::String, @nospecialize(array))
@@ -54,7 +56,7 @@ end
 Compile `step(state, batch, hyper) -> (new_state, outputs)` for [`run!`](@ref).
 
 The arguments are examples: only their structure, types and sizes count. Each is an array or number,
-or nested tuples, named tuples and vectors of them. The last axis of each array of `data` counts
+or a tree of them. The last axis of each array of `data` counts
 steps, and `batch` is one step's slice. Anything else that `step` uses is fixed at its present
 value.
 
@@ -93,11 +95,19 @@ scaled([1.0, 2.0], 3.0) == [3, 6]  # true
 ```
 """
 function compile(@nospecialize(f), @nospecialize(args...); options...)
-    step(state, _, hyper) = state, last_step(f(hyper...))
-    return CompiledFunction(build_loop(step, (; state = (;), data = (;), hyper = args); options...))
+    examples = (; state = (;), data = (;), hyper = Tracer.Arguments(args))
+    return CompiledFunction(build_loop(Stateless(f), examples; options...))
 end
 
-(f::CompiledFunction)(@nospecialize(args...)) = run!(f.loop, (;); hyper = args, steps = 1)
+"A function of `Tracer.Arguments`, as a step."
+struct Stateless
+    f::Any
+end
+(step::Stateless)(state, _, args::Tracer.Arguments) = state, last_step(step.f(args.values...))
+
+function (f::CompiledFunction)(@nospecialize(args...))
+    return run!(f.loop, (;); hyper = Tracer.Arguments(args), steps = 1)
+end
 
 "The dense array that a port reads or writes. States are used as they are, and the rest converted."
 function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractArray
@@ -147,17 +157,19 @@ end
 function input_leaves(loop::CompiledLoop, @nospecialize(args::NamedTuple))::Vector{Any}
     found = Any[]
     for role in keys(args)
-        Tracer.map_paths(String(role), Any[loop.skeleton[role], args[role]]) do path, fixed, leaf
+        trees = Any[loop.skeleton[role], args[role]]
+        Tracer.map_paths(String(role), trees, :none) do path, fixed, leaf
             fixed === nothing && return push!(found, leaf)
             isequal(fixed.value, leaf) && return nothing
             throw(HotLoopError("$path was $(repr(fixed.value)) when compiled, and can't change."))
         end
     end
+    Tracer.require_settings(loop.settings, "", args)
     return found
 end
 
 function step_count(@nospecialize(data), steps::Union{Integer, Nothing})::Int
-    arrays = filter!(leaf -> leaf isa AbstractArray && ndims(leaf) > 0, leaves(data))
+    arrays = filter!(leaf -> leaf isa AbstractArray && ndims(leaf) > 0, Tracer.all_leaves(data))
     count = steps !== nothing ? steps : isempty(arrays) ? 1 : size(arrays[1])[end]
     return count >= 1 ? count : throw(HotLoopError("A run needs at least one step, not $count."))
 end
@@ -182,8 +194,19 @@ function run!(
     hyper = (;),
     steps::Union{Integer, Nothing} = nothing,
 )
-    total, ports = step_count(data, steps), loop.program.ports
     inputs = input_leaves(loop, (; state, data, hyper))
+    return execute(loop.program, loop.plan, inputs, step_count(data, steps), loop.outputs)
+end
+
+"Run `total` steps on the leaves `inputs`, and return the results in a tree like `outputs`."
+function execute(
+    program::Program,
+    plan::Union{Engine.Plan, ReactantPlan},
+    inputs::Vector{Any},
+    total::Int,
+    @nospecialize(outputs),
+)
+    ports = program.ports
     arrays = Any[bound_array(port, leaf, total) for (port, leaf) in zip(ports, inputs)]
     for port in ports[(length(inputs) + 1):end]
         dims = port.role === :output ? Int[port.dims; total] : port.dims
@@ -193,14 +216,14 @@ function run!(
         addresses, progress = Ptr{UInt8}[pointer(array) for array in arrays], Engine.Progress(0, 0)
         check_separate(ports, addresses, total)
         GC.@preserve addresses while progress.done < total && progress.failed == 0
-            progress = Engine.run_steps(loop.plan, pointer(addresses), progress.done, total)
+            progress = Engine.run_steps(plan, pointer(addresses), progress.done, total)
         end
     end
     progress.failed == 0 ||
-        throw(CheckError(loop.program.checks[progress.failed].message, progress.done + 1))
+        throw(CheckError(program.checks[progress.failed].message, progress.done + 1))
     results = arrays[(length(inputs) + 1):end]
     unwrapped(array) = ndims(array) == 0 ? array[] : array
-    return map_tree(leaf -> leaf isa IR.Port ? unwrapped(popfirst!(results)) : leaf, loop.outputs)
+    return Tracer.map_leaves(x -> Tracer.is_static(x) ? x : unwrapped(popfirst!(results)), outputs)
 end
 
 """

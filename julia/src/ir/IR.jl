@@ -13,6 +13,8 @@ This module has the data structures and the passes. What each operation means is
 | `elementwise`, `layout`, `algebra`, `loop` | Constructors, which simplify as they build |
 | `rewrite`, `verify`, `interpret` | Passes, the verifier, and the reference interpreter |
 | `loop_motion`, `loop_slices` | Move products out of loops, and divide a loop by its batch |
+| `batch` | Makes one operation of many that are alike |
+| `fingerprint` | Tells whether one plan can serve two programs |
 | `gradient` | Extracts the function that Enzyme differentiates |
 | `print`, `branches`, `norms`, `atomic` | Graphs to StableHLO |
 | `parse`, `parse_loop`, `parse_convolution` | Enzyme's StableHLO to graphs |
@@ -35,6 +37,8 @@ include("loop_slices.jl")
 include("verify.jl")
 include("interpret.jl")
 include("gradient.jl")
+include("batch.jl")
+include("fingerprint.jl")
 include("print.jl")
 include("branches.jl")
 include("norms.jl")

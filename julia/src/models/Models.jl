@@ -8,10 +8,12 @@ module Models
 using Random: AbstractRNG
 using ..IR: erf, sigmoid
 using ..Tracer:
+    Traced,
+    all_leaves,
     check,
     first_position,
-    leaves,
-    map_tree,
+    is_static,
+    map_leaves,
     scatter,
     scatter_add,
     stop_gradient,

@@ -4,7 +4,7 @@
 abstract type Optimiser end
 
 "Whether a setting is known to be zero, so that its term can be left out."
-is_off(setting)::Bool = setting isa Union{Integer, AbstractFloat} && iszero(setting)
+is_off(setting)::Bool = setting isa Real && !(setting isa Traced) && iszero(setting)
 
 "An exponential moving average that keeps the fraction `β` of its past."
 average(past, new, β) = like(past, β) .* past .+ like(past, 1 - β) .* new
@@ -177,6 +177,9 @@ end
 slots(o::Penalised, x) = slots(o.inner, x)
 rule(o::Penalised, x, g, slots, t) = rule(o.inner, x, g .+ like(x, o.λ) .* x, slots, t)
 
+"Whether a leaf holds floats. Others, such as ids and activation functions, are left as they are."
+is_learnt(x)::Bool = !is_static(x) && eltype(x) <: AbstractFloat
+
 """
     optimiser_state(optimiser, params)
 
@@ -187,7 +190,8 @@ optimiser_state(Adam(0.1), [1.0]).slots == (; m = [0], v = [0])  # true
 ```
 """
 function optimiser_state(o::Optimiser, params)
-    return (; steps = fill(0), slots = map_tree(x -> slots(o, x), params))
+    memory = map_leaves(x -> is_learnt(x) ? slots(o, x) : nothing, params; form = :named)
+    return (; steps = fill(0), slots = memory)
 end
 
 """
@@ -204,9 +208,13 @@ w == [0, 1]  # true
 """
 function optimise(o::Optimiser, params, grads, state)
     steps = state.steps .+ 1
-    stepped = map_tree((x, g, slots) -> rule(o, x, g, slots, steps), params, grads, state.slots)
-    part(i) = map_tree((_, pair) -> pair[i], params, stepped)
-    return part(1), (; steps, slots = part(2))
+    memory = Any[]
+    stepped = map_leaves(params, grads, state.slots) do x, g, slots
+        new, slots = is_learnt(x) ? rule(o, x, g, slots, steps) : (x, slots)
+        push!(memory, slots)
+        return new
+    end
+    return stepped, (; steps, slots = map_leaves(_ -> popfirst!(memory), params; form = :named))
 end
 
 """
@@ -251,11 +259,13 @@ polyak([0.0], [8.0], 0.25) == [2]  # true
 ```
 """
 function polyak(target, source, τ)
-    return map_tree((t, s) -> like(t, 1 - τ) .* t .+ like(t, τ) .* s, target, source)
+    return map_leaves(target, source) do t, s
+        return is_learnt(t) ? like(t, 1 - τ) .* t .+ like(t, τ) .* s : t
+    end
 end
 
 "The Euclidean norm of all the arrays of a tree together."
-global_norm(tree) = sqrt(sum(x -> sum(abs2, x), leaves(tree)))
+global_norm(tree) = sqrt(sum(x -> sum(abs2, x), filter(is_learnt, all_leaves(tree))))
 
 """
     clip_norm(grads, limit)
@@ -270,5 +280,5 @@ isapprox(clip_norm([3.0, 4.0], 1.0), [0.6, 0.8]; atol = 1e-6)  # true
 function clip_norm(grads, limit)
     norm = global_norm(grads)
     factor = min(limit / (norm + 1.0e-6), 1.0)
-    return map_tree(g -> like(g, factor) .* g, grads)
+    return map_leaves(g -> is_learnt(g) ? like(g, factor) .* g : g, grads)
 end

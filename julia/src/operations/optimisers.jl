@@ -93,24 +93,25 @@ end
 
 function trace_step(node::Node)::Vector{Node}
     # A traced number stands for all of an array's elements, so one method serves every rank.
-    s = Settings(name => Tracer.number(arg) for (name, arg) in zip(step_names(node), node.args))
+    args = Dict{Symbol, Node}(zip(step_names(node), node.args))
+    s = Settings(name => Tracer.number(arg) for (name, arg) in args)
     o = STEP_KINDS[node.op].optimiser(s, step_flags(node))
     haskey(s, :weight_decay) && (o = Models.Penalised(o, s[:weight_decay]))
     names, sparse = filter(in(SLOT_NAMES), step_names(node)), haskey(s, :ids)
     if sparse
         for name in Symbol[:x; :g; names]
-            s[name] = Tracer.traced(s[name].node, at_rank(s[name].node.dims, 2))
+            s[name] = Tracer.traced(args[name], at_rank(args[name].dims, 2))
         end
     end
     slots = NamedTuple{Tuple(names)}(Tuple(Any[s[name] for name in names]))
     if sparse
-        ids = Tracer.traced(s[:ids].node, [length(s[:ids].node)]) .+ 1
+        ids = Tracer.traced(args[:ids], [length(args[:ids])]) .+ 1
         x, state = Models.optimise_columns(o, s[:x], ids, s[:g], (; steps = s[:steps], slots))
         slots = state.slots
     else
         x, slots = Models.rule(o, s[:x], s[:g], slots, s[:steps] + 1)
     end
-    return Node[x.node; Node[slots[name].node for name in names]]
+    return Tracer.nodes_of(Any[x, (slots[name] for name in names)...])
 end
 
 # The tracer's own checks of the ids are dropped, since an id of -1 stands for no column.

@@ -15,8 +15,10 @@ function bits_shape(node::Node)::ArrayType
 end
 
 function decompose_bits(node::Node)::Node
-    rng = Tracer.CounterRNG(Tracer.traced(node.args[1], [2]), node.attrs[1])
-    bits = traced_node(() -> Tracer.random_bits(rng, (length(node),)), node)
+    bits = traced_node(node) do
+        rng = Tracer.CounterRNG(Tracer.traced(node.args[1], [2]), node.attrs[1])
+        return Tracer.random_bits(rng, (length(node),))
+    end
     return IR.reshape_to(bits, node.dims)
 end
 

@@ -25,10 +25,16 @@ function window_settings(@nospecialize(x), taps::Sizes, stride::Sizes, dilation:
     return (; rank, image, taps, outputs, stride, dilation, pad)
 end
 
-"The array of size `dims` that `f(nodes...)` stands for. On ordinary `arrays` it is computed now."
-function by_graph(@nospecialize(f), dims::Shape, arrays::Vector{Any})
-    any(x -> x isa Traced, arrays) &&
-        return traced(IR.reshape_to(f(promoted(arrays)...), dims), dims)
+"""
+The array of size `dims` that `f(nodes...)` stands for. On ordinary `arrays` it is computed now.
+`name` and `settings` tell `f` from other operations.
+"""
+function by_graph(@nospecialize(f), name::Symbol, settings::Shape, dims::Shape, arrays::Vector{Any})
+    if any(is_symbolic, arrays)
+        ids = promoted(current_trace(), arrays)
+        build(nodes::Vector{Node})::Node = IR.reshape_to(f(nodes...), dims)
+        return applied(build, name, Int[settings; dims], length(dims), ids)
+    end
     graph, type = IR.Graph(), promote_type(map(eltype, arrays)...)
     inputs = Node[IR.input(graph, type, collect(Int, size(x))) for x in arrays]
     return reshape(only(IR.interpret(IR.Body(inputs, Node[f(inputs...)]), arrays)), dims...)
@@ -62,7 +68,8 @@ function convolution(
         throw(DimensionMismatch("x has $channels channels, which don't fit $sizes"))
     end
     attrs = Int[n for i in 1:3 for n in (s.outputs[i], s.stride[i], s.dilation[i], s.pad[i], 1)]
-    return by_graph(Int[s.outputs[1:(s.rank)]; filters; images], Any[float.(x), weight]) do x, w
+    dims = Int[s.outputs[1:(s.rank)]; filters; images]
+    return by_graph(:convolution, Int[attrs; groups], dims, Any[float.(x), weight]) do x, w
         x = IR.reshape_to(x, Int[s.image; inputs; groups; images])
         w = IR.reshape_to(w, Int[s.taps; inputs; filters ÷ groups; groups])
         return IR.convolution(x, w, attrs)
@@ -84,7 +91,8 @@ function max_pool(x::AbstractArray, window::Sizes; stride = window, pad = 0, dil
     end
     settings = [s.image, s.taps, s.outputs, s.stride, s.dilation, s.pad]
     attrs = Int[each[axis] for axis in 1:3 for each in settings]
-    return by_graph(Int[s.outputs[1:(s.rank)]; size(x)[(end - 1):end]...], Any[float.(x)]) do x
+    dims = Int[s.outputs[1:(s.rank)]; size(x)[(end - 1):end]...]
+    return by_graph(:max_pool, attrs, dims, Any[float.(x)]) do x
         planes = IR.reshape_to(IR.stop_gradient(x), [prod(s.image), length(x) ÷ prod(s.image)])
         positions = IR.result(IR.add(IR.draft(:window_maximum, [planes]; attrs)), 2)
         ids = IR.reshape_to(positions, [length(positions)])

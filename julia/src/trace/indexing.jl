@@ -1,22 +1,21 @@
-# Indexing. Integers and ranges become slices. Ids become gathers and scatters, with a bounds check.
+# Indexing. Every index but `:` is an operand, even an ordinary integer, so that reading row 3 and
+# reading row 7 have one recipe. A lone read at constants becomes a slice, and the rest gathers.
 
-"Ids from 0, with a check that stops the step if one is out of range."
-function checked_ids(@nospecialize(ids), count::Int)::Node
-    require_single(ids)
-    node = node_of(ids)
-    if !(node.type in IR.INTEGERS)
-        reason = node.type === Bool ?
-            "its result's size would vary. Use `ifelse.`" :
-            "ids are integers"
-        throw(HotLoopError("A traced $(node.type) can't be an index: $reason."))
-    end
-    node = IR.apply(:subtract, IR.convert_to(IR.reshape_to(node, [length(node)]), Int64), 1)
-    from_zero = number(node)
-    check((0 <= from_zero) & (from_zero < count), "an index is outside 1:$count")
-    return node
+"How one axis is indexed: by `:`, by a range whose start is an operand, or by an operand of ids."
+struct AxisIndex
+    form::Symbol
+    count::Int
+    step::Int
 end
 
-"The elements of `x` at `ids` along one axis."
+"The recipe of a read from an array of size `dims`, whose result has size `result`."
+struct Indexer
+    dims::Shape
+    axes::Vector{AxisIndex}
+    result::Shape
+end
+
+"The columns of `x` at `ids`, once `axis` has been moved to the end."
 function take(x::Node, axis::Int, ids::Node)::Node
     rank = max(axis, length(x.dims))
     order = Int[filter(!=(axis), 1:rank); axis]
@@ -28,108 +27,130 @@ function take(x::Node, axis::Int, ids::Node)::Node
     )
 end
 
-function index_into(node::Node, dims::Shape, indices::Vector{Any})
-    if length(indices) == 1
-        dims = [prod(dims)]
-    elseif any(>(1), dims[(length(indices) + 1):end])
-        throw(DimensionMismatch("$(length(indices)) indices for an array of size $(Tuple(dims))"))
+"""
+The elements of `x` at `ids` along some axes, read one by one. The table is never rearranged, so a
+gradient goes straight to its place, even where the table is part of a longer vector.
+"""
+function take_elements(x::Node, ids::Vector{Pair{Int, Node}})::Node
+    given, whole, start = Dict{Int, Node}(ids), IR.unreshaped(x), 0
+    if whole.op === :slice && length(whole.args[1].dims) == 1 && IR.window_step(whole, 1) == 1
+        whole, start = whole.args[1], IR.window_start(whole, 1)
     end
-    node, result = IR.reshape_to(node, dims), Int[]
-    # Ranges go first, so that ids read no more than is asked for.
-    for (axis, index) in enumerate(indices)
-        count = IR.extent(dims, axis)
-        index isa Colon && (index = 1:count)
-        if !(index isa Traced)
-            checkbounds(1:count, index)
-            eltype(index) === Bool && (index = findall(vec(index)))
-            isempty(index) && throw(HotLoopError("Empty arrays can't be traced."))
-        end
-        append!(result, shape(index))
-        if index isa Union{Integer, AbstractRange{<:Integer}}
-            stride = index isa Integer ? 1 : Int(step(index))
-            node = IR.slice(node, axis, Int(first(index)) - 1, length(index), stride)
-            index = nothing
-        end
-        indices[axis] = index
+    places, stride = IR.constant(x.graph, Int64, start), 1
+    for axis in 1:max(length(x.dims), maximum(keys(given)))
+        along = get(() -> IR.iota(x.graph, [size(x, axis)]), given, axis)
+        along = IR.reshape_to(along, Int[ones(Int, axis - 1); length(along)])
+        places = IR.apply(:add, places, IR.apply(:multiply, along, stride))
+        stride *= size(x, axis)
     end
-    for (axis, index) in enumerate(indices)
-        index === nothing || (node = take(node, axis, checked_ids(index, IR.extent(dims, axis))))
-    end
-    return traced(node, result)
+    table = IR.reshape_to(whole, [1, length(whole)])
+    return IR.gather(table, IR.reshape_to(places, [length(places)]))
 end
 
-function Base.getindex(x::TracedArray, @nospecialize(indices...))
-    flat = Any[]
-    for index in indices
-        index isa CartesianIndex ? append!(flat, Tuple(index)) : push!(flat, index)
+function built(indexer::Indexer, nodes::Vector{Node}, instances::Int)::Node
+    x, ids, next = IR.reshape_to(nodes[1], indexer.dims), Pair{Int, Node}[], 1
+    for (axis, (; form, count, step)) in enumerate(indexer.axes)
+        form === :all && continue
+        index = nodes[next += 1]
+        if index.op === :constant && 0 <= index.value::Int < size(x, axis)
+            x = IR.slice(x, axis, index.value, count, step)
+        elseif form === :range
+            offsets = IR.apply(:multiply, IR.iota(x.graph, [count]), step)
+            push!(ids, axis => IR.apply(:add, index, offsets))
+        else
+            push!(ids, axis => IR.reshape_to(index, [count]))
+        end
     end
-    return index_into(x.node, shape(x), flat)
+    isempty(ids) && return IR.reshape_to(x, indexer.result)
+    axis, along = ids[1]
+    # A few rows of a large table are not worth transposing it for.
+    is_sparse = axis < length(x.dims) && x.op !== :permute
+    is_sparse &= 2length(along) * instances < size(x, axis)
+    picked = length(ids) > 1 || is_sparse ? take_elements(x, ids) : take(x, axis, along)
+    return IR.reshape_to(picked, indexer.result)
+end
+
+"Traced ids as ids from 0, with a check that stops the step if one is out of range."
+function checked_ids!(t::Trace, @nospecialize(ids), count::Int)::Id
+    id = whole_id(t, ids)
+    if !(type_of(t, id) in IR.INTEGERS)
+        reason = type_of(t, id) === Bool ?
+            "its result's size would vary. Use `ifelse.`" :
+            "ids are integers"
+        throw(HotLoopError("A traced $(type_of(t, id)) can't be an index: $reason."))
+    end
+    from_zero = record!(t, :from_zero, NONE, (id,)) do (x,)
+        return IR.apply(:subtract, IR.convert_to(x, Int64), 1)
+    end
+    flag = record!(t, :in_range, [count], (from_zero,)) do (x,)
+        above = IR.apply(:less_equal, IR.constant(x.graph, Int64, 0), x)
+        return all_of(IR.apply(:and, above, IR.apply(:less, x, count)))
+    end
+    check!(t, flag, get!(() -> "an index is outside 1:$count", t.index_messages, count))
+    return from_zero
+end
+
+"Describe one index, add its operand to `operands`, and add its axes to `result`."
+function axis_index!(t::Trace, operands::Vector{Id}, result::Shape, @nospecialize(index), count::Int)
+    if index isa Colon
+        push!(result, count)
+        return AxisIndex(:all, count, 1)
+    elseif index isa Int
+        1 <= index <= count || throw(BoundsError(1:count, index))
+        push!(operands, push_number!(t, index - 1))
+        return AxisIndex(:range, 1, 1)
+    elseif index isa Union{Traced, AbstractArray{<:TracedNumber}}
+        push!(operands, checked_ids!(t, index, count))
+        index isa AbstractArray && append!(result, shape(index))
+        return AxisIndex(:ids, length(index)::Int, 1)
+    end
+    checkbounds(1:count, index)
+    eltype(index) === Bool && (index = findall(vec(index)))
+    isempty(index) && throw(HotLoopError("Empty arrays can't be traced."))
+    append!(result, shape(index))
+    is_range = index isa Union{Integer, AbstractRange} && (length(index) == 1 || step(index) != 0)
+    push!(operands, id_of(t, is_range ? Int(first(index)) - 1 : Array{Int}(index) .- 1))
+    stride = is_range && length(index) > 1 ? Int(step(index)) : 1
+    return AxisIndex(is_range ? :range : :ids, length(index), stride)
+end
+
+"The entry `id`, an array of size `dims`, at `indices`."
+function index_into(t::Trace, id::Id, dims::Shape, indices::Vector{Any})
+    any(spans_axes, indices) && ((dims, indices) = by_single_axes(dims, indices))
+    if length(indices) == 1
+        dims = [prod(dims)]
+    elseif any(axis -> dims[axis] > 1, (length(indices) + 1):length(dims))
+        throw(DimensionMismatch("$(length(indices)) indices for an array of size $(Tuple(dims))"))
+    end
+    operands, result, axes, settings = Id[id], Int[], AxisIndex[], Int[length(indices)]
+    for (axis, index) in enumerate(indices)
+        count = IR.extent(dims, axis)
+        (; form, step) = last(push!(axes, axis_index!(t, operands, result, index, count)))
+        push!(push!(push!(settings, count), objectid(form) % Int), step)
+        push!(settings, axes[end].count)
+    end
+    indexer = Indexer(dims, axes, result)
+    return value_at(t, record!(indexer, t, :index, append!(settings, result), operands), length(result))
+end
+
+Base.@nospecializeinfer function Base.getindex(@nospecialize(x::TracedArray), @nospecialize(indices...))
+    t = current_trace()
+    return index_into(t, id_of(t, x)::Id, shape(x), Any[indices...])
+end
+
+# One element is read so often that its recipe is looked up without describing it first.
+function Base.getindex(x::TracedArray{T}, i::Int) where {T}
+    checkbounds(x, i)
+    t = current_trace()
+    operands = id_of(t, x), push_number!(t, i - 1)
+    return number_type(T)(t, record!(Element(), t, :element, NONE, operands))
+end
+
+struct Element end
+
+function built(::Element, nodes::Vector{Node}, instances::Int)::Node
+    return built(Indexer([length(nodes[1])], [AxisIndex(:range, 1, 1)], Int[]), nodes, instances)
 end
 
 Base.view(x::TracedArray, indices...) = x[indices...]
-Base.getindex(x::Array{<:Real}, ids::Traced) = index_into(node_of(x), shape(x), Any[ids])
-Base.getindex(x::Matrix{<:Real}, ::Colon, ids::Traced) = index_into(
-    node_of(x),
-    shape(x),
-    Any[:, ids],
-)
-
-function scattered(op::Symbol, @nospecialize(table), @nospecialize(ids), @nospecialize(values))
-    expected = (size(table)[1:(end - 1)]..., length(ids))
-    if size(values) != expected
-        throw(DimensionMismatch("the values have size $(size(values)), but the ids need $expected"))
-    end
-    count = size(table)[end]
-    if !(table isa Traced || ids isa Traced || values isa Traced)
-        result = reshape(copy(table), :, count)
-        for (id, column) in zip(ids, eachcol(reshape(values, :, length(ids))))
-            result[:, id] = op === :scatter ? column : result[:, id] + column
-        end
-        return reshape(result, size(table))
-    end
-    rows = length(table) ÷ count
-    matrix = IR.reshape_to(node_of(table), [rows, count])
-    columns = IR.reshape_to(IR.convert_to(node_of(values), matrix.type), [rows, length(ids)])
-    return traced(IR.scatter(op, matrix, checked_ids(ids, count), columns), shape(table))
-end
-
-"""
-    scatter_add(table, ids, values)
-
-`table` with each slice of `values` added at `ids` along the last axis. Repeated ids add up. When
-the result replaces a state, only those slices are touched.
-
-    scatter_add(zeros(3), [3, 1, 3], [1.0, 2.0, 4.0])  # [2.0, 0.0, 5.0]
-"""
-function scatter_add(table::AbstractArray, ids::AbstractVector, values::AbstractArray)
-    return scattered(:scatter_add, table, ids, values)
-end
-
-"""
-    scatter(table, ids, values)
-
-Like [`scatter_add`](@ref), but the values replace the old ones. Give repeated ids equal values.
-
-    scatter(ones(3), [3, 1], [5.0, 7.0])  # [7.0, 1.0, 5.0]
-"""
-function scatter(table::AbstractArray, ids::AbstractVector, values::AbstractArray)
-    return scattered(:scatter, table, ids, values)
-end
-
-"""
-    first_position(ids)
-
-For each id, the first position that holds the same one: `[7, 3, 7]` gives `[1, 2, 1]`.
-"""
-first_position(ids::AbstractVector{<:Integer}) = Int.(indexin(ids, ids))
-function first_position(ids::TracedArray{<:Integer, 1})
-    return traced(IR.first_position(IR.convert_to(ids.node, Int64)), shape(ids)) .+ 1
-end
-
-"""
-    positions(like, n)
-
-`1:n`. If `like` is traced the result is too, and is computed where it is used, not stored.
-"""
-positions(_, n::Int) = 1:n
-positions(like::Traced, n::Int) = traced(IR.iota(like.node.graph, [n]), [n]) .+ 1
+Base.collect(x::TracedArray{T}) where {T} = number_type(T)[x[i] for i in LinearIndices(x)]

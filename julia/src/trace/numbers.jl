@@ -1,136 +1,214 @@
 # Base's functions on traced numbers. Types promote as they do on ordinary numbers.
 
-Base.promote_rule(::Type{TracedNumber{T}}, ::Type{TracedNumber{S}}) where {T, S} = TracedNumber{
-    promote_type(T, S),
-}
-Base.promote_rule(::Type{TracedNumber{T}}, ::Type{S}) where {T, S <: Real} = TracedNumber{
-    element_type(promote_type(T, S)),
-}
-# Base has rules of its own for these against every Real.
-Base.promote_rule(::Type{Bool}, ::Type{TracedNumber{T}}) where {T} = TracedNumber{T}
-Base.promote_rule(::Type{S}, ::Type{TracedNumber{T}}) where {S <:
-    AbstractIrrational, T} = TracedNumber{float(T)}
+for F in (TracedFloat, TracedInteger)
+    @eval begin
+        function Base.promote_rule(::Type{$F{T}}, ::Type{S}) where {T, S <: Real}
+            return number_type(promoted_type(T, S))
+        end
+        # Base has rules of its own for these against every number.
+        Base.promote_rule(::Type{S}, ::Type{$F{T}}) where {S <: AbstractIrrational, T} = float($F{T})
+        Base.promote_rule(::Type{Rational{S}}, ::Type{$F{T}}) where {S <: Integer, T} = float($F{T})
 
-function TracedNumber{T}(x::Real) where {T}
-    node = x isa TracedNumber ? IR.convert_to(x.node, T) : IR.constant(current_trace().graph, T, x)
-    return TracedNumber{T}(node)
-end
-TracedNumber{T}(x::TracedNumber{T}) where {T} = x
-
-Base.Float32(x::TracedNumber) = TracedNumber{Float32}(x)
-Base.Float64(x::TracedNumber) = TracedNumber{Float64}(x)
-Base.float(x::TracedNumber{T}) where {T} = TracedNumber{float(T)}(x)
-Base.float(::Type{TracedNumber{T}}) where {T} = TracedNumber{float(T)}
-for name in (:eps, :floatmin, :floatmax, :typemin, :typemax)
-    @eval Base.$name(::Type{TracedNumber{T}}) where {T} = TracedNumber{T}($name(T))
+        $F{T}(x::Real) where {T} = as_number($F{T}, x)
+        $F{T}(x::Rational) where {T} = as_number($F{T}, x)
+        $F{T}(x::$F{T}) where {T} = x
+        Base.float(::Type{$F{T}}) where {T} = TracedFloat{float(T)}
+    end
+    for name in (:eps, :floatmin, :floatmax, :typemin, :typemax)
+        @eval Base.$name(::Type{$F{T}}) where {T} = $F{T}($name(T))
+    end
 end
 
-function Base.trunc(::Type{I}, x::TracedNumber) where {I <: Union{Int32, Int64}}
-    return TracedNumber{I}(x)
+promoted_type(::Type{T}, ::Type{<:TracedNumber{S}}) where {T, S} = promote_type(T, S)
+promoted_type(::Type{T}, ::Type{S}) where {T, S} = S <: Native ?
+    promote_type(T, S) :
+    element_type(S <: Union{Rational, AbstractIrrational} ? float(T) : promote_type(T, S))
+
+plain_type(::Type{<:TracedNumber{T}}) where {T} = T
+
+function as_number(::Type{F}, x::Real) where {F}
+    t, T = current_trace(), plain_type(F)
+    return F(t, x isa TracedNumber ? converted!(t, id_of(t, x), T) : push_number!(t, T(x)))
 end
-for name in (:floor, :ceil, :round)
-    @eval Base.$name(::Type{I}, x::TracedNumber) where {I <: Union{Int32, Int64}} = trunc(
-        I,
-        $name(x),
-    )
-end
+
+Base.Float32(x::TracedNumber) = TracedFloat{Float32}(x)
+Base.Float64(x::TracedNumber) = TracedFloat{Float64}(x)
+Base.float(x::TracedInteger) = Float64(x)
+
 for I in (:Int32, :Int64)
-    @eval Base.$I(x::TracedNumber{<:Integer}) = TracedNumber{$I}(x)
+    @eval Base.$I(x::TracedInteger) = TracedInteger{$I}(x)
+    @eval Base.trunc(::Type{$I}, x::TracedNumber) = TracedInteger{$I}(x)
+    for name in (:floor, :ceil, :round)
+        @eval Base.$name(::Type{$I}, x::TracedNumber) = trunc($I, $name(x))
+    end
 end
 
-unary(op::Symbol, @nospecialize(x::TracedNumber)) = number(IR.apply(op, x.node))
-binary(op::Symbol, @nospecialize(x), @nospecialize(y)) = number(IR.apply(op, promoted(Any[x, y])))
+function elementwise(::Type{F}, op::Symbol, operands::TracedNumber...) where {F}
+    t = current_trace()
+    ids = map(x -> id_of(t, x), operands)
+    return F(t, record!(nodes -> IR.apply(op, nodes), t, op, NONE, ids))
+end
+
+unary(op::Symbol, x::F) where {F} = elementwise(F, op, x)
+binary(op::Symbol, x::F, y::F) where {F <: TracedNumber} = elementwise(F, op, x, y)
+binary(op::Symbol, x::Real, y::Real) = binary(op, promote(x, y)...)
 
 "Arithmetic counts `Bool`s as `Int`s."
-function arithmetic(op::Symbol, @nospecialize(values...))
-    nodes = promoted(collect(Any, values))
-    nodes[1].type === Bool && (nodes = Node[IR.convert_to(node, Int64) for node in nodes])
-    return number(IR.apply(op, nodes))
+countable(x::Real) = x
+countable(x::TracedBool) = Int64(x)
+function arithmetic(op::Symbol, x::Real, y::Real)
+    a, b = promote(x, y)
+    return binary(op, countable(a), countable(b))
+end
+compared(op::Symbol, x::F, y::F) where {F} = elementwise(TracedBool, op, x, y)
+
+"Define `name` on two traced integers, or one and an ordinary integer. Base would wrap them."
+macro on_integers(name, body)
+    sides = ((TracedInteger, TracedInteger), (TracedInteger, Integer), (Integer, TracedInteger))
+    return esc(Expr(:block, (:(Base.$name(x::$a, y::$b) = $body) for (a, b) in sides)...))
 end
 
-Base.:+(x::TracedNumber, y::TracedNumber) = arithmetic(:add, x, y)
-Base.:-(x::TracedNumber, y::TracedNumber) = arithmetic(:subtract, x, y)
-Base.:-(x::TracedNumber) = arithmetic(:negate, x)
-Base.:*(x::TracedNumber, y::TracedNumber) = arithmetic(:multiply, x, y)
-# As in Base, `false` is a zero that beats NaN.
-Base.:*(x::TracedNumber{Bool}, y::TracedNumber) = ifelse(x, y, zero(y))
-Base.:*(x::TracedNumber, y::TracedNumber{Bool}) = y * x
-Base.:*(x::TracedNumber{Bool}, y::TracedNumber{Bool}) = x & y
-Base.:/(x::TracedNumber, y::TracedNumber) = binary(:divide, map(float, promote(x, y))...)
-Base.:^(x::TracedNumber, y::TracedNumber) = binary(:power, x, y)
+for (name, op) in (:+ => :add, :- => :subtract, :* => :multiply)
+    @eval Base.$name(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary($(QuoteNode(op)), x, y)
+    @eval @on_integers $name arithmetic($(QuoteNode(op)), x, y)
+end
+Base.:-(x::TracedNumber) = unary(:negate, countable(x))
+Base.:/(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary(:divide, x, y)
+# `mean` divides its first term by 1, which would set that one apart from the rest of its batch.
+Base.:/(x::TracedFloat, y::Int) = y == 1 ? x : x / oftype(x, y)
 
-function Base.:^(x::TracedNumber, n::Integer)
-    n < 0 && return inv(x^-n)
-    n <= 1 && return n == 0 ? one(x) : x
-    half = x^(n ÷ 2)
-    return isodd(n) ? half * half * x : half * half
+# As in Base, `false` is a zero that beats NaN. Base would branch on an ordinary `Bool`, so that
+# examples with different labels would not be batched together.
+Base.:*(x::TracedBool, y::TracedFloat) = ifelse(x, y, zero(y))
+Base.:*(x::TracedFloat, y::TracedBool) = y * x
+Base.:*(x::Bool, y::TracedFloat) = TracedBool(x) * y
+Base.:*(x::TracedFloat, y::Bool) = TracedBool(y) * x
+Base.:*(x::TracedBool, y::TracedBool) = x & y
+Base.:+(x::Bool, y::TracedFloat) = oftype(y, x) + y
+Base.:+(x::TracedFloat, y::Bool) = y + x
+
+Base.:^(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary(:power, x, y)
+for base in (TracedFloat, TracedInteger, Float32, Float64, Int32, Int64)
+    @eval Base.:^(x::$base, y::TracedInteger) = binary(:power, x, y)
+end
+Base.:^(::Irrational{:ℯ}, y::TracedInteger) = exp(y)
+
+for F in (TracedFloat, TracedInteger)
+    @eval function Base.:^(x::$F, n::Integer)
+        n < 0 && return inv(x^-n)
+        n <= 1 && return n == 0 ? one(x) : x
+        half = x^(n ÷ 2)
+        return isodd(n) ? half * half * x : half * half
+    end
+
+    @eval Base.:(==)(x::$F{T}, y::$F{T}) where {T} = compared(:equal, x, y)
+    @eval Base.:<(x::$F{T}, y::$F{T}) where {T} = compared(:less, countable(x), countable(y))
+    @eval Base.:<=(x::$F{T}, y::$F{T}) where {T} = compared(:less_equal, countable(x), countable(y))
+    # Kinks are spelled as selections, which fixes their gradients: a tie in `max` goes to the second
+    # argument (so `max(x, 0)` is torch's ReLU), and one in `min` to the first.
+    @eval Base.max(x::$F{T}, y::$F{T}) where {T} = ifelse((x <= y) | isnan(y), y, x)
+    @eval Base.min(x::$F{T}, y::$F{T}) where {T} = ifelse((y < x) | isnan(y), y, x)
+    @eval function Base.clamp(x::$F, low::Real, high::Real)
+        x, low, high = promote(x, low, high)
+        return ifelse(x > high, high, ifelse(x < low, low, x))
+    end
 end
 
 for name in (:sqrt, :exp, :expm1, :log, :log1p, :tanh, :sin, :cos)
-    @eval Base.$name(x::TracedNumber) = unary($(QuoteNode(name)), float(x))
+    @eval Base.$name(x::TracedFloat) = unary($(QuoteNode(name)), x)
 end
 IR.erf(x::TracedNumber) = unary(:erf, float(x))
-IR.sigmoid(x::TracedNumber) = unary(:sigmoid, float(x))
-Base.tan(x::TracedNumber) = sin(x) / cos(x)
-Base.sinh(x::TracedNumber) = (expm1(x) - expm1(-x)) / 2
-Base.cosh(x::TracedNumber) = (exp(x) + exp(-x)) / 2
-Base.atanh(x::TracedNumber) = (log1p(x) - log1p(-x)) / 2
-Base.log2(x::TracedNumber) = log(x) / oftype(float(x), log(2))
-Base.log10(x::TracedNumber) = log(x) / oftype(float(x), log(10))
+IR.sigmoid(x::TracedFloat) = unary(:sigmoid, x)
+IR.sigmoid(x::TracedInteger) = IR.sigmoid(float(x))
+Base.fma(x::TracedFloat{T}, y::TracedFloat{T}, z::TracedFloat{T}) where {T} = x * y + z
+Base.tan(x::TracedFloat) = sin(x) / cos(x)
+Base.sincos(x::TracedFloat) = sin(x), cos(x)
+Base.sinh(x::TracedFloat) = (expm1(x) - expm1(-x)) / 2
+Base.cosh(x::TracedFloat) = (exp(x) + exp(-x)) / 2
+Base.log2(x::TracedFloat) = log(x) / oftype(x, log(2))
+Base.log10(x::TracedFloat) = log(x) / oftype(x, log(10))
+Base.exp2(x::TracedFloat) = 2^x
+Base.exp10(x::TracedFloat) = 10^x
+Base.cbrt(x::TracedFloat) = odd(y -> y^oftype(y, 1 / 3), x)
 
-Base.floor(x::TracedNumber) = IR.is_float(x.node) ? unary(:floor, x) : x
-Base.round(x::TracedNumber) = IR.is_float(x.node) ? unary(:round, x) : x
-Base.ceil(x::TracedNumber) = -floor(-x)
-Base.trunc(x::TracedNumber) = ifelse(x < 0, ceil(x), floor(x))
+Base.atan(y::TracedFloat{T}, x::TracedFloat{T}) where {T} = binary(:atan2, y, x)
+Base.atan(x::TracedFloat) = atan(x, one(x))
+Base.asin(x::TracedFloat) = atan(x, sqrt((1 - x) * (1 + x)))
+Base.acos(x::TracedFloat) = atan(sqrt((1 - x) * (1 + x)), x)
+Base.atanh(x::TracedFloat) = (log1p(x) - log1p(-x)) / 2
+Base.asinh(x::TracedFloat) = odd(y -> log1p(y + y * (y / (1 + hypot(one(y), y)))), x)
+Base.acosh(x::TracedFloat) = log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1))
+
+"The odd function that is `f` from 0 upwards. Unlike `sign(x) * f(abs(x))`, it has a slope at 0."
+function odd(@nospecialize(f), x::TracedFloat)
+    y = f(ifelse(x < 0, -x, x))
+    return ifelse(x < 0, -y, y)
+end
+
+"The Euclidean length, scaled so that no square overflows. Its slope at the origin is 0."
+function scaled_length(values::Real...)
+    xs = map(float, promote(values...))
+    largest = stop_gradient(reduce(max, map(abs, xs)))
+    is_scaled = (largest > 0) & isfinite(largest)
+    scale = ifelse(is_scaled, largest, one(largest))
+    squares = sum(x -> abs2(ifelse(is_scaled, x, one(x)) / scale), xs)
+    return ifelse(is_scaled, scale * sqrt(squares), largest)
+end
+Base.hypot(x::TracedNumber, y::Real, rest::Real...) = scaled_length(x, y, rest...)
+Base.hypot(x::Native, y::TracedNumber, rest::Real...) = scaled_length(x, y, rest...)
+
+Base.floor(x::TracedFloat) = unary(:floor, x)
+Base.ceil(x::TracedFloat) = -floor(-x)
+Base.trunc(x::TracedFloat) = ifelse(x < 0, ceil(x), floor(x))
+function Base.round(x::TracedFloat; digits::Integer = 0)
+    digits == 0 && return unary(:round, x)
+    return round(x * oftype(x, 10.0^digits)) / oftype(x, 10.0^digits)
+end
 
 for (name, op) in (:div => :quotient, :rem => :remainder, :& => :and, :| => :or, :xor => :xor)
-    @eval Base.$name(x::TracedNumber, y::TracedNumber) = binary($(QuoteNode(op)), x, y)
-    @eval Base.$name(x::TracedNumber, y::Integer) = $name(promote(x, y)...)
-    @eval Base.$name(x::Integer, y::TracedNumber) = $name(promote(x, y)...)
+    @eval @on_integers $name binary($(QuoteNode(op)), x, y)
 end
-Base.:>>>(x::TracedNumber, by::Int) = binary(:shift_right, x, oftype(x, by))
-IR.mix(key::TracedNumber, index::Real) = binary(:mix, key, index)
-Base.:!(x::TracedNumber{Bool}) = xor(x, true)
-Base.iseven(x::TracedNumber) = rem(x, 2) == 0
-Base.isodd(x::TracedNumber) = rem(x, 2) != 0
+@on_integers fld div(x, y) - (mod(x, y) != rem(x, y))
+@on_integers cld fld(x, y) + (rem(x, y) != 0)
+@on_integers mod floored_remainder(promote(x, y)...)
+Base.rem(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary(:fmod, x, y)
+Base.mod(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = floored_remainder(x, y)
 
-function Base.mod(x::TracedNumber, y::TracedNumber)
+function floored_remainder(x::TracedNumber, y::TracedNumber)
     rest = rem(x, y)
     return ifelse((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 end
 
-Base.fld(x::TracedNumber, y::TracedNumber) = div(x, y) - (mod(x, y) != rem(x, y))
-Base.cld(x::TracedNumber, y::TracedNumber) = fld(x, y) + (rem(x, y) != 0)
-for name in (:fld, :cld)
-    @eval Base.$name(x::TracedNumber, y::Integer) = $name(promote(x, y)...)
-    @eval Base.$name(x::Integer, y::TracedNumber) = $name(promote(x, y)...)
+Base.:>>>(x::TracedInteger, by::Int) = binary(:shift_right, x, oftype(x, by))
+IR.mix(key::TracedInteger, index::Real) = binary(:mix, key, index)
+Base.:!(x::TracedBool) = xor(x, true)
+Base.iseven(x::TracedInteger) = rem(x, 2) == 0
+Base.isodd(x::TracedInteger) = rem(x, 2) != 0
+
+Base.isnan(x::TracedFloat) = compared(:unequal, x, x)
+Base.isnan(::TracedInteger) = false
+Base.isfinite(x::TracedFloat) = x - x == zero(x)
+Base.isinf(x::TracedFloat) = !isfinite(x) & !isnan(x)
+
+selected(nodes::Vector{Node})::Node = IR.select(nodes[1], nodes[2], nodes[3])
+
+function Base.ifelse(condition::TracedBool, yes::F, no::F) where {F <: TracedNumber}
+    t = current_trace()
+    ids = id_of(t, condition), id_of(t, yes), id_of(t, no)
+    return F(t, record!(selected, t, :select, NONE, ids))
+end
+function Base.ifelse(condition::TracedBool, yes::Real, no::Real)
+    F = promote_type(TracedBool, typeof(yes), typeof(no))
+    return ifelse(condition, F(yes), F(no))
+end
+function Base.ifelse(condition::TracedBool, yes::AbstractArray, no::AbstractArray)
+    size(yes) == size(no) || throw(DimensionMismatch("the sides of `ifelse` need equal sizes"))
+    return ifelse.(condition, yes, no)
 end
 
-Base.:(==)(x::TracedNumber, y::TracedNumber) = binary(:equal, x, y)
-Base.:<(x::TracedNumber, y::TracedNumber) = arithmetic(:less, x, y)
-Base.:<=(x::TracedNumber, y::TracedNumber) = arithmetic(:less_equal, x, y)
-Base.isnan(x::TracedNumber) = binary(:unequal, x, x)
-Base.isfinite(x::TracedNumber) = x - x == zero(x)
-Base.isinf(x::TracedNumber) = !isfinite(x) & !isnan(x)
-
-function Base.ifelse(
-    condition::TracedNumber{Bool},
-    @nospecialize(yes::Real),
-    @nospecialize(no::Real),
-)
-    a, b = promoted(Any[yes, no])
-    return number(IR.select(condition.node, a, b))
+# `abs` has slope 0 at 0.
+for F in (TracedFloat, TracedInteger)
+    @eval Base.sign(x::$F) = ifelse(x < 0, -one(x), ifelse(x > 0, one(x), stop_gradient(x)))
+    @eval Base.abs(x::$F) = x * sign(x)
 end
-
-# Kinks are spelled as selections, which fixes their gradients: `abs` has slope 0 at 0, a tie in
-# `max` goes to the second argument (so `max(x, 0)` is torch's ReLU), and one in `min` to the first.
-Base.sign(x::TracedNumber) = ifelse(x < 0, -one(x), ifelse(x > 0, one(x), stop_gradient(x)))
-Base.abs(x::TracedNumber) = x * sign(x)
-Base.abs(x::TracedNumber{Bool}) = x
-Base.max(x::TracedNumber, y::TracedNumber) = ifelse((x <= y) | isnan(y), y, x)
-Base.min(x::TracedNumber, y::TracedNumber) = ifelse((y < x) | isnan(y), y, x)
-
-function Base.clamp(x::TracedNumber, low::Real, high::Real)
-    x, low, high = promote(x, low, high)
-    return ifelse(x > high, high, ifelse(x < low, low, x))
-end
+Base.abs(x::TracedBool) = x

@@ -18,14 +18,33 @@ end
 
 CounterRNG(seed::Integer) = CounterRNG(Int64[seed % Int64, 0], 0)
 
+function note_draw(words::Vector{Int64})::Nothing
+    counts = get(task_local_storage(), :hotloop_draws, nothing)
+    counts === nothing || get!(counts, words, words[2])
+    return nothing
+end
+
+"Call `f`. If it throws, or if `always`, put back the ordinary `CounterRNG`s that it drew from."
+function undoing_draws(@nospecialize(f); always::Bool = false)
+    counts, undoes = IdDict{Vector{Int64}, Int64}(), true
+    try
+        result = task_local_storage(f, :hotloop_draws, counts)
+        undoes = always
+        return result
+    finally
+        undoes && foreach(((words, count),) -> words[2] = count, counts)
+    end
+end
+
 "64 random bits for each element."
 function random_bits(rng::CounterRNG, dims::Dims)
     words = rng.words
-    if words isa Traced && any(!=(:gradient), current_trace().scopes)
-        message = "A function that is broadcast would draw once for all elements, and a loop's " *
-            "body once for all iterations. Draw an array first."
-        throw(HotLoopError(message))
+    if words isa Traced && :loop in current_trace().scopes
+        throw(HotLoopError("A loop's body would draw once for all iterations. Draw an array first."))
+    elseif words isa Traced && :broadcast in current_trace().scopes
+        throw(NeedsElements())
     end
+    words isa Traced || note_draw(words)
     key = IR.mix(IR.mix(words[1], 0), words[2] + rng.pending)
     words isa Traced ? (rng.pending += 1) : (words[2] += 1)
     bits = IR.mix.(key, positions(key, prod(dims)) .- 1)
@@ -42,7 +61,7 @@ function normal(::Type{T}, bits) where {T}
     return radius * cos(T(Int32(bits & 0x7fffffff)) * T(2π * 2.0^-31))
 end
 
-for T in (Float32, Float64), type in (T, TracedNumber{T})
+for T in (Float32, Float64), type in (T, TracedFloat{T})
     @eval begin
         Random.rand(rng::CounterRNG, ::Type{$type}, dims::Dims) = uniform.(
             $T,

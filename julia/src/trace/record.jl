@@ -4,22 +4,24 @@
 """
 Whether a leaf is fixed when a function is compiled, as a symbol or a function is, and has no port.
 """
-is_static(@nospecialize(x))::Bool = x isa Union{Nothing, Symbol, String, Function, Type, Val}
+function is_static(@nospecialize(x))::Bool
+    return x isa Union{Nothing, Symbol, String, Function, Type, Val} || (is_struct(x) && !is_data(x))
+end
 
 function spec_of(path::String, @nospecialize(x))::ArraySpec
     x isa ArraySpec && return x
     x isa CounterRNG && return ArraySpec(Int64, [2])
     if !(x isa Real || x isa AbstractArray{<:Real})
-        advice = "Pass arrays and numbers, in tuples, named tuples or vectors."
+        advice = "Pass real numbers and arrays, in tuples, vectors, dictionaries or structs."
         throw(HotLoopError("$path is a $(typeof(x)). $advice"))
     end
     isempty(x) && throw(HotLoopError("$path is empty."))
-    return ArraySpec(element_type(eltype(x)), shape(x))
+    return ArraySpec(IR.explaining(() -> element_type(eltype(x)), () -> path), shape(x))
 end
 
 "Add a port for each leaf, and return the tree with traced leaves."
 function traced_inputs!(ports::Vector{Port}, values::Vector{Any}, role::Symbol, @nospecialize(tree))
-    return map_paths(String(role), Any[tree]) do path, leaf
+    return map_paths(String(role), Any[tree], :exact) do path, leaf
         is_static(leaf) && return leaf
         spec = spec_of(path, leaf)
         node = IR.input(current_trace().graph, spec.type, spec.dims)
@@ -30,55 +32,25 @@ function traced_inputs!(ports::Vector{Port}, values::Vector{Any}, role::Symbol, 
     end
 end
 
-function with_updates(
-    ports::Vector{Port},
-    values::Vector{Any},
-    @nospecialize(old),
-    @nospecialize(new),
-)::Vector{Port}
-    updates = Dict{String, Node}()
-    map_paths("state", Any[old, new]) do path, before, after
+"The entry of what each input holds after the step. `values` are the inputs' traced values."
+function updates_of(t::Trace, values::Vector{Any}, @nospecialize(old), @nospecialize(new))::Vector{Id}
+    updates = Dict{Id, Id}()
+    map_paths("state", Any[old, new], :none) do path, before, after
         before isa Traced || return nothing
-        updates[path] = matching_node("The new $path", after, before.node.type, shape(before))
+        type = type_of(t, before.id)
+        return updates[before.id] = matching_id(t, "The new $path", after, type, shape(before))
     end
-    for (port, rng) in zip(ports, values)
-        rng isa CounterRNG && (updates[port.name] = node_of(rng.words .+ [0, rng.pending]))
-    end
-    return Port[Port(p.name, p.role, p.dims, p.node, get(updates, p.name, p.node)) for p in ports]
-end
-
-function call_traced(@nospecialize(step), args::Vector{Any})
-    try
-        return step(args...)
-    catch error
-        message = explanation(error)
-        message === nothing ? rethrow() : throw(HotLoopError(message))
-    end
-end
-
-"What Julia's own error means, if a traced number caused it."
-function explanation(@nospecialize(error))::Union{String, Nothing}
-    if error isa TypeError && error.got isa TracedNumber
-        error.expected === Bool &&
-            return "The function needs the value of a traced number, as `if`, `&&` and `?:` do, " *
-                "but it is not known until the function runs. Use `ifelse`, `&`, `|` or `when`."
-        return "A traced number can't be stored as a $(error.expected), in an ordinary array or " *
-            "a typed field: it is not known until the function runs. Make a new array, as in " *
-            "`x = x .+ y`, and don't fill one in place."
-    elseif error isa MethodError && any(arg -> arg isa TracedNumber, error.args)
-        types = join((arg isa Traced ? repr(arg) : typeof(arg) for arg in error.args), ", ")
-        return "`$(error.f)($types)` can't be traced. If the function is your own, let it take " *
-            "any `Real`. Otherwise write it with operations that docs/guides/julia.md lists."
-    end
-    return nothing
+    require_settings(settings_of("state", old), "state", new)
+    after(x) = x isa CounterRNG ? id_of(t, x.words .+ [0, x.pending]) : get(updates, x.id, x.id)
+    return Id[after(x) for x in values]
 end
 
 """
     record(step, state, batch, hyper) -> (program, outputs)
 
 Trace `step(state, batch, hyper) -> (new_state, outputs)`. The program's ports are the leaves of the
-three arguments and then of the outputs, in order. The second result is the outputs' tree, with a
-port in place of each leaf.
+three arguments and then of the outputs, in order. The second result is the outputs' tree, each
+of whose leaves has a port unless it is static.
 """
 function record(
     @nospecialize(step),
@@ -100,13 +72,19 @@ function record_step(@nospecialize(step), trees::Vector{Any})
     if !(result isa Tuple && length(result) == 2)
         throw(HotLoopError("A step must return `(new_state, outputs)`, not $(summary(result))."))
     end
-    all_ports = with_updates(ports, values, args[1], result[1])
+    t, paths, results = current_trace(), String[], Any[]
     outputs = map_paths("output", Any[result[2]]) do path, leaf
-        role, value = leaf isa LastStep ? (:final, leaf.value) : (:output, leaf)
-        is_static(value) && return value
-        node = node_of(value isa AbstractArray ? Broadcast.broadcastable(value) : value)
-        push!(all_ports, Port(path, role, shape(value), node))
-        return all_ports[end]
+        is_static(leaf) || (push!(paths, path); push!(results, leaf))
+        return leaf
     end
-    return Program(all_ports, current_trace().checks), outputs
+    ids = Id[whole_id(t, x) for x in results]
+    updates, checks = updates_of(t, values, args[1], result[1]), merged_checks!(t, t.checks)
+    nodes = nodes_at(t, Id[updates; ids; Id[flag for (flag, _) in checks]])
+    ports = Port[Port(p.name, p.role, p.dims, p.node, popfirst!(nodes)) for p in ports]
+    for (path, id, value) in zip(paths, ids, results)
+        role = is_named(t, id, :last_step) ? :final : :output
+        push!(ports, Port(path, role, shape(value), popfirst!(nodes)))
+    end
+    flags = IR.Check[IR.Check(flag, message) for (flag, (_, message)) in zip(nodes, checks)]
+    return Program(ports, unique!(check -> check.flag, flags)), outputs
 end

@@ -8,17 +8,8 @@ function reduction_name(@nospecialize(op))::Symbol
     throw(HotLoopError("A traced array can be reduced by +, *, max and min, but not by `$op`."))
 end
 
-"""
-Whether a gradient may flow through `x`. In a loop's body that is not known yet, since a carried
-value can come to depend on a variable in a later iteration.
-"""
-function is_differentiated(x::Node)::Bool
-    scopes = current_trace().scopes
-    outermost = findfirst(==(:gradient), scopes)
-    IR.is_float(x) && outermost !== nothing || return false
-    :loop in scopes[outermost:end] && return true
-    return any(node -> node.op === :variable, IR.reachable(Node[x]))
-end
+"Whether a gradient may flow through an entry that is recorded now."
+is_differentiated(t::Trace, id::Id)::Bool = :gradient in t.scopes && type_of(t, id) <: AbstractFloat
 
 "A product by halves. Enzyme's rule for the reduction divides by each factor, which fails at zero."
 function product_along(x::Node, axis::Int)::Node
@@ -32,7 +23,6 @@ end
 "An extreme whose gradient is shared evenly among ties, as in torch's `amax`."
 function extreme(op::Symbol, x::Node, axes::Vector{Int})::Node
     value = IR.reduce_along(op, IR.stop_gradient(x), axes)
-    is_differentiated(x) || return value
     chosen = IR.apply(:equal, x, value)
     finite = IR.apply(:equal, IR.apply(:subtract, value, value), 0)
     # Zero, but for its gradient.
@@ -45,29 +35,54 @@ function extreme(op::Symbol, x::Node, axes::Vector{Int})::Node
     return IR.apply(:add, value, IR.apply(:divide, IR.reduce_along(:sum, offsets, axes), ties))
 end
 
-function reduced(op::Symbol, @nospecialize(x::TracedArray), @nospecialize(dims))
-    axes = dims === (:) ? collect(1:ndims(x)) : Int[dims...]
-    node = x.node
-    if op === :prod && is_differentiated(node)
-        node = foldl(product_along, axes; init = node)
+function reduced(op::Symbol, x::Node, axes::Vector{Int}, differentiated::Bool)::Node
+    if op === :prod && differentiated
+        return foldl(product_along, axes; init = x)
     elseif op === :sum || op === :prod
-        node = IR.reduce_along(op, IR.is_float(node) ? node : IR.convert_to(node, Int64), axes)
-    elseif node.type === Bool
-        node = IR.convert_to(extreme(op, IR.convert_to(node, Int32), axes), Bool)
-    else
-        node = extreme(op, node, axes)
+        return IR.reduce_along(op, IR.is_float(x) ? x : IR.convert_to(x, Int64), axes)
+    elseif x.type === Bool
+        return IR.convert_to(IR.reduce_along(op, IR.convert_to(x, Int32), axes), Bool)
     end
-    return traced(node, dims === (:) ? Int[] : IR.at_rank(node.dims, ndims(x)))
+    return differentiated ? extreme(op, x, axes) : IR.reduce_along(op, x, axes)
 end
 
-function Base.mapreduce(f, op, x::TracedArray; dims = :, init = nothing)
-    values = f.(x)
-    if (op === (&) || op === (|)) && values.node.type !== Bool
+"Whether all of an array's flags hold."
+function all_of(flags::Node)::Node
+    return length(flags) == 1 ? flags : reduced(:minimum, flags, collect(eachindex(flags.dims)), false)
+end
+
+function reduced_axes(@nospecialize(x), @nospecialize(dims))::Vector{Int}
+    return dims === (:) ? collect(1:(ndims(x)::Int)) : unique!(Int[dims...])
+end
+
+Base.@nospecializeinfer function reduce_traced(
+    @nospecialize(f),
+    @nospecialize(op),
+    @nospecialize(x),
+    @nospecialize(dims),
+    @nospecialize(init),
+)
+    values, has_init = f === identity ? x : f.(x), !(init isa Union{Nothing, Base._InitialValue})
+    if !(values isa TracedArray)
+        return has_init ? reduce(op, values; dims, init) : reduce(op, values; dims)
+    end
+    t, name, axes = current_trace(), reduction_name(op), reduced_axes(values, dims)
+    id = id_of(t, values)::Id
+    if (op === (&) || op === (|)) && type_of(t, id) !== Bool
         throw(HotLoopError("A traced array can be reduced by `$op` only if it holds Bools."))
     end
-    result = reduced(reduction_name(op), values, dims)
-    return init === nothing || init isa Base._InitialValue ? result : op.(init, result)
+    differentiated, rank = is_differentiated(t, id), dims === (:) ? 0 : ndims(values)::Int
+    result = applied(name, Int[axes; differentiated], rank, (id,)) do nodes
+        return reduced(name, nodes[1], axes, differentiated)
+    end
+    return has_init ? op.(init, result) : result
 end
+
+function Base.mapreduce(@nospecialize(f), @nospecialize(op), x::TracedArray; dims = :, init = nothing)
+    return reduce_traced(f, op, x, dims, init)
+end
+
+Base.extrema(x::TracedArray) = minimum(x), maximum(x)
 
 for (name, op) in (:any => :|, :all => :&, :count => :+)
     @eval Base.$name(f::Function, x::TracedArray; dims = :) = mapreduce(f, $op, x; dims)
@@ -75,7 +90,8 @@ for (name, op) in (:any => :|, :all => :&, :count => :+)
 end
 
 function composite_along(op::Symbol, @nospecialize(x::TracedArray), axis::Integer)
-    return traced(IR.make(IR.draft(op, Node[float.(x).node]; attrs = Int[axis])), shape(x))
+    attrs = Int[axis]
+    return applied_to(node -> IR.make(IR.draft(op, [node]; attrs)), op, attrs, float.(x))
 end
 
 """
@@ -87,7 +103,7 @@ since NNlib exports the same name.
     HotLoop.softmax([0.0, log(3)])  # [0.25, 0.75]
 """
 function softmax(x::AbstractArray; dims::Integer = 1)
-    x isa TracedArray && return composite_along(:softmax, x, dims)
+    is_symbolic(x) && return composite_along(:softmax, as_traced(x), dims)
     weights = exp.(x .- maximum(x; dims))
     return weights ./ sum(weights; dims)
 end
@@ -100,7 +116,7 @@ The logarithm of [`softmax`](@ref), which stays finite where that rounds to zero
     HotLoop.logsoftmax([0.0, -1000.0])  # [0.0, -1000.0]
 """
 function logsoftmax(x::AbstractArray; dims::Integer = 1)
-    x isa TracedArray && return composite_along(:log_softmax, x, dims)
+    is_symbolic(x) && return composite_along(:log_softmax, as_traced(x), dims)
     shifted = x .- maximum(x; dims)
     return shifted .- log.(sum(exp, shifted; dims))
 end

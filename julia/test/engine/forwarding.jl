@@ -23,7 +23,7 @@
         @test !any(is_whole_scatter, IR.reachable(Engine.match_patterns(reads)))
         body = IR.Body(parameters, push!(reads, table))
         actual = compiled(inputs) do xs
-            results = IR.inline(body, IR.Node[x.node for x in xs])
+            results = IR.inline(body, HotLoop.Tracer.nodes_of(collect(Any, xs)))
             return Any[HotLoop.Tracer.traced(y, y.dims) for y in results]
         end
         @test map(vec, actual) == map(vec, IR.interpret(body, inputs))

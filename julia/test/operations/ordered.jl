@@ -1,3 +1,5 @@
+using HotLoop.Tracer: node_of
+
 # Columns that are long enough for the radix sort, with keys that strain it.
 
 function hard_columns(rng, T, n)
@@ -14,7 +16,7 @@ end
         windows = [(0, n), (0, 1), (0, 20), (7, 3), (n ÷ 2, 1), (n ÷ 4, n ÷ 2), (n - 1, 1)]
         cases = [[way, window...] for way in 0:1 for window in windows]
         actual = compiled(x) do x
-            nodes = [IR.add(IR.draft(:partial_argsort, [x.node]; attrs)) for attrs in cases]
+            nodes = [IR.add(IR.draft(:partial_argsort, [node_of(x)]; attrs)) for attrs in cases]
             return Any[HotLoop.Tracer.traced(node, node.dims) for node in nodes]
         end
         keys = map(key -> iszero(key) ? zero(T) : key, x)

@@ -42,7 +42,7 @@ end
 
 "The results of an example, on traced `inputs`."
 function traced_results(e, inputs)
-    results = IR.inline(e.body, IR.Node[x.node for x in inputs])
+    results = IR.inline(e.body, HotLoop.Tracer.nodes_of(collect(Any, inputs)))
     return Any[HotLoop.Tracer.traced(y, y.dims) for y in results]
 end
 
