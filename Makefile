@@ -70,6 +70,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.libraries --write
 	$(BIN)/python -m benchmarks.learn --write
 	$(BIN)/python -m benchmarks.scaling --write
+	$(BIN)/python -m benchmarks.per_example --write
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -41,21 +41,7 @@ function wide(count::Int)
     return training(loss), Any[new_layer() for _ in 1:count], new_batch()
 end
 
-"A recurrent layer over `count` looked-up tokens, whose outputs are concatenated."
-function recurrent(count::Int)
-    function loss((table, layer), ids)
-        hidden, outputs = new_batch(), Any[]
-        for t in 1:count
-            hidden = tanh.(dense(layer, hidden) .+ table[:, ids[:, t]])
-            push!(outputs, hidden)
-        end
-        return sum(abs2, hcat(outputs...))
-    end
-    params = (; table = zeros(Float32, WIDTH, 1000), layer = new_layer())
-    return training(loss), params, ones(Int, BATCH, count)
-end
-
-const SHAPES = Dict("deep" => deep, "wide" => wide, "recurrent" => recurrent)
+const SHAPES = Dict("deep" => deep, "wide" => wide)
 
 "`f()`, and the CPU seconds that it took. Enzyme's own are its child process's, and not counted."
 function cpu_timed(f)

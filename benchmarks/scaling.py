@@ -3,15 +3,14 @@
     python -m benchmarks.scaling [--nodes 5000 50000] [--shapes deep wide recurrent]
 
 Each shape is a training step: a chain of layers, layers side by side, or a recurrent layer that is
-unrolled. It is compiled from Julia (`scaling.jl`) and from torch. Times are this process's CPU
-seconds, so Enzyme's child process is left out. Growth is the time for a node at the largest size,
+unrolled. It is compiled from torch, and from Julia (`scaling.jl`) unless the tracer would make a
+loop of it. Times are this process's CPU seconds, so Enzyme's child process is left out.
+Growth is the time for a node at the largest size,
 over that at the smallest: 1 is linear, and 10 is quadratic for ten times the nodes.
 """
 
 import argparse
 import gc
-import os
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +21,8 @@ import torch
 from torch import Tensor, nn
 
 import hotloop
-from benchmarks import _publish, _report
-from hotloop import _bridge, _toolchain
+from benchmarks import _julia, _publish, _report
+from hotloop import _bridge
 
 WIDTH, BATCH = 32, 64
 
@@ -109,16 +108,11 @@ def from_torch(shape: str, sizes: Sequence[int]) -> list[Measurement]:
 
 
 def from_julia(shape: str, sizes: Sequence[int]) -> list[Measurement]:
-    _toolchain.find_enzyme()
-    julia = _toolchain.find_julia()
-    depots = os.pathsep.join(_toolchain.depot_path(_toolchain.precompile(julia), julia))
-    command = [julia.executable, "--startup-file=no", f"--project={_toolchain.julia_package()}"]
-    command += [str(Path(__file__).with_suffix(".jl")), shape, *map(str, sizes)]
-    output = subprocess.check_output(command, env=os.environ | {"JULIA_DEPOT_PATH": depots})
+    output = _julia.output(Path(__file__).with_suffix(".jl"), shape, *sizes)
     stages = ("Julia: trace", "Julia: read the derivative", "Julia: plan")
     return [
         Measurement(int(nodes), dict(zip(stages, map(float, seconds), strict=True)))
-        for nodes, *seconds in map(bytes.split, output.splitlines())
+        for nodes, *seconds in map(str.split, output.splitlines())
     ]
 
 
@@ -142,7 +136,7 @@ def main() -> None:
 
     sizes, rows = sorted(args.nodes), []
     for shape in args.shapes:
-        for front_end in (from_julia, from_torch):
+        for front_end in (from_torch,) if shape == "recurrent" else (from_julia, from_torch):
             rows += rows_of(shape, front_end(shape, sizes))
     headings = ["Graph", "Stage", *(f"{n:,} nodes, s" for n in sizes), "Growth"]
     print(table := _report.markdown(headings, rows))

@@ -1,4 +1,4 @@
-# Reactant.jl and Enzyme.jl come from Julia's registry, and their tests are skipped without them.
+# The extensions' packages come from Julia's registry, and their tests are skipped without them.
 name: Extensions
 
 on:
@@ -6,7 +6,7 @@ on:
     branches: [main]
   pull_request:
   schedule:
-    - cron: "17 4 * * 1" # Both packages are released often.
+    - cron: "17 4 * * 1" # The packages are released often.
   workflow_dispatch:
 
 permissions:
@@ -32,12 +32,12 @@ jobs:
         with:
           version: ${{ matrix.julia }}
       - uses: julia-actions/cache@v2
-      - name: Install both packages beside HotLoop
+      - name: Install the packages beside HotLoop
         run: |
           julia --project="$RUNNER_TEMP/project" -e '
             using Pkg
             Pkg.develop(path = "julia")
-            Pkg.add(["Enzyme", "Reactant"])'
+            Pkg.add(["DifferentiationInterface", "Enzyme", "Optimisers", "Reactant"])'
       - run: julia --project="$RUNNER_TEMP/project" julia/test/runtests.jl extensions
 
   python:

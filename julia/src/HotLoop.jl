@@ -86,9 +86,11 @@ include("eager.jl")
 include("corpus/Corpus.jl")
 include("bridge/Bridge.jl")
 include("precompile_graphs.jl")
+include("precompile_tracing.jl")
 include("precompile.jl")
 
 export compile, compile_loop, run!, stablehlo, CheckError, HotLoopError
+export AutoHotLoop
 export gradient, value_and_gradient, stop_gradient, check, when, last_step, scan
 export CounterRNG,
     rand_index,

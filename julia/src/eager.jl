@@ -82,3 +82,14 @@ function Tracer.eager_value_and_gradient(@nospecialize(f), args::Tracer.Argument
     derive = Base.invokelatest(getglobal, extension, :value_and_gradient)
     return gradient_by((g, xs) -> Base.invokelatest(derive, g, xs), f, args, backend)
 end
+
+"""
+    AutoHotLoop(; compile = false)
+
+A back end for DifferentiationInterface.jl, which must be loaded. By default each call traces the
+function, as [`gradient`](@ref) does. With `compile = true`, preparation compiles it, which fixes
+whatever it captures. Pass what changes as a `Constant`.
+
+    DifferentiationInterface.gradient(x -> sum(abs2, x), AutoHotLoop(), [1.0, 2.0])  # [2.0, 4.0]
+"""
+function AutoHotLoop end

@@ -69,6 +69,7 @@ function rehearse_all()::Nothing
     doubles = merge!(Bridge.TOML.parse(REHEARSED), Dict("dtype" => "float64"))
     rehearse(Bridge.embedding_grad_program(doubles))
     rehearse_graphs()
+    rehearse_tracing()
     x = ones(Float32, 2, 2)
     compile(x -> permutedims(x * x .+ x * x'), x)(x)
     mktempdir() do folder

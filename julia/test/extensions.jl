@@ -1,5 +1,4 @@
-# Reactant.jl and Enzyme.jl, wherever they are installed. This topic comes last, since loading either
-# changes who derives a gradient outside a compiled function.
+# The package extensions, wherever their packages are installed.
 
 include("ext/device_loop.jl")
 include("ext/small_models.jl")
@@ -29,12 +28,38 @@ end
     end
 end
 
-@testset "the variables that Enzyme.jl is given share no memory, and are all floats" begin
+@testset "Enzyme.jl is asked only for what can't be traced" begin
+    asked = Any[]
+    function by(f, args...; backend = :auto)
+        # This only notes what it is given. `with_enzyme.jl` tests the gradients of the real one.
+        note(_, xs) = (push!(asked, xs); (0.0, xs))
+        return Base.with_logger(Base.NullLogger()) do
+            HotLoop.gradient_by(note, f, HotLoop.Tracer.Arguments(args), backend)
+        end
+    end
+    branching(x) = x > 0 ? x : -x
+    @test by(abs2, 3.0) == (9, 6) && isempty(asked)
+    test_refused(() -> by(branching, 3.0; backend = :trace), "`ifelse`")
+    test_refused(() -> by(x -> branching(x) * gradient(abs2, x), 3.0), "nested")
+    test_refused(() -> by(x -> gradient(abs2, x), 3.0; backend = :enzyme), "nested")
+    @test isempty(asked)
+
+    rng = CounterRNG(1)
+    by(x -> branching(x * rand(rng)), 3.0)
+    @test asked == [(3.0,)] && rng.words == CounterRNG(1).words
+
     x = [1.0, 2.0]
-    own = HotLoop.own_variables("x", (; a = x, b = Any[x, view(x, 1:1)], c = (fill(3.0f0), 4.0)))
-    @test own == (; a = x, b = [x, [1.0]], c = (3.0f0, 4.0))
-    @test own.a !== x && own.a !== own.b[1] && own.b isa Vector{Vector{Float64}}
-    @test_throws "x.ids holds Int64" HotLoop.own_variables("x", (; x, ids = [1, 2]))
+    by(p -> sum(p.a), (; a = x, b = Any[x, view(x, 1:1)], c = fill(3.0f0)); backend = :enzyme)
+    (own,) = asked[end]
+    @test own == (; a = x, b = [x, [1.0]], c = 3.0f0) && own.a !== x && own.a !== own.b[1]
+end
+
+@testset "DifferentiationInterface.jl" begin
+    imported("DifferentiationInterface") && include("ext/with_differentiation_interface.jl")
+end
+
+@testset "Optimisers.jl" begin
+    imported("Optimisers") && include("ext/with_optimisers.jl")
 end
 
 @testset "Enzyme.jl" begin

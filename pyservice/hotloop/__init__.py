@@ -14,6 +14,7 @@ from hotloop._errors import (
 from hotloop._fuse import fuse
 from hotloop._fuse.marks import host
 from hotloop._host import julia
+from hotloop._julia_loss import JuliaLoss, julia_loss
 from hotloop._profile import Profile
 from hotloop._sac import SAC
 from hotloop._words import WordVectors, embed
@@ -29,6 +30,7 @@ __all__ = [
     "HotloopError",
     "InputError",
     "InputTypeError",
+    "JuliaLoss",
     "Profile",
     "SetupError",
     "WordVectors",
@@ -38,4 +40,5 @@ __all__ = [
     "fuse",
     "host",
     "julia",
+    "julia_loss",
 ]

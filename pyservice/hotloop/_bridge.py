@@ -119,6 +119,11 @@ def _claim(handle: int) -> bool:
 _library = functools.cache(_Library)
 
 
+def request(action: str, fields: Mapping[str, object]) -> dict[str, Any]:
+    """Julia's reply to one of the actions of `julia/src/bridge/interface.jl`."""
+    return _library().request(action, fields)
+
+
 def info() -> dict[str, str | int]:
     """Julia's version, the engine's vector width in float32s, and its number of threads."""
     return _library().request("info", {})

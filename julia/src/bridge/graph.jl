@@ -9,7 +9,8 @@
 # A loop's body is written among the other nodes, on `input`s that no port has. The attributes of a
 # `loop` line are its count, and how many carried values and sequences it has. Its arguments are a
 # placeholder, a first value and a next value for each carried value, then a placeholder and a
-# matrix for each sequence, and then the outputs.
+# matrix for each sequence, and then the outputs. A `call` line is a loaded program, whose handle is
+# its first attribute (`losses.jl`).
 
 const ELEMENTS = Dict{String, DataType}(
     lowercase(string(type)) => type
@@ -79,9 +80,13 @@ function read_node(graph::IR.Graph, nodes::Vector{IR.Node}, line::AbstractString
     op, dims = Symbol(name), integers(sizes)
     attrs = Int[integers(numbers); name_attributes(op, names)]
     operands = numbered(nodes, integers(args))
-    node = op === :loop ?
-        read_loop(operands, attrs) :
+    node = if op === :loop
+        read_loop(operands, attrs)
+    elseif op === :call
+        read_call(operands, attrs)
+    else
         IR.make(IR.draft(op, operands; graph, type, dims, attrs))
+    end
     IR.array_type(node) == (type, IR.trimmed(dims)) || throw(HotLoopError("It gives $node."))
     return IR.operation(node).inline ? IR.operation(node).decomposition(node) : node
 end

@@ -66,6 +66,10 @@ function answer(request::Options)::Options
     threads = threads_of(request)
     if action == "compile"
         return load(RECIPES[request["recipe"]](request["options"])::Program, request)
+    elseif action == "define_loss"
+        return define_loss(request)
+    elseif action == "compile_loss"
+        return compile_loss(request)
     elseif action == "load_reactant"
         HotLoop.load_reactant()
         return Options()
@@ -97,10 +101,18 @@ function reply_to(text::String)::String
     reply = try
         answer(TOML.parse(text))
     catch error
-        is_ours = error isa HotLoopError
-        Options("error" => is_ours ? error.message : sprint(showerror, error, catch_backtrace()))
+        failure(error, catch_backtrace())
     end
     return sprint(TOML.print, reply)
+end
+
+function failure(@nospecialize(error), @nospecialize(backtrace))::Options
+    error isa HotLoopError && return Options("error" => error.message)
+    error isa Refusal || return Options("error" => sprint(showerror, error, backtrace))
+    # The user's code wrote this text, and TOML takes only valid characters.
+    reply = Options("refusal" => filter(isvalid, error.message))
+    error.reason === nothing || (reply["reason"] = filter(isvalid, error.reason))
+    return reply
 end
 
 "Answer a request. The caller passes the reply to `release`."

@@ -91,7 +91,7 @@ end
 const MAX_ENTRIES = 20_000_000
 
 "The most operations in a graph, and in a function that Enzyme gets. Its time grows faster."
-const MAX_OPERATIONS, MAX_DIFFERENTIATED = 200_000, 10_000
+const MAX_OPERATIONS, MAX_DIFFERENTIATED = 200_000, 20_000
 
 "Call `f` with a new trace that records into `graph`."
 function tracing(@nospecialize(f), graph::IR.Graph)

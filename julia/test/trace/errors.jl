@@ -12,15 +12,11 @@
         ("a float index", "integers", x -> x[x]),
         ("a traced range", "not known", x -> x[1:trunc(Int, x[1])]),
         ("an empty slice", "Empty", x -> x[1:0]),
-        ("sort", "not known", sort),
+        ("findall", "not known", x -> findall(>(0), x)),
         ("an unknown reduction", "reduced by", x -> reduce(-, x)),
-        ("an unknown function", "can't be traced", x -> asin.(x)),
+        ("an unknown function", "can't be traced", x -> nextfloat.(x)),
         ("a method for Float64 only", "any `Real`", x -> ((y::Float64) -> y).(x)),
-        ("an element joined with an array", "its elements", x -> map(y -> sum(x .* y), x)),
-        ("an element as an index", "its elements", x -> map(y -> x[trunc(Int, y)], x)),
-        ("an element as a flag", "its elements", x -> map(y -> when(() -> y, y > 0, 0.0), x)),
-        ("a gradient of an element", "its elements", x -> gradient.(sin, x)),
-        ("a broadcast of arrays", "must return a number", x -> map(_ -> x, x)),
+        ("an element that is kept", "kept an element", x -> (y = 0; map(z -> y = z, x); x .* y)),
         ("a check of floats", "Bools", x -> check(x, "never")),
         ("unlike sides of when", "size (3,)", x -> when(() -> x[1:2], x[1] > 0, x)),
         ("a gradient of an array", "one float", x -> gradient(identity, x)),
@@ -30,14 +26,9 @@
             "scatter_add",
             x -> gradient(y -> sum(scatter(y, [1], y[2:2])), x),
         ),
-        ("a result that is no array", "neither", x -> Dict(1 => x)),
+        ("a result that is no array", "neither", x -> Set([1])),
     ]
     test_refused(() -> compile(f, [1.0, 2, 3]), text)
-end
-
-@testset "one draw can't stand for every element" begin
-    noisy(rng, x) = map(y -> y + rand(rng, Float64), x)
-    test_refused(() -> compile(noisy, CounterRNG(1), ones(3)), "Draw an array")
 end
 
 @testset "wrong sizes throw as in Base" begin
@@ -56,8 +47,9 @@ end
 end
 
 @testset "arguments that can't be compiled are named" begin
-    test_refused(() -> compile(identity, ones(Float16, 2)), "Float16")
-    test_refused(() -> compile(identity, (; a = Dict())), ".a is a Dict")
+    test_refused(() -> compile(identity, ones(Float16, 2)), "the argument: Float16")
+    test_refused(() -> compile(+, [1.0], [1.0])([1.0], ones(2)), "argument 2 should have size (1,)")
+    test_refused(() -> compile(identity, (; a = Set())), ".a is a Set")
     test_refused(() -> compile(identity, (; a = Float32[])), ".a is empty")
     test_refused(() -> compile(identity, 1.0; threads = 0), "threads is 0")
     test_refused(() -> compile(identity, 1.0; width = 5), "width is 5")

@@ -19,7 +19,8 @@ import torch
 
 Origin = Literal["own", "torch", "library", "user"]
 
-_OWN = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN = tuple(os.path.join(_PACKAGE, name, "") for name in ("_fuse", "_julia_loss"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_IO = ("serialization", "distributed", "utils/tensorboard", "utils/data")
 _NUMPY = os.path.dirname(np.__file__) + os.sep

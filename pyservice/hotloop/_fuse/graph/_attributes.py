@@ -8,6 +8,8 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hotloop._bridge import NativeProgram
+
 
 class Axes(tuple[int, ...]):
     """Axes of a node's result, from 0, such as a permutation or the axes of a reduction."""
@@ -50,13 +52,26 @@ class InputName(NamedTuple):
         return []
 
 
+class Callee(NamedTuple):
+    """A program that Julia holds, and will copy into the graph. This keeps it loaded.
+
+    Another program may get the same handle later, so the serial number tells the two apart.
+    """
+
+    program: NativeProgram
+    serial: int
+
+    def integers(self, rank: int) -> list[int]:
+        return [self.program.handle, self.serial]
+
+
 def words(items: Iterable[object]) -> str:
     return " ".join(map(str, items))
 
 
 def encoded(attrs: tuple[object, ...], rank: int) -> str:
     """The last two fields of a node's line: its integers, and the names of its arguments."""
-    if isinstance(attrs, Axes | Window | Number | InputName):
+    if isinstance(attrs, Axes | Window | Number | InputName | Callee):
         return f"{words(attrs.integers(rank))};"
     names = [x for x in attrs if isinstance(x, str)]
     return f"{words(x for x in attrs if not isinstance(x, str))};{words(names)}"

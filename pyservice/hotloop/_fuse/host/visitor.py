@@ -39,6 +39,7 @@ from hotloop._fuse.source import is_library, origin
 from hotloop._fuse.tree import ATOMS, Proxy
 
 MAX_ITEMS = 200_000
+_OWN = ("hotloop._fuse", "hotloop._julia_loss")
 _HOLDERS = ("Fused", "Variables")  # those of `fuse`'s own classes that hold the user's state
 _HEAP, _IMMUTABLE = 1 << 9, 1 << 8
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
@@ -195,7 +196,7 @@ class Visitor:
                 self._queue.append((snapshot.saved, path))
 
     def _visit(self, value: Any, kind: type, path: str) -> None:
-        if str(kind.__module__).startswith("hotloop._fuse") and kind.__name__ not in _HOLDERS:
+        if str(kind.__module__).startswith(_OWN) and kind.__name__ not in _HOLDERS:
             return
         if kind.__module__ == "torch._ops":  # operators, which fill caches as they are recorded
             return
