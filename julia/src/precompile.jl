@@ -17,7 +17,8 @@ function rehearse(recorded::Program)::Nothing
             cache_path(enzyme_request(node.value))
             IR.inline(IR.parse_stablehlo(IR.stablehlo(node.value.body)), node.args)
         end
-        return node.op === :result ? node.args[1].args[node.attrs[1]] : node
+        is_derived = node.op === :result && node.args[1].op === :gradient
+        return is_derived ? node.args[1].args[node.attrs[1]] : node
     end
     program = differentiate(IR.with_roots(recorded, roots))
     reply = Bridge.load(program, 1)

@@ -4,6 +4,8 @@
 "The functions that have been defined. Julia can't unload a module, so they are kept."
 const LOSSES = Any[]
 
+const STACK_BYTES = 2^24
+
 from_hex(text::String)::String = String(hex2bytes(text))
 
 "Thrown for a fault in the user's code or arguments. `reason` names no file and quotes no source."
@@ -14,11 +16,16 @@ end
 
 "Call `f`, which runs the user's code, and turn whatever it throws into a `Refusal`."
 function refusing(@nospecialize(f))
-    try
-        return Base.invokelatest(f)
-    catch error
-        throw(Base.invokelatest(refusal_for, error, catch_backtrace()))
+    function attempt()
+        try
+            return Base.invokelatest(f)
+        catch error
+            return Base.invokelatest(refusal_for, error, catch_backtrace())
+        end
     end
+    # Julia turns the overflow of a task's stack into an error, but not that of a Python thread's.
+    result = fetch(schedule(Task(attempt, STACK_BYTES)))
+    return result isa Refusal ? throw(result) : result
 end
 
 function refusal_for(@nospecialize(error), @nospecialize(backtrace))::Refusal

@@ -72,7 +72,7 @@ function explain_conversion(callee::Union{Symbol, Nothing}, @nospecialize(type))
             "$UNKNOWN. Make a new array, as `x = x .+ y` or a comprehension does, or create this " *
             "one with `zeros(eltype(x), n)` for a traced `x`."
     end
-    return "`$callee` needs a $type, but $UNKNOWN. $SUPPORTED"
+    return "`$callee` needs an ordinary $type, but $UNKNOWN. $SUPPORTED"
 end
 
 untraced_type(@nospecialize(x)) = Core.Typeof(x)

@@ -31,12 +31,26 @@ function as_number(::Type{F}, x::Real) where {F}
     return F(t, x isa TracedNumber ? converted!(t, id_of(t, x), T) : push_number!(t, T(x)))
 end
 
-Base.Float32(x::TracedNumber) = TracedFloat{Float32}(x)
-Base.Float64(x::TracedNumber) = TracedFloat{Float64}(x)
+"""
+`T(x)`, which stays traced. A method such as `f(n::Integer) = f(Int(n))` would so call itself without
+end. That shows as one value being converted again and again, with nothing recorded in between.
+"""
+function traced_as(::Type{T}, x::TracedNumber) where {T}
+    t, (id, entries, count) = x.trace, x.trace.conversions
+    count = id == x.id && entries == length(t.entries) ? count + 1 : 0
+    count < 1000 || throw(TypeError(:typeassert, T, x))
+    t.conversions = (x.id, length(t.entries), count)
+    return number_type(T)(x)
+end
+
+for T in (Float32, Float64)
+    @eval (::Type{$T})(x::TracedNumber) = traced_as($T, x)
+end
+Base.float(x::TracedFloat{T}) where {T} = traced_as(T, x)
 Base.float(x::TracedInteger) = Float64(x)
 
 for I in (:Int32, :Int64)
-    @eval Base.$I(x::TracedInteger) = TracedInteger{$I}(x)
+    @eval Base.$I(x::TracedInteger) = traced_as($I, x)
     @eval Base.trunc(::Type{$I}, x::TracedNumber) = TracedInteger{$I}(x)
     for name in (:floor, :ceil, :round)
         @eval Base.$name(::Type{$I}, x::TracedNumber) = trunc($I, $name(x))
@@ -91,6 +105,7 @@ Base.:^(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary(:power, x, y)
 for base in (TracedFloat, TracedInteger, Float32, Float64, Int32, Int64)
     @eval Base.:^(x::$base, y::TracedInteger) = binary(:power, x, y)
 end
+Base.:^(x::TracedInteger, y::Bool) = x^Int(y)
 Base.:^(::Irrational{:ℯ}, y::TracedInteger) = exp(y)
 
 for F in (TracedFloat, TracedInteger)

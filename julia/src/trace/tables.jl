@@ -41,6 +41,15 @@ for name in (:getindex, :view), before in 0:3
     end
 end
 
+# Base has methods for an `Array` at integers of any kind, which traced ones are too.
+for before in 0:3, Rest in (Integer, Union{Integer, CartesianIndex})
+    plain = [Symbol(:i, axis) for axis in 1:before]
+    typed = [:($i::Union{Bool, Int32, Int64}) for i in plain]
+    @eval function Base.getindex(table::Array{<:Real}, $(typed...), id::TracedInteger, rest::$Rest...)
+        return read_table(table, $(plain...), id, rest...)
+    end
+end
+
 # `eachrow(table)[ids]`, and the like.
 function Base.getindex(slices::Base.Slices{<:Any, <:Any, <:Any, <:Any, 1}, id::TracedInteger)
     return parent(slices)[map(axis -> axis === (:) ? (:) : id, slices.slicemap)...]

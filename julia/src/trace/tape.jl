@@ -83,6 +83,8 @@ Base.@kwdef mutable struct Trace
     scopes::Vector{Symbol} = Symbol[]
     # Where the body of each open loop starts on the tape.
     bodies::Vector{Id} = Id[]
+    # The entry that was last converted, the tape's length then, and how often since.
+    conversions::Tuple{Id, Int, Int} = (Id(0), 0, 0)
     # The types of the functions that can't be broadcast over all elements at once.
     one_by_one::Base.IdSet{Any} = Base.IdSet{Any}()
 end

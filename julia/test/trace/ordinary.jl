@@ -24,7 +24,7 @@ const SMOOTH_FUNCTIONS = [
     "running totals" => a -> [cumsum(a; dims = 2), cumsum(a[:, 1]), cumprod(a[:, 2])],
     "Cartesian indices" => a -> [a[CartesianIndex.([2, 1, 3], 1:3)], a[CartesianIndices((2:3, 1:2))]],
     "images" => function (a)
-        y = HotLoop.convolution(reshape(a, 4, 4, 1, 1), reshape(a[1:8], 2, 2, 1, 2); pad = 1)
+        y = HotLoop.convolution(reshape(a .+ sin.(SQUARE .+ (1:4)), 4, 4, 1, 1), reshape(a[1:8], 2, 2, 1, 2); pad = 1)
         return [HotLoop.softmax(vec(HotLoop.max_pool(y, 2))), HotLoop.mean_pool(y, 2)]
     end,
 ]
@@ -131,7 +131,7 @@ end
         ("`takes_vector` declares `x::Vector`", "takes_vector(x)", x -> takes_vector(x)),
         ("declared as `Float64`", "total += x[1]", typed_local),
         ("`if`, `while`", "x[1] > 0 ?", x -> x[1] > 0 ? x[1] : 0.0),
-        ("`findall` tests", "findall", x -> sum(x[findall(>(0), x)])),
+        ("`findall` needs", "findall", x -> sum(x[findall(>(0), x)])),
         ("length of a range", "1:argmax", x -> sum(x[1:argmax(x)])),
     ]
     for text in (cause, "ordinary.jl:", line)
