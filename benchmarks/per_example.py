@@ -104,7 +104,14 @@ def main() -> None:
 
     timers = {count: jax_timer(count) for count in args.counts}
     rows = [form_row(form, count, timers[count]) for form in args.forms for count in args.counts]
-    headings = ["Form", "Examples", "First gradient, s", "Again ÷ first", "Call, µs", "Speed ÷ JAX's"]
+    headings = [
+        "Form",
+        "Examples",
+        "First gradient, s",
+        "Again ÷ first",
+        "Call, µs",
+        "Speed ÷ JAX's",
+    ]
     loops = [
         [title, *(f"{in_new_process(name, steps)[0]:.1f}" for steps in STEPS)]
         for name, title in RECURRENCES.items()

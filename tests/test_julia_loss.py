@@ -63,7 +63,9 @@ def test_backward_passes_through_an_array_that_keeps_pythons_axes():
     x, w = torch.randn(4, 3, 2, requires_grad=True), torch.randn(2, 5, requires_grad=True)
     weights, expected, found = torch.randn(4, 5), torch.tanh(2 * x[:, 1] @ w), planes(2 * x, w)
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y, (x, w), weights) for y in (found, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, (x, w), weights) for y in (found, expected))
+    )
 
 
 @pytest.mark.parametrize("backend", ["native", "xla"])
@@ -148,7 +150,8 @@ def test_code_that_fails_gives_an_error_with_its_line(name, text, reason):
 
 
 @pytest.mark.parametrize(
-    ("source", "text"), [("f(x) = (", "ParseError"), ("g(x) = x", "no function `f`"), ("a.jl", "Path")]
+    ("source", "text"),
+    [("f(x) = (", "ParseError"), ("g(x) = x", "no function `f`"), ("a.jl", "Path")],
 )
 def test_a_source_without_the_function_is_refused(source, text):
     with pytest.raises(hotloop.InputError, match=text):

@@ -34,7 +34,7 @@ function broadcast_at_once(t::Trace, @nospecialize(f), args::Vector{Any})
     result = try
         within(() -> f(elements...), :broadcast)
     catch error
-        error isa NeedsElements || rethrow()
+        error isa NeedsElements ? nothing : rethrow()
     end
     if !(result isa Real)
         resize!(t.checks, checks)

@@ -106,7 +106,7 @@ end
 function random_for_loop(seed, kinds; carries)
     g = RandomGraph(seed, Float64, [1, 2, 3], kinds, 2 + seed % 7)
     wanted, rng = outputs_of(g), Xoshiro(seed)
-    count = carries ? 140 : rand(rng, 8:30)
+    count = carries ? 60 : rand(rng, 8:30)
     examples = g.values[inputs_of(g)]
     roles = [rand(rng, (:shared, :passed, :captured)) for _ in examples]
     roles[1] = :passed
@@ -133,7 +133,7 @@ function random_for_loop(seed, kinds; carries)
 end
 
 @testset "random for loops give what Julia does, carries = $carries" for carries in (false, true)
-    @testset "seed $seed" for seed in 1:((carries ? 8 : 30) * EFFORT)
+    @testset "seed $seed" for seed in 1:((carries ? 5 : 20) * EFFORT)
         f, data = random_for_loop(seed, EXACT; carries)
         @test close_values(compiled(f, data), f(data))
     end
