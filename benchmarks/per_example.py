@@ -5,8 +5,8 @@
 The loss is skip-gram's, on two Float32 tables of 100,277 rows and 2 columns. Each figure comes from
 a new Julia process with no cached derivatives. The first gradient is timed from that process's
 start. With ids and labels captured it is `gradient`'s, and is called again on other ids. With them
-as arguments it is `compile`'s and its first call's. A compiled call returns both dense gradients, as
-JAX's jitted one does, which is timed straight after each process.
+as arguments it is `compile`'s and its first call's. A compiled call returns both dense gradients,
+as JAX's jitted one does, which is timed straight after each process.
 
 The second table has the first gradient of a loop whose steps feed each other.
 """

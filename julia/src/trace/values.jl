@@ -175,7 +175,7 @@ Base.@nospecializeinfer function applied_to(
     name::Symbol,
     settings::Vector{Int},
     @nospecialize(x),
-    rank::Int = ndims(x)::Int,
+    rank::Int = x isa AbstractArray ? ndims(x)::Int : 0,
 )
     return applied(nodes -> build(nodes[1]), name, settings, rank, (id_of(current_trace(), x)::Id,))
 end

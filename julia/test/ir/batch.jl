@@ -1,7 +1,10 @@
 @testset "a batch of $op holds what each instance gives" for op in sort!(collect(keys(IR.OPERATIONS)))
     op in (:gradient, :variable) && continue
     rng, count = Xoshiro(0), 3
-    for e in examples_of(op), varies in unique([rand(rng, Bool, 99) for _ in 1:3])
+    # No rule depends on the element type, and the reference is compiled anew for each.
+    types = IR.operation(op).types
+    examples = filter(e -> EFFORT > 1 || e.type === (Float64 in types ? Float64 : types[end]), examples_of(op))
+    for e in examples, varies in (trues(99), isodd.(1:99), iseven.(1:99))
         (; parameters, results) = e.body
         isempty(parameters) && continue
         graph, instances = parameters[1].graph, [example_inputs(e, rng) for _ in 1:count]
