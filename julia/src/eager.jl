@@ -21,8 +21,8 @@ end
 
 "The program for `f`'s value and gradient at `variables`, which are the floats of `args`."
 function record_eagerly(@nospecialize(f), args::Tracer.Arguments, variables::Vector{Any})
-    step(state, _, inputs) = state, last_step(Tracer.record_gradient(f, args, inputs))
-    return Tracer.record(step, (;), (;), variables)
+    step = Stateless(Tracer.Call(Tracer.record_gradient, Any[f, args]))
+    return Tracer.record(step, (;), (;), Tracer.Arguments(["the variables"], Any[variables]))
 end
 
 """
@@ -37,7 +37,7 @@ function gradient_by(@nospecialize(derive), @nospecialize(f), args::Tracer.Argum
     variables = Tracer.variables_of(args)
     backend === :enzyme && return untraced_gradient(derive, f, args, variables)
     recorded, outputs = try
-        Tracer.undoing_draws(() -> record_eagerly(f, args, variables))
+        Tracer.undoing_draws(Tracer.Call(record_eagerly, Any[f, args, variables]))
     catch error
         error isa HotLoopError && backend === :auto && derive !== nothing || rethrow()
         return untraced_gradient(derive, f, args, variables, error.message)

@@ -21,7 +21,7 @@ function rehearse_tracing()::Nothing
         tables, data = (ones(T, 90, 2), ones(T, 90, 2)), (Int[mod1(i^2, 19) for i in 1:20], rand(Label, 20))
         args = Tracer.Arguments(tables)
         captured(W, C) = rehearsed_losses(W, C, data...)
-        recorded, _ = Tracer.undoing_draws(() -> record_eagerly(captured, args, Tracer.variables_of(args)))
+        recorded, _ = record_eagerly(captured, args, Tracer.variables_of(args))
         IR.fingerprint(first(IR.without_arrays(recorded)))
         rehearse(recorded)
         passed((W, C), data) = gradient(p -> rehearsed_losses(p.W, p.C, data...), (; W, C))

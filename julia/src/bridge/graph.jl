@@ -41,9 +41,8 @@ end
 
 "The attributes that stand for the names of an operation's arguments."
 function name_attributes(op::Symbol, names::AbstractString)::Vector{Int}
-    known = IR.operation(op).names
     return map(split(names)) do name
-        position = findfirst(==(Symbol(name)), known)
+        position = findfirst(==(Symbol(name)), IR.operation(op).names)
         position === nothing ? throw(HotLoopError("`$op` has no argument `$name`.")) : position
     end
 end

@@ -32,7 +32,7 @@ function broadcast_at_once(t::Trace, @nospecialize(f), args::Vector{Any})
     :broadcast in t.scopes && !Base.issingletontype(typeof(f)) && throw(NeedsElements())
     checks = length(t.checks)
     result = try
-        within(() -> f(elements...), :broadcast)
+        within(Call(f, elements), :broadcast)
     catch error
         error isa NeedsElements ? nothing : rethrow()
     end

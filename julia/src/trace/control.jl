@@ -36,16 +36,32 @@ function check!(t::Trace, flag::Id, message::String)::Nothing
     return nothing
 end
 
-"`checks`, with the many that a loop made with one message as one check."
+"The input that a check's flag was worked out from, if that took few steps, as for an id. Or 0."
+function checked_input(t::Trace, id::Id)::Id
+    for _ in 1:6
+        t.entries[id].recipe == NODE && return id
+        t.entries[id].count == 0 && break
+        id = operands_of(t, id)[is_named(t, id, :when) ? 2 : 1]
+    end
+    return 0
+end
+
+"""
+`checks`, with the many that a loop made with one message as one check. Those of different inputs
+stay apart, so that a failure can be blamed on one.
+"""
 function merged_checks!(t::Trace, checks::Vector{Pair{Id, String}})::Vector{Pair{Id, String}}
-    flags, merged = Dict{String, Vector{Id}}(), Pair{Id, String}[]
-    foreach(((flag, message),) -> push!(get!(Vector{Id}, flags, message), flag), checks)
-    for (flag, message) in checks
-        alike = flags[message]
-        if length(alike) < FEWEST_TERMS
-            push!(merged, flag => message)
-        elseif flag == alike[1]
+    flags, merged = Dict{Tuple{String, Id}, Vector{Id}}(), Pair{Id, String}[]
+    lists = Vector{Id}[
+        push!(get!(Vector{Id}, flags, (message, checked_input(t, flag))), flag)
+        for (flag, message) in checks
+    ]
+    for ((flag, message), alike) in zip(checks, lists)
+        if length(alike) >= FEWEST_TERMS
             push!(merged, all_of!(t, push_entry!(t, join_entry!(t, 1, alike))) => message)
+            empty!(alike)
+        elseif !isempty(alike)
+            push!(merged, flag => message)
         end
     end
     return merged

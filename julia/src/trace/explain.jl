@@ -22,7 +22,7 @@ function traced_frames(@nospecialize(backtrace))::Vector{Frame}
 end
 
 function place_of(frame::Frame)::String
-    file = String(frame.file)
+    file = chopprefix(String(frame.file), "./")
     lines = isfile(file) ? readlines(file) : String[]
     text = frame.line in eachindex(lines) ? ", `$(strip(lines[frame.line]))`" : ""
     return "$file:$(frame.line)$text"
@@ -55,7 +55,8 @@ function explain_test(callee::Union{Symbol, Nothing})::String
         return "`if`, `while`, `&&`, `||` and `?:` need the value of their test, but $UNKNOWN. " *
             "Use `ifelse`, `&`, `|` or `when`, or `check` for an assertion."
     elseif callee in (:Colon, :range, :UnitRange, :oneto)
-        return "The length of a range can't be traced: sizes are fixed when compiling, and $UNKNOWN."
+        return "The length of a range can't be traced: sizes are fixed when compiling, and " *
+            "$UNKNOWN. For `n` elements from a traced `start`, write `start .+ (0:(n - 1))`."
     end
     return "`$callee` tests the values that it is given, but $UNKNOWN. $SUPPORTED"
 end
@@ -67,10 +68,10 @@ function explain_conversion(callee::Union{Symbol, Nothing}, @nospecialize(type))
             "value. Remove the declaration: write `total = 0f0` for `total::Float32 = 0`."
     elseif callee === :setproperty!
         return "A field that is declared as `$type` can't hold a traced value. Remove its type."
-    elseif is_write(callee)
-        return "A traced number can't be stored in place in an ordinary array of $type, since " *
-            "$UNKNOWN. Make a new array, as `x = x .+ y` or a comprehension does, or create this " *
-            "one with `zeros(eltype(x), n)` for a traced `x`."
+    elseif is_write(callee) || (callee in (:getindex, :collect) && type <: AbstractFloat)
+        return "An ordinary array of $type, such as `zeros(n)` or `$type[…]`, can't hold a traced " *
+            "number. Leave the type out, or make an array to fill in place with " *
+            "`zeros(eltype(x), n)` for a traced `x`."
     end
     return "`$callee` needs an ordinary $type, but $UNKNOWN. $SUPPORTED"
 end
@@ -118,8 +119,10 @@ function explanation(@nospecialize(error), @nospecialize(backtrace))::Union{Stri
         return "A traced array can't be changed in place. Make a new one: write `x = x .+ y` for " *
             "`x .+= y`, and use `scatter` or `scatter_add` to set columns."
     elseif error isa TypeError && error.got isa Traced
-        is_test = error.expected === Bool && error.func !== :typeassert
         callee = callee_in(backtrace)
+        # The compiler may turn a test into an assertion, so `error.func` doesn't tell them apart.
+        is_stored = callee !== nothing && (callee === :convert || is_write(callee))
+        is_test = error.expected === Bool && !is_stored
         return is_test ? explain_test(callee) : explain_conversion(callee, error.expected)
     elseif error isa MethodError && any(x -> untraced_type(x) !== Core.Typeof(x), error.args)
         return explain_call(error.f, Any[error.args...], callee_in(backtrace))

@@ -58,7 +58,7 @@ function record_gradient(@nospecialize(f), args::Arguments, variables::Vector{An
     inputs, limit = with_variables!(as_values(marked), args, identity), t.limit
     t.limit = min(limit, t.lowered + MAX_DIFFERENTIATED)
     try
-        value = within(() -> f(inputs...), :gradient)
+        value = within(Call(f, inputs), :gradient)
         loss = nodes_at(t, Id[whole_id(t, loss_in(value))])[1]
         grads = with_variables!(as_values(IR.gradients(loss, marked)), args, Returns(nothing))
         return value, length(grads) == 1 ? grads[1] : Tuple(grads)

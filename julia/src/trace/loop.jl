@@ -55,12 +55,13 @@ function scan(@nospecialize(f), @nospecialize(state), @nospecialize(xs))
     if isempty(arrays) || !(arrays[1] isa AbstractArray && ndims(arrays[1]) > 0)
         throw(HotLoopError("`scan` goes along arrays, not $(summary(xs)). For `n` steps, pass `1:n`."))
     end
-    function step(@nospecialize(before), @nospecialize(x))
-        result = f(before, x)
-        result isa Tuple && length(result) == 2 && return result
-        throw(HotLoopError("`scan`'s function must return `(state, output)`, not $(summary(result))."))
-    end
-    return counted_loop(step, size(arrays[1])[end], state, xs)
+    return counted_loop(Call(scan_step, Any[f]), size(arrays[1])[end], state, xs)
+end
+
+function scan_step(@nospecialize(f), @nospecialize(state), @nospecialize(x))
+    result = f(state, x)
+    result isa Tuple && length(result) == 2 && return result
+    throw(HotLoopError("`scan`'s function must return `(state, output)`, not $(summary(result))."))
 end
 
 "`tree`, with each array or number replaced by the next of `nodes`, of size `dims(leaf)`."
@@ -128,7 +129,7 @@ function record_body(
     final, stacked = IR.counted_loop(count, initial, matrices) do carried, columns
         before = with_leaves!(copy(carried), shape, state, "the loop's state")
         slices = with_leaves!(copy(columns), x -> shape(x)[1:(end - 1)], sequences, "sequences")
-        after, outputs[] = within(() -> f(before, slices), :loop)
+        after, outputs[] = within(Call(f, Any[before, slices]), :loop)
         next = next_state(t, before, after)
         # A check in the body must hold in every iteration, so its flag becomes an output.
         inside = merged_checks!(t, splice!(t.checks, (earlier + 1):length(t.checks)))

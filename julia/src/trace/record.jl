@@ -59,7 +59,7 @@ function record(
     @nospecialize(hyper),
 )
     trees = Any[state, batch, hyper]
-    return tracing(() -> record_step(step, trees), IR.Graph())
+    return tracing(Call(record_step, Any[step, trees]), IR.Graph())
 end
 
 function record_step(@nospecialize(step), trees::Vector{Any})

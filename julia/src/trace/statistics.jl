@@ -4,10 +4,12 @@ function reduced_count(@nospecialize(x), @nospecialize(dims))::Int
     return prod(Int[size(x, axis) for axis in reduced_axes(x, dims)])
 end
 
-function Statistics.mean(@nospecialize(f), x::TracedArray; dims = :)
-    return sum(f, x; dims) ./ reduced_count(x, dims)
+Base.@nospecializeinfer function mean_of(@nospecialize(f), @nospecialize(x), @nospecialize(dims))
+    return broadcast(/, reduce_traced(f, +, x, dims, nothing), reduced_count(x, dims))
 end
-Statistics.mean(x::TracedArray; dims = :) = sum(x; dims) ./ reduced_count(x, dims)
+
+Statistics.mean(@nospecialize(f), x::TracedArray; dims = :) = mean_of(f, x, dims)
+Statistics.mean(x::Symbolic; dims = :) = mean_of(identity, as_traced(x), dims)
 
 function Statistics.var(x::Symbolic; corrected::Bool = true, mean = nothing, dims = :)
     x = as_traced(x)
@@ -16,4 +18,3 @@ function Statistics.var(x::Symbolic; corrected::Bool = true, mean = nothing, dim
 end
 
 Statistics.std(x::Symbolic; options...) = sqrt.(Statistics.var(x; options...))
-Statistics.mean(x::Array{<:TracedNumber}; dims = :) = Statistics.mean(as_traced(x); dims)

@@ -95,18 +95,44 @@ const MAX_ENTRIES = 20_000_000
 "The most operations in a graph, and in a function that Enzyme gets. Its time grows faster."
 const MAX_OPERATIONS, MAX_DIFFERENTIATED = 200_000, 20_000
 
+"""
+The call `f(args...)`, to be made later. A closure would have a new type for each function that it
+captures, and whatever it is passed to would be compiled again.
+"""
+struct Call <: Function
+    f::Any
+    args::Vector{Any}
+end
+(call::Call)(@nospecialize(more...)) = call.f(call.args..., more...)
+
+"The lists that grow with the tape. The next trace takes them over, unless they are very long."
+const LONG_LISTS = (:entries, :operands, :source, :column, :visit, :uses, :scratch)
+const SPARE_LISTS = Vector{Any}[]
+const SPARE_LISTS_LOCK = ReentrantLock()
+
 "Call `f` with a new trace that records into `graph`."
 function tracing(@nospecialize(f), graph::IR.Graph)
     t = Trace(; graph)
-    try
-        return task_local_storage(f, :hotloop_trace, t)
-    finally
-        # Traced values may outlive the trace, and should not keep its memory.
-        for name in fieldnames(Trace)
-            part = getfield(t, name)
-            part isa Union{Vector, AbstractDict} && setfield!(t, name, typeof(part)())
-        end
+    spare = @lock SPARE_LISTS_LOCK (isempty(SPARE_LISTS) ? Any[] : pop!(SPARE_LISTS))
+    for (i, list) in enumerate(spare)
+        setfield!(t, LONG_LISTS[i], empty!(list))
     end
+    try
+        return task_local_storage(Call(f, Any[]), :hotloop_trace, t)
+    finally
+        release!(t)
+    end
+end
+
+"Traced values may outlive their trace, and should not keep its memory."
+function release!(t::Trace)::Nothing
+    lists = Any[getfield(t, name) for name in LONG_LISTS]
+    @lock SPARE_LISTS_LOCK isempty(SPARE_LISTS) && length(t.entries) < 2^20 && push!(SPARE_LISTS, lists)
+    for field in 1:fieldcount(Trace)
+        part = getfield(t, field)
+        part isa Union{Vector, AbstractDict} && setfield!(t, field, typeof(part)())
+    end
+    return nothing
 end
 
 "Call `f` inside one more of the trace's `scopes`."
