@@ -2,7 +2,8 @@
 
 `_accelerated` puts a few methods in front of an SB3 class's own. They run its `train()` and its
 policy through `fuse` (`_compiled`, `_acting`), and set the layers' modes quickly (`_modes`).
-`_views` lets SB3's own `predict` use both, and `_stand_ins` speeds up its copying.
+`_views` lets SB3's own `predict` use both, and `_stand_ins` puts `_quick_forms` in the
+place of its copying.
 
 SAC (`_algorithm`) first tries the built-in `_engine`. `_mirror` and `_buffer` make the model's
 tensors and replay buffer share the engine's memory. `_support` and `_detection` list what the

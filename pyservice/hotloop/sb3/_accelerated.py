@@ -8,6 +8,7 @@ import io
 import pathlib
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,8 +20,10 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
 
 from hotloop.sb3._compiled import Compiled
+from hotloop.sb3._known import is_known
 from hotloop.sb3._origin import is_stock
-from hotloop.sb3._stand_ins import call_with, quick_batches, quick_copies
+from hotloop.sb3._quick_forms import store_transition
+from hotloop.sb3._stand_ins import call_with, quick_batches, quick_rollouts, quick_steps
 from hotloop.sb3._views import View, function_for_view
 
 _Class = TypeVar("_Class", bound=type)
@@ -92,7 +95,7 @@ class Accelerated(BaseAlgorithm):
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         """Run the algorithm's own loop, with its arguments, so that callbacks see no difference."""
         method, policy = super().collect_rollouts, self.policy  # type: ignore[misc]
-        own, stand_ins = vars(policy), quick_copies(self.env)
+        own, stand_ins = vars(policy), quick_steps(self.env)
         if is_stock(method) and (set_mode := self._quick_set_mode()) is not None:
 
             def set_mode_once(mode: bool) -> None:
@@ -104,7 +107,15 @@ class Accelerated(BaseAlgorithm):
             # On-policy algorithms call the policy itself. `Module.compile` puts its function in
             # the same place, and torch leaves that out of copies and pickles.
             stand_ins.append((own, "_compiled_call_impl", self._call_policy))
+        if (rollouts := vars(self).get("rollout_buffer")) is not None:
+            stand_ins += quick_rollouts(rollouts)
         return call_with(stand_ins, method, *args, **kwargs)
+
+    def _store_transition(self, *args: Any, **kwargs: Any) -> Any:
+        method = super()._store_transition  # type: ignore[misc]
+        is_usual = len(args) == 6 and not kwargs and type(method) is MethodType
+        is_usual = is_usual and is_known(method.__func__, "OffPolicyAlgorithm._store_transition")
+        return None if is_usual and store_transition(self, *args) else method(*args, **kwargs)
 
     def _quick_set_mode(self) -> Callable[[bool], None] | None:
         """What does the same as `policy.set_training_mode`, if anything quicker does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,6 +20,7 @@ CALLS_BEFORE_COMPILING = 1000
 _MOST_SHAPES = 16
 # A recording costs what hundreds of compiled calls save.
 _FREE_RECORDINGS, _CALLS_PER_RECORDING = 32, 500
+_FLAGS = frozenset({bool, type(None)})
 _NOISE = ("exploration_mat", "exploration_matrices")
 
 
@@ -27,7 +29,8 @@ class Acting:
 
     def __init__(self) -> None:
         self.cause: str | None = None
-        self._fused: dict[str, Any] = {}
+        self._fused: dict[Hashable, Any] = {}
+        self._methods: dict[Hashable, Any] = {}
         self._calls = 0
         self._predictions: Counter[Hashable] = Counter()
         self._noise: dict[Hashable, torch.Tensor] = {}
@@ -43,17 +46,20 @@ class Acting:
         """Call a module's bound `method`, with gradients off."""
         if self.cause is not None or not (can_run() and _is_plain(args) and _is_plain(kwargs)):
             return method(*args, **kwargs)
-        name = getattr(method, "__name__", "")
-        if (fused := self._fused.get(name)) is None or fused.__wrapped__ != method:
-            fused = self._fused[name] = hotloop.fuse(method)
+        # A call with nothing but tensors is the quickest, so each value of a flag is fused apart.
+        flags = {} if not _FLAGS.issuperset(map(type, kwargs.values())) else kwargs
+        key, named = (getattr(method, "__name__", ""), *flags.items()), {} if flags else kwargs
+        if (fused := self._fused.get(key)) is None or self._methods[key] != method:
+            fused = self._fused[key] = hotloop.fuse(_with_flags(method, flags))
+            self._methods[key] = method
         self._calls += 1
         wide = list(map(widened, args))
         distribution = getattr(getattr(method, "__self__", None), "__dict__", {}).get("action_dist")
         try:
-            if isinstance(distribution, StateDependentNoiseDistribution):
-                result = self._with_noise_in_place(distribution, lambda: fused(*wide, **kwargs))
+            if StateDependentNoiseDistribution in type(distribution).__mro__:  # an ABC is slow
+                result = self._with_noise_in_place(distribution, lambda: fused(*wide, **named))
             else:
-                result = fused(*wide, **kwargs)
+                result = fused(*wide, **named)
         except HotloopError as error:
             cause = str(error)
         else:
@@ -97,6 +103,14 @@ def too_many_recordings(fused: Any) -> str:
     return f"it had to be recorded {fused.recordings} times. The latest was {latest}"
 
 
+def _with_flags(method: Any, flags: dict[str, Any]) -> Any:
+    if not flags:
+        return method
+    partial: Any = functools.partial(method, **flags)
+    partial.__name__ = getattr(method, "__name__", type(method).__name__)
+    return partial
+
+
 def _shape(obs: object) -> Hashable:
     if isinstance(obs, dict):
         return tuple(map(_shape, obs.values()))
@@ -105,6 +119,8 @@ def _shape(obs: object) -> Hashable:
 
 def _is_plain(value: object) -> bool:
     """A NumPy array, such as a mask of actions, is not: each new one would be recorded anew."""
-    if isinstance(value, tuple | dict):
+    if type(value) is torch.Tensor:
+        return value.is_cpu
+    if isinstance(value, (tuple, dict)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value.is_cpu if isinstance(value, torch.Tensor) else value is None or type(value) is bool

@@ -2,15 +2,23 @@
 
 Inspecting a model takes milliseconds, and an update far less. So an inspection notes everything
 that it read, and later calls only compare those notes with the present, in loops that run in C.
+Notes that are compared often become words of memory, as `fuse`'s guards do.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+import gc
+from collections.abc import Callable, Mapping, Sequence, Sized
 from operator import getitem, is_
+from types import MappingProxyType
 from typing import Any, TypeVar
 
+from hotloop._fuse.host.codegen import Function
+from hotloop._fuse.host.dict_versions import is_versioned, version_reader
+from hotloop._fuse.host.words import Words
+
 _T = TypeVar("_T")
+_PATIENCE = 32  # comparisons before it is worth generating code
 
 
 class Snapshot:
@@ -26,6 +34,9 @@ class Snapshot:
         self._owners: list[object] = []
         self._names: list[str] = []
         self._attributes: list[object] = []
+        self._generated: Callable[[], object] = bool
+        self._versions: dict[int, int] = {}  # of the dicts, when their entries were noted
+        self._checks = 0
 
     def size(self, container: Sized) -> int:
         """Return `len(container)`, and note it."""
@@ -41,6 +52,8 @@ class Snapshot:
             self._tables.append(table)
             self._keys.append(key)
             self._entries.append(value)
+            if is_versioned(inner := _inner(table)):
+                self._versions.setdefault(id(inner), version_reader()(inner))
         return value
 
     def items(self, values: Sequence[_T]) -> list[_T]:
@@ -58,6 +71,39 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Whether everything that was noted is still as it was."""
+        if self._generated():
+            return True
+        if not self._compare():
+            return False
+        self._checks += 1
+        if self._checks % _PATIENCE == 0:
+            generated = self._generate()
+            if self._compare():  # another thread may have changed something
+                self._generated = generated
+        return True
+
+    def _generate(self) -> Callable[[], object]:
+        """A dict that has been written to since it was noted is likely to be written to again."""
+        code, words, tests = Function(), Words(), []
+        for container, size in zip(self._sized, self._sizes, strict=True):
+            if not words.add_length(_inner(container)):
+                tests.append(f"len({code(container)}) == {size}")
+        for table, key, value in zip(self._tables, self._keys, self._entries, strict=True):
+            version = self._versions.get(id(inner := _inner(table)))
+            if version is None or version != version_reader()(inner) or not words.add_version(inner):
+                tests.append(f"{code(table)}[{code(key)}] is {code(value)}")
+        for owner, name, value in zip(self._owners, self._names, self._attributes, strict=True):
+            if not words.add_attribute(owner, name, value):
+                tests.append(f"getattr({code(owner)}, {code(name)}) is {code(value)}")
+        words.require(code)
+        code.enter("try:")
+        code.require(*tests)
+        code.add("return True")
+        code.leave()
+        code.add("except (LookupError, AttributeError): return None")
+        return code.finish()
+
+    def _compare(self) -> bool:
         try:
             return (
                 list(map(len, self._sized)) == self._sizes
@@ -70,4 +116,10 @@ class Snapshot:
     def _is_new(self, *note: object) -> bool:
         is_new = note not in self._noted
         self._noted.add(note)
+        self._generated = bool
         return is_new
+
+
+def _inner(table: object) -> Any:
+    """The dict behind a class's `vars`, or else `table` itself."""
+    return gc.get_referents(table)[0] if type(table) is MappingProxyType else table

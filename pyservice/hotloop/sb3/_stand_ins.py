@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeAlias
 
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from hotloop.sb3._known import has_known
 from hotloop.sb3._origin import STOCK, is_stock
+from hotloop.sb3._quick_forms import add_to_rollout, get_samples, step_wait
 from hotloop.sb3._views import CPU
 from hotloop.sb3._widening import to_wide_tensor
 
@@ -30,29 +33,54 @@ def call_with(stand_ins: list[StandIn], call: Callable[..., Any], /, *args: Any,
 def quick_batches(buffer: Any) -> list[StandIn]:
     """A subclass of the user's might give `to_torch` other things than arrays, so it gets none."""
     is_own = type(buffer).__module__.startswith(STOCK) and "to_torch" not in vars(buffer)
-    if is_own and is_stock(buffer.to_torch) and buffer.device == CPU:
-        return [(vars(buffer), "to_torch", to_wide_tensor)]
-    return []
+    if not (is_own and is_stock(buffer.to_torch) and buffer.device == CPU):
+        return []
+    stand_ins: list[StandIn] = [(vars(buffer), "to_torch", to_wide_tensor)]
+    if (
+        has_known(buffer, "_get_samples", "ReplayBuffer._get_samples")
+        and has_known(buffer, "_normalize_obs", "BaseBuffer._normalize_obs")
+        and has_known(buffer, "_normalize_reward", "BaseBuffer._normalize_reward")
+    ):
+        stand_ins.append((vars(buffer), "_get_samples", MethodType(get_samples, buffer)))
+    return stand_ins
 
 
-def quick_copies(env: Any) -> list[StandIn]:
-    """`DummyVecEnv` copies its observations with `deepcopy`, which takes as long as a step."""
+def quick_steps(env: Any) -> list[StandIn]:
+    """A stand-in for the `step_wait` of a `DummyVecEnv`, inside any wrappers."""
     while (inner := getattr(env, "__dict__", {}).get("venv")) is not None:
         env = inner
-    if type(env) is not DummyVecEnv or not is_stock(env._obs_from_buf) or env.keys != [None]:
+    if type(env) is not DummyVecEnv:
         return []
-    if "_obs_from_buf" in vars(env) or any(x.dtype.hasobject for x in env.buf_obs.values()):
+    return _standing_in(env, "step_wait", "DummyVecEnv.step_wait", step_wait)
+
+
+def quick_rollouts(buffer: Any) -> list[StandIn]:
+    return _standing_in(buffer, "add", "RolloutBuffer.add", add_to_rollout)
+
+
+def _standing_in(owner: Any, attribute: str, name: str, form: Callable[..., Any]) -> list[StandIn]:
+    if not has_known(owner, attribute, name):
         return []
-    return [(vars(env), "_obs_from_buf", _CopyOfObservations(env))]
+    return [(vars(owner), attribute, _QuickMethod(owner, attribute, form))]
 
 
-class _CopyOfObservations:
-    def __init__(self, env: Any) -> None:
-        self._env = env
+class _QuickMethod:
+    """A stand-in that callbacks can reach. They may keep it, save it, or patch its class."""
 
-    def __call__(self) -> Any:
-        return self._env.buf_obs[None].copy()
+    __slots__ = ("_attribute", "_form", "_owner", "_replaced")
+
+    def __init__(self, owner: object, attribute: str, form: Callable[..., Any]) -> None:
+        self._owner, self._attribute, self._form = owner, attribute, form
+        self._replaced = getattr(type(owner), attribute)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner
+        is_patched = getattr(type(owner), self._attribute) is not self._replaced
+        if is_patched and vars(owner).get(self._attribute) is self:
+            del vars(owner)[self._attribute]
+            return getattr(owner, self._attribute)(*args, **kwargs)
+        return (self._replaced if is_patched else self._form)(owner, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # If a callback saves the environment, the file must open without hotloop.
-        return functools.partial, (DummyVecEnv._obs_from_buf, self._env)
+        # The file must open without hotloop.
+        return functools.partial, (self._replaced, self._owner)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from hotloop.sb3._known import is_known
 from hotloop.sb3._origin import is_stock
 
 if TYPE_CHECKING:
@@ -72,10 +73,40 @@ class Predictor:
         predict = function_for_view(policy.predict, policy)
         self.policy: View | None = None
         if predict is not None:
-            self.policy = View(policy, predict=functools.partial(predict, self._view))
+            self._on_view = functools.partial(predict, self._view)
+            is_usual = is_known(predict, "BasePolicy.predict") and self._convert is not None
+            self.policy = View(policy, predict=self._predict if is_usual else self._on_view)
 
     def fits(self, policy: Any) -> bool:
         return policy is self._policy and _parts(policy) == self._parts
+
+    def _predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+    ) -> Any:
+        """`BasePolicy.predict` for an array, without the cost of a view and of `torch.no_grad`."""
+        policy = self._policy
+        if type(observation) is not np.ndarray:
+            return self._on_view(observation, state, episode_start, deterministic)
+        self._set_mode(False)
+        obs, is_batch = self._to_tensor(observation)
+        had_grad = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            actions = self._act(obs, deterministic=deterministic)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
+        space = policy.action_space
+        actions = actions.cpu().numpy().reshape((-1, *space.shape))
+        if isinstance(space, spaces.Box):
+            if policy.squash_output:
+                actions = policy.unscale_action(actions)
+            else:
+                actions = np.clip(actions, space.low, space.high)
+        return actions if is_batch else actions.squeeze(axis=0), state
 
     def _set_mode(self, mode: bool) -> None:
         if self._compiled.modes.fits(self._policy):

@@ -13,6 +13,7 @@ import torch
 
 from hotloop._fuse.host import codegen
 from hotloop._fuse.host.dict_versions import is_versioned, version_reader
+from hotloop._fuse.host.dict_words import EntryWatch
 from hotloop._fuse.host.snapshots import (
     HOOKS,
     MISSING,
@@ -33,6 +34,7 @@ _MODE_NAMES = (
     *("the default dtype", "the default device or a torch function mode", "a dispatch mode"),
 )
 _MOST_PATIENCE = 512
+_FEWEST_WATCHED = 4
 _LONGEST_UNROLLED = 32  # of the containers whose items get a line each
 _OWN_ATTRIBUTES = (
     *("__dict__", "__class__", "__code__", "__defaults__", "__kwdefaults__", "cell_contents"),
@@ -100,7 +102,7 @@ class Guards:
     reason, and from then on by its contents.
 
     Once the quick check has passed often, generated code goes before it. That compares words of
-    memory wherever it can. If it passes, so would the quick check and `same_have_grads`.
+    memory wherever it can. If it passes, no change matters, and `same_have_grads` is true.
     """
 
     generated: Callable[[], object]
@@ -131,7 +133,7 @@ class Guards:
         self.leaves = [x for x in tensors if x.leaf]
         self._parameters = [x.owner for x in self.leaves]
         self._without_grad = [x.grad is None for x in self.leaves]
-        self._patience = codegen.HOT
+        self._patience, self._entries = codegen.HOT, EntryWatch()
         self._refresh()
 
     def _refresh(self) -> None:
@@ -225,10 +227,19 @@ class Guards:
         tests += [f"{code(x.equal)}({code(x.read)}(), {code(x)}.saved)" for x in self._contents]
         words.require(code)
         code.require(*tests)
-        _require_once_written(code, contents)
+        if watched := self._entries.watch(self._by_name([owner for owner, _ in contents])):
+            code.require(f"{code(self._entries.is_same)}()")
+        _require_once_written(code, [x for x in contents if id(x[0]) not in watched])
         code.leave()
         code.add(f"except {code(_VANISHED)}: return None", "return True")
         return code.finish()
+
+    def _by_name(self, owners: list[Any]) -> list[dict[Any, Any]]:
+        """Those of the dicts whose order no step reads, if they are enough to pay for a gather."""
+        tables = (x for x in self.snapshots if isinstance(x, DictSnapshot))
+        ordered = {id(x.owner) for x in tables if x.names is None}
+        found = {id(x): x for x in owners if id(x) not in ordered}
+        return list(found.values()) if len(found) >= _FEWEST_WATCHED else []
 
     def _tensor_tests(self, code: codegen.Function, words: Words) -> list[str]:
         """Add the tensors to `words`, and return tests for those that can't be."""
@@ -287,6 +298,7 @@ class Guards:
         """The quick check. If it fails, `broken` may yet find that no change matters."""
         if not self._unchanged():
             return False
+        self._entries.give_up_changed()
         self._checks += 1
         if self._checks >= self._patience and self._expected is not None:
             # Generating takes as long as many checks, and a harmless change may soon undo it.

@@ -53,15 +53,20 @@ def word(address: int, index: int = 0) -> int:
 
 
 def probed_word(address: int, index: int = 0) -> int:
-    """Like `word`, for an address that is a guess. Raises `LookupError` if nothing is there.
+    """Like `word`, for an address that is a guess. Raises `LookupError` if nothing is there."""
+    return probed_words(address + WORD * index, 1)[0]
 
-    The system copies the word through a pipe, and so reports what would otherwise be a crash.
-    """
+
+def probed_words(address: int, count: int) -> list[int]:
+    """Read a few words through a pipe, so that the system reports what would else be a crash."""
     ends: tuple[int, ...] = ()
     try:
         ends = os.pipe()
-        os.write(ends[1], (ctypes.c_char * WORD).from_address(address + WORD * index))
-        return int.from_bytes(os.read(ends[0], WORD), sys.byteorder)
+        os.set_blocking(ends[1], False)
+        size = WORD * count
+        if os.write(ends[1], (ctypes.c_char * size).from_address(address)) != size:
+            raise LookupError
+        return memoryview(os.read(ends[0], size)).cast("Q").tolist()
     except (OSError, OverflowError) as error:
         raise LookupError from error
     finally:
@@ -152,6 +157,11 @@ def version_word(mapping: object) -> memoryview | None:
     return (
         memoryview((ctypes.c_char * WORD).from_address(id(mapping) + WORD * at)).cast("B").cast("Q")
     )
+
+
+def unversioned_fields() -> list[int]:
+    """The indices of a dict's words, but for its type and its version."""
+    return [at for at in _body({}) if at not in (_TYPE_AT, _version_at())]
 
 
 def _body(owner: object) -> range:
