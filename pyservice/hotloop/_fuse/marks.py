@@ -14,6 +14,9 @@ Handler: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, An
 
 # For each thread that is recording a step, what takes the place of its host calls.
 handlers: dict[int, Handler] = {}
+# Host functions of hotloop's own that run none of the user's code, and neither read nor change
+# what a step does. So the guards need no second check after a call of one.
+self_contained: set[Callable[..., Any]] = set()
 
 
 def host(function: Function) -> Function:

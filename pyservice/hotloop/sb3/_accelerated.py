@@ -72,9 +72,9 @@ class Accelerated(BaseAlgorithm):
         compiled = self._compiled
         if compiled.is_training:  # an override that is being compiled has called `super()`
             return method(*args, **kwargs)
-        stand_ins = quick_batches(vars(self).get("replay_buffer", vars(self).get("rollout_buffer")))
+        stand_ins = quick_batches(self, is_stock_train := is_stock(method))
         # Other code than SB3's might copy the policy, and the stand-in with it.
-        if is_stock(method) and compiled.modes.fits(self.policy):
+        if is_stock_train and compiled.modes.fits(self.policy):
             stand_ins.append((vars(self.policy), "set_training_mode", compiled.set_mode))
         return call_with(stand_ins, compiled.train, method, self.device, *args, **kwargs)
 
@@ -88,6 +88,8 @@ class Accelerated(BaseAlgorithm):
         method, compiled = super().predict, self._compiled
         if not compiled.is_training and (function := function_for_view(method, self)) is not None:
             policy = compiled.quick_policy(self.policy, observation is self._last_obs)
+            if policy is not None and is_known(function, "BaseAlgorithm.predict") and not args:
+                return policy.predict(observation, **kwargs)  # which is all that it does
             if policy is not None:
                 return function(View(self, policy=policy), observation, *args, **kwargs)
         return method(observation, *args, **kwargs)

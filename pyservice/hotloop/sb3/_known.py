@@ -17,14 +17,18 @@ from hotloop.sb3._origin import is_stock
 
 # Compare a changed method with its quicker form before you give it a new `checksum`.
 CHECKSUMS = {
+    "BaseAlgorithm.predict": 0x669BBC00,
     "BaseBuffer._normalize_obs": 0xF01F1D60,
     "BaseBuffer._normalize_reward": 0x2A96FD10,
+    "BaseBuffer.sample": 0x17AB9850,
+    "BaseBuffer.to_torch": 0xC8C8CE2D,
     "BasePolicy.predict": 0x469383D8,
     "DummyVecEnv._obs_from_buf": 0x99B2B78B,
     "DummyVecEnv.step_wait": 0x3CD55998,
     "OffPolicyAlgorithm._store_transition": 0xC64486E2,
     "ReplayBuffer._get_samples": 0xDED6832C,
     "ReplayBuffer.add": 0xE1DDC656,
+    "ReplayBuffer.sample": 0x15630911,
     "RolloutBuffer.add": 0x95AA339F,
 }
 

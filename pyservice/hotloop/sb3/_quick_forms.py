@@ -1,23 +1,38 @@
 """Stable-Baselines3's stepping, storing and sampling, without the copies that change nothing.
 
-Each function gives exactly what the method that it names would, and calls that method for any case
-but the usual one. `_known` says whether the method is still the one that it was written from.
+Each function gives exactly what the method that it names would, and leaves any case but the usual
+one to that method. `_known` says whether the method is still the one that it was written from.
 """
 
 from __future__ import annotations
 
 import copy
+import operator
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from hotloop.sb3._known import has_known
-from hotloop.sb3._widening import widened
+from hotloop._fuse.marks import self_contained
+from hotloop.sb3._known import has_known, is_known
+from hotloop.sb3._views import CPU
+from hotloop.sb3._widening import as_wide_tensor
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.float32, np.float64})
+_SAMPLING = {  # what `ReplayBuffer.sample` calls, and the methods that it should find there
+    "sample": "ReplayBuffer.sample",
+    "_get_samples": "ReplayBuffer._get_samples",
+    "_normalize_obs": "BaseBuffer._normalize_obs",
+    "_normalize_reward": "BaseBuffer._normalize_reward",
+    "to_torch": "BaseBuffer.to_torch",
+}
+_sampling_methods = operator.attrgetter(*_SAMPLING)
+_arrays = operator.attrgetter(
+    "observations", "actions", "next_observations", "dones", "timeouts", "rewards"
+)
 _RANDINT = np.random.mtrand._rand.randint  # type: ignore[attr-defined]
 
 
@@ -99,17 +114,31 @@ def add_to_rollout(
         buffer.full = True
 
 
-def get_samples(buffer: Any, batch_inds: Any, env: Any = None) -> Any:
-    """`ReplayBuffer._get_samples`, for one environment. Choosing among one draws no number."""
-    arrays = (
-        *(buffer.observations, buffer.actions, getattr(buffer, "next_observations", None)),
-        *(buffer.dones, buffer.timeouts, buffer.rewards),
+def can_sample(buffer: Any) -> bool:
+    """Whether `sample` gives what the buffer's own method would, without `VecNormalize`."""
+    return (
+        type(buffer) is ReplayBuffer
+        and all(map(is_known, _sampling_methods(ReplayBuffer), _SAMPLING.values()))
+        and is_known(BaseBuffer.sample, "BaseBuffer.sample")
+        and vars(buffer).keys().isdisjoint(_SAMPLING)
+        and np.random.randint == _RANDINT
+        and not buffer.optimize_memory_usage
+        and buffer.device == CPU
+        # Flattening an array that has gaps would copy the whole of it.
+        and all([type(x) is np.ndarray and x.flags.c_contiguous for x in _arrays(buffer)])  # noqa: C419
     )
-    is_usual = env is None and buffer.n_envs == 1 and not buffer.optimize_memory_usage
-    # `take` would first copy the whole of an array that has gaps.
-    is_usual = is_usual and all([type(x) is np.ndarray and x.flags.c_contiguous for x in arrays])  # noqa: C419
-    if not (is_usual and np.random.randint == _RANDINT):
-        return type(buffer)._get_samples(buffer, batch_inds, env)
-    obs, actions, next_obs, dones, timeouts, rewards = [x.take(batch_inds, 0) for x in arrays]
-    parts = obs[:, 0], actions[:, 0], next_obs[:, 0], dones * (1 - timeouts), rewards
-    return ReplayBufferSamples(*map(widened, map(torch.from_numpy, parts)))
+
+
+def sample(buffer: Any, batch_size: int, env: None = None) -> ReplayBufferSamples:
+    """`ReplayBuffer.sample`, with the same draws. Choosing among one environment draws nothing."""
+    rows = _RANDINT(0, buffer.buffer_size if buffer.full else buffer.pos, size=batch_size)
+    if (count := buffer.n_envs) > 1:
+        rows = rows * count + _RANDINT(0, count, size=len(rows))
+    obs, actions, next_obs, dones, timeouts, rewards = [
+        x.reshape((-1, *(x.shape[2:] or (1,)))).take(rows, 0) for x in _arrays(buffer)
+    ]
+    parts = obs, actions, next_obs, dones * (1 - timeouts), rewards
+    return ReplayBufferSamples(*map(as_wide_tensor, parts))
+
+
+self_contained.add(sample)

@@ -90,7 +90,11 @@ class Snapshot:
                 tests.append(f"len({code(container)}) == {size}")
         for table, key, value in zip(self._tables, self._keys, self._entries, strict=True):
             version = self._versions.get(id(inner := _inner(table)))
-            if version is None or version != version_reader()(inner) or not words.add_version(inner):
+            if (
+                version is None
+                or version != version_reader()(inner)
+                or not words.add_version(inner)
+            ):
                 tests.append(f"{code(table)}[{code(key)}] is {code(value)}")
         for owner, name, value in zip(self._owners, self._names, self._attributes, strict=True):
             if not words.add_attribute(owner, name, value):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from hotloop.sb3._known import has_known
 from hotloop.sb3._origin import STOCK, is_stock
-from hotloop.sb3._quick_forms import add_to_rollout, get_samples, step_wait
+from hotloop.sb3._quick_forms import add_to_rollout, can_sample, sample, step_wait
 from hotloop.sb3._views import CPU
 from hotloop.sb3._widening import to_wide_tensor
 
@@ -30,19 +30,16 @@ def call_with(stand_ins: list[StandIn], call: Callable[..., Any], /, *args: Any,
                 del own[name]
 
 
-def quick_batches(buffer: Any) -> list[StandIn]:
-    """A subclass of the user's might give `to_torch` other things than arrays, so it gets none."""
+def quick_batches(model: Any, is_stock_train: bool) -> list[StandIn]:
+    """Stand-ins on the buffer, for `train`. Other code than SB3's might sample in other ways."""
+    buffer = vars(model).get("replay_buffer", vars(model).get("rollout_buffer"))
+    if is_stock_train and model._vec_normalize_env is None and can_sample(buffer):
+        return [(vars(buffer), "sample", MethodType(sample, buffer))]
+    # A subclass of the user's might give `to_torch` other things than arrays.
     is_own = type(buffer).__module__.startswith(STOCK) and "to_torch" not in vars(buffer)
-    if not (is_own and is_stock(buffer.to_torch) and buffer.device == CPU):
-        return []
-    stand_ins: list[StandIn] = [(vars(buffer), "to_torch", to_wide_tensor)]
-    if (
-        has_known(buffer, "_get_samples", "ReplayBuffer._get_samples")
-        and has_known(buffer, "_normalize_obs", "BaseBuffer._normalize_obs")
-        and has_known(buffer, "_normalize_reward", "BaseBuffer._normalize_reward")
-    ):
-        stand_ins.append((vars(buffer), "_get_samples", MethodType(get_samples, buffer)))
-    return stand_ins
+    if is_own and is_stock(buffer.to_torch) and buffer.device == CPU:
+        return [(vars(buffer), "to_torch", to_wide_tensor)]
+    return []
 
 
 def quick_steps(env: Any) -> list[StandIn]:

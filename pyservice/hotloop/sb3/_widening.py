@@ -24,3 +24,8 @@ def to_wide_tensor(array: Any, copy: bool = True) -> torch.Tensor:
     is_wide = array.dtype.char not in _NARROW
     dtype = array.dtype if is_wide else "float32" if array.dtype.kind == "f" else "int32"
     return torch.from_numpy(array.astype(dtype))
+
+
+def as_wide_tensor(array: Any) -> torch.Tensor:
+    """The same, for an array that nobody else holds."""
+    return to_wide_tensor(array) if array.dtype.char in _NARROW else torch.from_numpy(array)

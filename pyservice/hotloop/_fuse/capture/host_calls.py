@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 import torch
 
-from hotloop._fuse import tree
+from hotloop._fuse import marks, tree
 from hotloop._fuse.capture import callees, edits
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.handovers import Handovers
@@ -227,6 +227,7 @@ class HostRecorder:
         key = original_of(function).__code__ if type(function) is FunctionType else site
         advances = function is NEXT or function is take_one or function is iter
         is_opaque = (is_whole or advances) and not callees.only_prints(function, args, kwargs)
+        is_opaque = is_opaque and not any(function is x for x in marks.self_contained)
         changed = {
             **self._hints.changes.get(key, {}),
             **(callees.rates_set_by(function, args) if is_whole else {}),

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop._fuse import tree
 from hotloop._fuse.dispatching import DispatchMode
+from hotloop._fuse.host.forms import Recogniser
 from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.handed import contents, is_unchanged
 from hotloop._fuse.host.script import CONTAINERS, Call, Check, Outcome, Script, Tape
@@ -64,6 +65,7 @@ class Replay:
         self._last_opaque = opaque[-1].index if opaque else -1
         # A call after the program can do harm only through the little that the step reads later.
         self._later = {x.index: _read_after(x, script, guards) for x in script.after if x.is_opaque}
+        self._recognisers = {x.index: Recogniser() for x in script.before if isinstance(x, Call)}
         self.surprises: list[Surprise] = []  # of the latest step
         self._known: dict[Identity, object] = {}  # the values that its calls have left so far
 
@@ -95,8 +97,8 @@ class Replay:
                 if outcome.result is None and step.may_be_tested:
                     return f"{step.name}() returned None ({step.place})"
                 registers[step.index] = outcome.result
-            elif (parts := outcome.parts())[0] == step.form:
-                registers[step.index] = parts[1]
+            elif outcome.has_form(step.form, self._recognisers[step.index]):
+                registers[step.index] = outcome.parts()[1]
                 registers[step.index, CONTAINERS] = outcome.containers
             else:
                 return f"what {step.name}() gives has a new form, shape or dtype ({step.place})"

@@ -20,6 +20,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.host.arithmetic import HOST, LATE, Formula, Line
+from hotloop._fuse.host.forms import Recogniser
 from hotloop._fuse.host.rewinding import Bookmark
 from hotloop._fuse.host.snapshots import Change, Identity, Location
 from hotloop._fuse.refusal import RefusalError
@@ -110,6 +111,16 @@ class Outcome:
             form = type(self.error) if self.error else (spec, list(map(_describe, leaves)))
             self._parts = form, leaves
         return self._parts
+
+    def has_form(self, form: Form | None, recogniser: Recogniser) -> bool:
+        """Whether `parts` gives `form`. The `recogniser` must serve no other form."""
+        if self._parts is None and self.error is None and type(form) is tuple:
+            if (found := recogniser.parts(self.result)) is not None:
+                self._parts, self.containers = (form, found[0]), found[1]
+                return True
+            if self.parts()[0] == form:
+                recogniser.learn(form[0], self.parts()[1])
+        return self.parts()[0] == form
 
     def keep_values(self) -> None:
         """Copy the result's tensors, since a later call may refill the memory that they are in."""

@@ -13,6 +13,7 @@ from hotloop._fuse.binding.result import Preconditions
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.memory import memory_shape
 from hotloop._fuse.host.codegen import Function
+from hotloop._fuse.host.forms import Recogniser
 from hotloop._fuse.host.guards import Guards, Modes, changed_mode, require_modes
 from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.runtime.addresses import AddressRanges
@@ -98,7 +99,10 @@ class Matcher:
         code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))
         for counts in (x for x in self._counts if x[1:]):
             code.require(" == ".join(f"{code(x.reshape(1).data)}[0]" for x in counts))
-        code.require(*(f"{code(x.read)}() is not None" for x in slots))
+        for slot in slots:
+            recogniser, (snapshot, key) = Recogniser(), slot.location
+            quick = f"{code(recogniser)}.parts({code(snapshot.get)}({code(key)}))"
+            code.require(f"{quick} or {code(_fits)}({code(slot)}, {code(recogniser)})")
         code.add("return numbers")
 
     def write_numbers(self, code: Function) -> None:
@@ -142,6 +146,13 @@ class Matcher:
                     addresses.add(address)
             held.append((slot, leaves))
         return Match(numbers, held)
+
+
+def _fits(slot: Slot, recogniser: Recogniser) -> bool:
+    leaves = slot.read()
+    if leaves is not None and not (slot.values or slot.pinned):
+        recogniser.learn(slot.spec, leaves)
+    return leaves is not None
 
 
 def _summary(changes: list[Change]) -> str:
