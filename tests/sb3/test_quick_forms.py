@@ -60,7 +60,6 @@ def test_a_method_that_a_release_has_changed_runs_as_it_is(monkeypatch):
         (TD3, "Pendulum-v1", {"buffer_size": 24}),
         (DQN, "CartPole-v1", {"buffer_size": 24}),
         (DQN, "CartPole-v1", {"replay_buffer_kwargs": {"handle_timeout_termination": False}}),
-        (DQN, "FrozenLake-v1", {}),
         (PPO, "Pendulum-v1", {}),
         (PPO, "CartPole-v1", {}),
     ],
@@ -71,7 +70,7 @@ def test_a_run_stores_and_draws_exactly_what_sb3s_does(kind, task, options, sett
     for algorithm in (kind, kind.__bases__[-1]):
         env = brief(task, 3 if setting == "three" else 1)
         if setting == "normalised":
-            env = VecNormalize(env, norm_obs=task != "FrozenLake-v1")
+            env = VecNormalize(env)
         model, seen = small(algorithm, env, **copy.deepcopy(options)), []
 
         def keep(variables, _, seen=seen):  # with no copy, so that a shared array would show
@@ -84,6 +83,11 @@ def test_a_run_stores_and_draws_exactly_what_sb3s_does(kind, task, options, sett
         weights = [x.detach().numpy() for x in model.policy.parameters()]
         runs.append([arrays(model), seen, weights, model._last_original_obs, np.random.rand()])
     np.testing.assert_equal(*runs)
+
+
+@pytest.mark.parametrize("kind", [DQN, PPO])
+def test_discrete_observations_are_stored_and_drawn_as_in_sb3(kind, uncompiled):
+    test_a_run_stores_and_draws_exactly_what_sb3s_does(kind, "FrozenLake-v1", {}, "three", None)
 
 
 def test_an_environments_own_objects_are_copied_from_its_infos():
@@ -147,7 +151,7 @@ def test_a_snapshot_that_is_compared_often_still_sees_each_change(change):
         snapshot.entry(table, key)
     snapshot.items(items)
     snapshot.attribute(owner, "__class__")
-    for busy["count"] in range(100):  # noqa: B020
+    for busy["count"] in range(100):
         assert snapshot.is_current()
     assert snapshot._generated()
     [

@@ -7,6 +7,7 @@ the dict's own objects.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from hotloop._fuse.host.dict_versions import is_versioned
@@ -53,7 +54,7 @@ def _apart(mapping: dict[Any, Any], address: int) -> list[Place] | None:
 def _with_keys(mapping: dict[Any, Any], address: int) -> list[Place] | None:
     """A new table may get the address of an old one, so its size is compared first."""
     found = probed_words(address, (mapping.__sizeof__() - dict.__basicsize__) // WORD)
-    pairs = {pair: at for at, pair in enumerate(zip(found, found[1:], strict=False))}
+    pairs = {pair: at for at, pair in enumerate(pairwise(found))}
     starts = [pairs[id(key), id(value)] for key, value in mapping.items()]
     held = {*map(id, mapping), *map(id, mapping.values())}
     if min(starts) < _HEADER:
