@@ -14,7 +14,6 @@ from hotloop._errors import HotloopError, InputError, SetupError
 from hotloop._host import can_run
 from hotloop.sb3._acting import Acting, too_many_recordings
 from hotloop.sb3._modes import ModeSwitch
-from hotloop.sb3._quick_forms import sample
 from hotloop.sb3._views import Predictor, View
 
 # A recording costs what dozens of compiled updates save.
@@ -72,8 +71,7 @@ class Compiled:
     def _take(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._training is None or self._training.__wrapped__ != method:
             # Looking into HER's sampler, `fuse` would visit a dict for each row of the buffer.
-            host = [HerReplayBuffer.sample, sample]
-            self._training = hotloop.fuse(method, fallback=True, host=host)
+            self._training = hotloop.fuse(method, fallback=True, host=[HerReplayBuffer.sample])
         result = self._training(*args, **kwargs)
         self._calls += 1
         if self._training.recordings > _FREE_RECORDINGS + self._calls // _CALLS_PER_RECORDING:
