@@ -33,7 +33,7 @@ _sampling_methods = operator.attrgetter(*_SAMPLING)
 _arrays = operator.attrgetter(
     "observations", "actions", "next_observations", "dones", "timeouts", "rewards"
 )
-_RANDINT = np.random.mtrand._rand.randint  # type: ignore[attr-defined]
+_RANDINT = np.random.mtrand._rand.randint
 
 
 def step_wait(env: Any) -> Any:
