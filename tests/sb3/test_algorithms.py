@@ -9,8 +9,10 @@ import sb3_contrib
 import stable_baselines3
 import torch
 from gymnasium.spaces import Box, Discrete
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecNormalize
 
 import hotloop
 import hotloop.sb3
@@ -199,6 +201,15 @@ def test_what_cannot_be_compiled_runs_as_in_sb3_with_one_warning(name):
     assert "obs[obs > -50]" in str(warning.message)
     assert ours.explain().count("runs in torch") == 2
     assert torch.equal(weights(ours), weights(learnt(stable_baselines3)))
+
+
+@pytest.mark.parametrize("wrap", [VecNormalize, long(lambda env: env)])
+def test_training_that_starts_with_a_single_row_is_compiled(wrap):
+    def make(library):
+        env = wrap(make_vec_env("CartPole-v1", seed=0))
+        return small(library.DQN, env, learning_starts=0, train_freq=1)
+
+    assert_learn_alike(lambda: make(hotloop.sb3), lambda: make(stable_baselines3))
 
 
 def test_an_error_in_train_keeps_its_type():

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
@@ -72,6 +73,8 @@ class Accelerated(BaseAlgorithm):
         compiled = self._compiled
         if compiled.is_training:  # an override that is being compiled has called `super()`
             return method(*args, **kwargs)
+        if not compiled.has_trained and _has_one_row(vars(self).get("replay_buffer")):
+            return compiled.train_in_torch(method, *args, **kwargs)
         stand_ins = quick_batches(self, is_stock_train := is_stock(method))
         # Other code than SB3's might copy the policy, and the stand-in with it.
         if is_stock_train and compiled.modes.fits(self.policy):
@@ -130,6 +133,11 @@ class Accelerated(BaseAlgorithm):
         if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
             return call(*args, **kwargs)  # a callback's own call
         return compiled.acting.call(call, *args, **kwargs)
+
+
+def _has_one_row(buffer: object) -> bool:
+    """`fuse` finds a sampler by its draws, and choosing among one row draws nothing."""
+    return isinstance(buffer, BaseBuffer) and buffer.size() == 1
 
 
 def _is_like(tensors: Any, arrays: Any) -> bool:

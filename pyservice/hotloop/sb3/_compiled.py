@@ -68,6 +68,18 @@ class Compiled:
             self.is_training = False
             self.report_acting()
 
+    @property
+    def has_trained(self) -> bool:
+        return self._calls > 0 or self._training_cause is not None
+
+    def train_in_torch(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Make this one call without `fuse`, also where it goes on to `super().train()`."""
+        self.is_training = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.is_training = False
+
     def _take(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._training is None or self._training.__wrapped__ != method:
             # Looking into HER's sampler, `fuse` would visit a dict for each row of the buffer.
