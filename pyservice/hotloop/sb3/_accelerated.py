@@ -8,19 +8,23 @@ import io
 import pathlib
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
 
 from hotloop.sb3._compiled import Compiled
+from hotloop.sb3._known import is_known
 from hotloop.sb3._origin import is_stock
-from hotloop.sb3._stand_ins import call_with, quick_batches, quick_copies
+from hotloop.sb3._quick_forms import store_transition
+from hotloop.sb3._stand_ins import call_with, quick_batches, quick_rollouts, quick_steps
 from hotloop.sb3._views import View, function_for_view
 
 _Class = TypeVar("_Class", bound=type)
@@ -69,9 +73,11 @@ class Accelerated(BaseAlgorithm):
         compiled = self._compiled
         if compiled.is_training:  # an override that is being compiled has called `super()`
             return method(*args, **kwargs)
-        stand_ins = quick_batches(vars(self).get("replay_buffer", vars(self).get("rollout_buffer")))
+        if not compiled.has_trained and _has_one_row(vars(self).get("replay_buffer")):
+            return compiled.train_in_torch(method, *args, **kwargs)
+        stand_ins = quick_batches(self, is_stock_train := is_stock(method))
         # Other code than SB3's might copy the policy, and the stand-in with it.
-        if is_stock(method) and compiled.modes.fits(self.policy):
+        if is_stock_train and compiled.modes.fits(self.policy):
             stand_ins.append((vars(self.policy), "set_training_mode", compiled.set_mode))
         return call_with(stand_ins, compiled.train, method, self.device, *args, **kwargs)
 
@@ -85,6 +91,8 @@ class Accelerated(BaseAlgorithm):
         method, compiled = super().predict, self._compiled
         if not compiled.is_training and (function := function_for_view(method, self)) is not None:
             policy = compiled.quick_policy(self.policy, observation is self._last_obs)
+            if policy is not None and is_known(function, "BaseAlgorithm.predict") and not args:
+                return policy.predict(observation, **kwargs)  # which is all that it does
             if policy is not None:
                 return function(View(self, policy=policy), observation, *args, **kwargs)
         return method(observation, *args, **kwargs)
@@ -92,7 +100,7 @@ class Accelerated(BaseAlgorithm):
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         """Run the algorithm's own loop, with its arguments, so that callbacks see no difference."""
         method, policy = super().collect_rollouts, self.policy  # type: ignore[misc]
-        own, stand_ins = vars(policy), quick_copies(self.env)
+        own, stand_ins = vars(policy), quick_steps(self.env)
         if is_stock(method) and (set_mode := self._quick_set_mode()) is not None:
 
             def set_mode_once(mode: bool) -> None:
@@ -104,7 +112,15 @@ class Accelerated(BaseAlgorithm):
             # On-policy algorithms call the policy itself. `Module.compile` puts its function in
             # the same place, and torch leaves that out of copies and pickles.
             stand_ins.append((own, "_compiled_call_impl", self._call_policy))
+        if (rollouts := vars(self).get("rollout_buffer")) is not None:
+            stand_ins += quick_rollouts(rollouts)
         return call_with(stand_ins, method, *args, **kwargs)
+
+    def _store_transition(self, *args: Any, **kwargs: Any) -> Any:
+        method = super()._store_transition  # type: ignore[misc]
+        is_usual = len(args) == 6 and not kwargs and type(method) is MethodType
+        is_usual = is_usual and is_known(method.__func__, "OffPolicyAlgorithm._store_transition")
+        return None if is_usual and store_transition(self, *args) else method(*args, **kwargs)
 
     def _quick_set_mode(self) -> Callable[[bool], None] | None:
         """What does the same as `policy.set_training_mode`, if anything quicker does."""
@@ -117,6 +133,11 @@ class Accelerated(BaseAlgorithm):
         if not is_collecting or torch.is_grad_enabled() or compiled.is_training:
             return call(*args, **kwargs)  # a callback's own call
         return compiled.acting.call(call, *args, **kwargs)
+
+
+def _has_one_row(buffer: object) -> bool:
+    """`fuse` finds a sampler by its draws, and choosing among one row draws nothing."""
+    return isinstance(buffer, BaseBuffer) and buffer.size() == 1
 
 
 def _is_like(tensors: Any, arrays: Any) -> bool:
