@@ -14,6 +14,7 @@ ROOT = Path(_fuse.__file__).parent
 # Each may import only those before it.
 ORDER = [
     *(
+        "allowance",
         "marks",
         "dispatching",
         "source",
@@ -38,7 +39,7 @@ ORDER = [
         "executor",
         "debug",
     ),
-    *("driver", "fused"),
+    *("driver", "fused", "footprint"),
 ]
 
 

@@ -15,6 +15,7 @@ from hotloop import _backend
 from hotloop._each import Each
 from hotloop._errors import InputError, InputTypeError
 from hotloop._fuse import audit, pipeline, tree
+from hotloop._fuse.allowance import require_room
 from hotloop._fuse.binding import BoundStep
 from hotloop._fuse.bucket import Bucket, Entry, may_return
 from hotloop._fuse.capture.attempt import Request
@@ -298,6 +299,7 @@ class VariantCache:
         return bucket.entries[0]
 
     def _compile(self, step: BoundStep) -> Variant:
+        require_room(hash(step.interface.structure), self.programs)
         gpus, backend = step.interface.gpus, self.options.backend
         if len(gpus) > 1 or (gpus and backend == "native"):
             raise InputError(
