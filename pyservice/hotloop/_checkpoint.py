@@ -17,7 +17,7 @@ import numpy as np
 from hotloop._arrays import Array
 from hotloop._errors import CheckpointError, HotloopError, InputError, InputTypeError
 from hotloop._lock import to_completion
-from hotloop._safetensors import bytes_of, serialise, type_name
+from hotloop._safetensors import Part, bytes_of, serialise, type_name
 
 FORMAT = "hotloop"
 VERSION = 1
@@ -32,6 +32,11 @@ def write(
 
     `kind` names the class that can load it, and `options` must be serialisable as JSON.
     """
+    replace_file(path, parts_of(kind, options, arrays))
+
+
+def parts_of(kind: str, options: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[Part]:
+    """Return a checkpoint's bytes, in parts that share memory with `arrays`."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
         "format": FORMAT,
@@ -39,8 +44,8 @@ def write(
         "kind": kind,
         "options": json.dumps(options, sort_keys=True),
     }
-    metadata["crc32"] = _checksum(metadata, arrays)
-    replace_file(path, serialise(arrays, metadata))
+    metadata["crc32"] = checksum(metadata, arrays)
+    return serialise(arrays, metadata)
 
 
 def replace_file(path: StrPath, parts: Iterable[bytes | memoryview]) -> None:
@@ -85,7 +90,7 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
             _require_readable(path, metadata, kind)
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-        intact = metadata.get("crc32") == _checksum(metadata, arrays)
+        intact = metadata.get("crc32") == checksum(metadata, arrays)
         options = json.loads(metadata["options"])
     except CheckpointError:
         raise
@@ -137,7 +142,8 @@ def _require_readable(path: StrPath, metadata: Mapping[str, str], kind: str) -> 
         )
 
 
-def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, Array]) -> str:
+def checksum(metadata: Mapping[str, str], arrays: Mapping[str, Array]) -> str:
+    """Return the "crc32" entry that belongs in a checkpoint's metadata."""
     crc = zlib.crc32("\n".join(metadata[key] for key in ("version", "kind", "options")).encode())
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(f"\n{name} {type_name(array.dtype)} {list(array.shape)}\n".encode(), crc)
