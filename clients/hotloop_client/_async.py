@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import httpx
-import numpy as np
 
-from hotloop_client import _requests
-from hotloop_client._arrays import Array
+from hotloop_client import _files, _own_requests, _requests
+from hotloop_client._async_models import AsyncEmbedding, AsyncSAC
+from hotloop_client._async_own import AsyncLoss, AsyncModel
 from hotloop_client._exchange import Exchange, http_options
-from hotloop_client._handles import AgentOptions, Handle, TableOptions
+from hotloop_client._progress import Progress, checked_progress, watched_async
 from hotloop_client._requests import ApiRequest, EmbeddingGrad, Fields, SacGrad, T
 from hotloop_client._retry import Retry
 
@@ -36,7 +36,9 @@ class AsyncClient:
         timeout: float | None = 600.0,
         retry: Retry | None = None,
         httpx_options: Mapping[str, Any] | None = None,
+        progress: Progress = False,
     ) -> None:
+        self._progress = checked_progress(progress)
         options = {**http_options(url, token, timeout), **(httpx_options or {})}
         self._http, self._retry = httpx.AsyncClient(**options), retry or Retry()
 
@@ -56,9 +58,30 @@ class AsyncClient:
 
     async def _send(self, call: ApiRequest[T]) -> T:
         exchange = Exchange(call, self._http, self._retry)
+        if not (self._progress and exchange.steps > 0):
+            return await self._persist(exchange)
+        async with watched_async(self._http, exchange, self._progress):
+            return await self._persist(exchange)
+
+    async def _attempt(self, exchange: Exchange[T]) -> httpx.Response:
+        if exchange.download is None:
+            return await self._http.send(exchange.request)
+        response = await self._http.send(exchange.request, stream=True)
+        try:
+            if response.is_success:
+                with _files.replacing(exchange.download) as file:
+                    async for piece in response.aiter_bytes(_files.PIECE_BYTES):
+                        await asyncio.to_thread(file.write, piece)
+            else:
+                await response.aread()
+        finally:
+            await response.aclose()
+        return response
+
+    async def _persist(self, exchange: Exchange[T]) -> T:
         while True:
             try:
-                response = await self._http.send(exchange.request)
+                response = await self._attempt(exchange)
             except httpx.RequestError as fault:
                 await asyncio.sleep(exchange.pause_after(fault))
                 continue
@@ -166,6 +189,35 @@ class AsyncClient:
         """
         return AsyncEmbedding(self, await self._send(_requests.describe(name, "embedding")))
 
+    async def model(self, name: str) -> AsyncModel:
+        """Return a model that the server's operator named with `--model`.
+
+        `Client.model` describes the arguments.
+
+        Example:
+            >>> model = await client.model("line")
+        """
+        return AsyncModel(self, await self._send(_requests.describe(name, "fused")))
+
+    async def losses(self) -> list[str]:
+        """Return the names of the Julia losses that are served.
+
+        Example:
+            >>> names = await client.losses()
+        """
+        return list(await self._send(_own_requests.losses()))
+
+    async def loss(self, name: str) -> AsyncLoss:
+        """Return a Julia loss that the server's operator named with `--loss`.
+
+        `Client.loss` describes the arguments.
+
+        Example:
+            >>> ridge = await client.loss("ridge")
+        """
+        served = await self._send(_own_requests.losses())
+        return AsyncLoss(self, name, _own_requests.arguments_of(name, served))
+
     async def embedding_grad(
         self,
         center: Any,
@@ -204,162 +256,3 @@ class AsyncClient:
             >>> losses, grads = await client.sac_grad(params, batch, seed=0)
         """
         return await self._send(_requests.sac_grad(params, batch, noise, seed, options))
-
-
-class _Model(Handle[AsyncClient]):
-    __slots__ = ()
-
-    async def describe(self) -> Fields:
-        """Return the model's options, size and counters, without waiting for an update.
-
-        `SAC.describe` describes this in full.
-
-        Example:
-            >>> about = await agent.describe()
-        """
-        return await self._client._send(_requests.describe(self.name, self._kind))
-
-    async def stop(self) -> Fields:
-        """Stop the updates that are running or waiting, and return the model's description.
-
-        `SAC.stop` describes this in full.
-
-        Example:
-            >>> about = await agent.stop()
-        """
-        return await self._client._send(_requests.stop(self.name))
-
-    async def state_dict(self) -> dict[str, Array]:
-        """Return copies of the weights, by name.
-
-        Example:
-            >>> weights = await agent.state_dict()
-        """
-        return await self._client._send(_requests.get_state(self.name))
-
-    async def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the weights. The optimiser's state stays as it is.
-
-        `SAC.load_state_dict` describes the arguments.
-
-        Example:
-            >>> await agent.load_state_dict(weights)
-        """
-        await self._client._send(_requests.put_state(self.name, state))
-
-
-class AsyncSAC(_Model, AgentOptions):
-    """A `hotloop.SAC` on the server. Get one from `AsyncClient.create_sac` or `sac`."""
-
-    __slots__ = ()
-
-    @property
-    async def stored(self) -> int:
-        """How many transitions the buffer holds."""
-        return int((await self.describe())["stored"])
-
-    @property
-    async def updates(self) -> int:
-        """How many updates the agent has had."""
-        return int((await self.describe())["updates"])
-
-    @property
-    async def alpha(self) -> float:
-        """The entropy coefficient now."""
-        return float(np.exp((await self.state_dict())["log_ent_coef"][0]))
-
-    async def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
-        env_ids: Any = None,
-    ) -> None:
-        """Copy one transition into the replay buffer, or a batch along a leading axis.
-
-        `SAC.add` describes the arguments.
-
-        Example:
-            >>> await agent.add([1, 0, 0], [0.5], -1.0, [0.9, 0.1, 0], False)
-        """
-        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        ends = {"terminated": terminated, "truncated": truncated}
-        await self._client._send(_requests.add(self.name, **step, **ends, env_ids=env_ids))
-
-    async def act(self, obs: Any, deterministic: bool = False) -> Any:
-        """Return an action in [-1, 1] for one observation, or for each of a batch.
-
-        `SAC.act` describes the arguments.
-
-        Example:
-            >>> action = await agent.act([1, 0, 0], deterministic=True)
-        """
-        return await self._client._send(_requests.act(self.name, obs, deterministic))
-
-    async def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> Fields:
-        """Run updates, and return the "critic_loss", "actor_loss" and "alpha" of each.
-
-        `SAC.update` describes the arguments.
-
-        Example:
-            >>> metrics = await agent.update(1000)
-        """
-        return await self._client._send(_requests.update(self.name, steps, indices, noise))
-
-    async def grad(self, batch: Any, noise: Any = None, *, seed: int | None = None) -> SacGrad:
-        """Return `(losses, grads)` at the present weights, each a dict. It changes nothing.
-
-        `SAC.grad` describes the arguments.
-
-        Example:
-            >>> losses, grads = await agent.grad(batch, seed=0)
-        """
-        return await self._client._send(_requests.agent_grad(self.name, batch, noise, seed))
-
-
-class AsyncEmbedding(_Model, TableOptions):
-    """A `hotloop.Embedding` on the server. Get one from `AsyncClient.create_embedding`."""
-
-    __slots__ = ()
-
-    @property
-    async def steps(self) -> int:
-        """The steps taken so far."""
-        return int((await self.describe())["steps"])
-
-    @property
-    async def center(self) -> Array:
-        """A read-only copy of the center vectors."""
-        return self._frozen((await self.state_dict())["center"])
-
-    @property
-    async def context(self) -> Array:
-        """A read-only copy of the context vectors."""
-        return self._frozen((await self.state_dict())["context"])
-
-    async def train(self, center_ids: Any, context_ids: Any, labels: Any) -> Any:
-        """Take one step for each row of the arguments, and return the steps' losses.
-
-        `Embedding.train` describes the arguments.
-
-        Example:
-            >>> losses = await words.train([[0, 1]], [[2, 3]], [[1, 0]])
-        """
-        pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return await self._client._send(_requests.train(self.name, **pairs))
-
-    async def grad(
-        self, center_ids: Any, context_ids: Any, labels: Any, *, sparse: bool = False
-    ) -> EmbeddingGrad:
-        """Return `(loss, d_center, d_context)` at the present tables. It changes nothing.
-
-        `Embedding.grad` describes the arguments.
-
-        Example:
-            >>> loss, d_center, d_context = await words.grad([0, 1], [2, 3], [1, 0])
-        """
-        pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return await self._client._send(_requests.embedding_grad(self.name, sparse, **pairs))

@@ -7,7 +7,7 @@ HotloopError
 ├── DivergenceError       training met a value that is not finite; finished steps stand
 ├── StoppedError          an update was stopped early; finished steps stand
 ├── AuthenticationError   the token is missing or wrong, or the server refuses this Host
-├── NotFoundError         also a LookupError: there is no such model
+├── NotFoundError         also a LookupError: there is no such model, method, snapshot or loss
 ├── ConflictError         the name belongs to another model
 ├── StorageError          the server's disk is full or failing
 │   └── DamagedModelError     the model's journal is damaged
@@ -56,7 +56,7 @@ class AuthenticationError(HotloopError):
 
 
 class NotFoundError(HotloopError, LookupError):
-    """There is no such model."""
+    """There is no such model, method, snapshot or loss."""
 
 
 class ConflictError(HotloopError):

@@ -11,6 +11,7 @@ import httpx
 
 from hotloop_client import _safetensors
 from hotloop_client._errors import HotloopError, InputError, ProtocolError, TransportError, error_of
+from hotloop_client._files import AsyncPieces, Pieces, size_of
 from hotloop_client._requests import JSON, ApiRequest, T
 from hotloop_client._retry import RETRY_FAULTS, RETRY_STATUSES, Retry
 
@@ -58,10 +59,20 @@ class Exchange(Generic[T]):
             headers["Content-Type"] = call.media_type
         if call.changes:
             headers["Idempotency-Key"] = uuid.uuid4().hex
-        self.request = http.build_request(
-            call.method, call.path, content=call.body, headers=headers
-        )
+        content: bytes | Pieces | AsyncPieces = call.body
+        if call.file is not None and call.method == "PUT":
+            headers["Content-Type"] = _safetensors.MEDIA_TYPE
+            headers["Content-Length"] = str(size_of(call.file))
+            content = (Pieces if isinstance(http, httpx.Client) else AsyncPieces)(call.file)
+        self.request = http.build_request(call.method, call.path, content=content, headers=headers)
+        self.download = call.file if call.method == "GET" else None
+        self.key, self.steps = headers.get("Idempotency-Key"), int(call.steps)
         self._call, self._retry, self._failures = call, retry, 0
+
+    @property
+    def model(self) -> str:
+        """The path of the model that the request is for."""
+        return "/".join(self._call.path.split("/")[:4])
 
     def pause_after(self, outcome: httpx.Response | httpx.RequestError) -> float:
         """Return the seconds to wait before the next attempt, or raise if there will be none."""
@@ -85,7 +96,7 @@ class Exchange(Generic[T]):
     def result(self, response: httpx.Response) -> T:
         """Return the value that a successful reply holds."""
         try:
-            if response.status_code == 204:
+            if response.status_code == 204 or self.download:
                 return self._call.read({})
             binary = self._call.media_type != JSON
             fields = _safetensors.decode(response.content) if binary else response.json()

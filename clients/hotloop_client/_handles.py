@@ -14,12 +14,19 @@ V = TypeVar("V")
 
 class Handle(Generic[C]):
     # With slots, a mistaken `agent.gamma = 0.9` fails instead of quietly staying on this side.
-    __slots__ = ("_client", "_kind", "_name", "_options")
+    __slots__ = ("_client", "_kind", "_methods", "_name", "_options")
 
     def __init__(self, client: C, description: Fields) -> None:
-        self._client, self._options = client, description["options"]
+        self._client = client
         self._name: str = description["name"]
         self._kind: str = description["kind"]
+        self._noted(description)
+
+    def _noted(self, description: Fields) -> Fields:
+        """Keep what a new description says of the model, and return it."""
+        self._options = copy.deepcopy(description["options"])
+        self._methods: Fields = description.get("methods", {})
+        return description
 
     def __repr__(self) -> str:
         return f"<remote {self._kind} {self._name!r}>"
@@ -33,6 +40,31 @@ class Handle(Generic[C]):
     def options(self) -> Fields:
         """Arguments that make a new model like this one."""
         return copy.deepcopy(dict(self._options))
+
+
+class MethodHandle(Generic[C]):
+    """A served method, which is an attribute of its model `C`."""
+
+    def __init__(self, model: C, name: str, methods: Fields) -> None:
+        if name not in methods:
+            raise AttributeError(f"{model!r} has no {name}. Its methods are {', '.join(methods)}.")
+        self._model, self._name, self.__doc__ = model, name, methods[name]["summary"]
+
+    def __repr__(self) -> str:
+        return f"<method {self._name} of {self._model!r}>"
+
+
+class LossHandle(Generic[C]):
+    def __init__(self, client: C, name: str, arguments: tuple[str, ...]) -> None:
+        self._client, self._name, self._arguments = client, name, arguments
+
+    def __repr__(self) -> str:
+        return f"<remote loss {self._name}({', '.join(self._arguments)})>"
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of the Julia function's arguments."""
+        return self._arguments
 
 
 class _Option(Generic[V]):

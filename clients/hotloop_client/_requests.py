@@ -6,9 +6,11 @@ Nothing here does any I/O, so the blocking client and the asyncio one share all 
 from __future__ import annotations
 
 import json
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -38,6 +40,10 @@ class ApiRequest(Generic[T]):
     media_type: str = JSON
     changes: bool = False
     """Whether applying it twice would differ from applying it once."""
+    file: Path | None = None
+    """The checkpoint that a PUT sends, or where that of a GET goes."""
+    steps: int = 0
+    """How many steps it asks for, if its progress can be watched."""
 
 
 def _plain(value: Any) -> Any:
@@ -48,13 +54,19 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
-def _json(name: str, value: object) -> str:
+def json_text(name: str, value: object) -> str:
     try:
         return json.dumps(value, default=_plain, allow_nan=False)
     except (TypeError, RecursionError) as error:
         raise InputTypeError(f"{name} can't be sent: {error}.") from error
     except ValueError as error:
         raise InputError(f"{name} is {value!r}, but it must be finite.") from error
+
+
+def _json_body(pairs: Iterable[tuple[str, Any]]) -> bytes:
+    return (
+        "{" + ",".join(f"{json.dumps(key)}:{json_text(key, x)}" for key, x in pairs) + "}"
+    ).encode()
 
 
 def _binary(
@@ -65,12 +77,13 @@ def _binary(
     *,
     changes: bool = False,
     method: str = "POST",
+    steps: int = 0,
 ) -> ApiRequest[T]:
     body = _safetensors.encode(
         {name: as_array(name, x) for name, x in arrays.items() if x is not None},
-        {name: _json(name, x) for name, x in (values or {}).items() if x is not None},
+        {name: json_text(name, x) for name, x in (values or {}).items() if x is not None},
     )
-    return ApiRequest(method, path, read, body, _safetensors.MEDIA_TYPE, changes)
+    return ApiRequest(method, path, read, body, _safetensors.MEDIA_TYPE, changes, steps=steps)
 
 
 def _nothing(reply: Fields) -> None:
@@ -103,8 +116,8 @@ def _batch(batch: object) -> Fields:
     return {f"batch/{name}": x for name, x in zip(_BATCH, batch, strict=True)}
 
 
-def model_path(name: object) -> str:
-    """Return a model's path. Its name is checked, since an escaped `/` would be decoded again."""
+def checked_name(name: object) -> str:
+    """Check a name for a path, since an escaped `/` would be decoded again."""
     if not isinstance(name, str):
         raise InputTypeError(f"name is {name!r}, but it must be text. Use str(name).")
     if not _NAME.fullmatch(name):
@@ -112,7 +125,11 @@ def model_path(name: object) -> str:
             f"name is {name[:80]!r}, but it must be 1 to 64 of A-Z a-z 0-9 _ . - "
             "and start with a letter or digit."
         )
-    return "/v1/models/" + name
+    return name
+
+
+def model_path(name: object) -> str:
+    return "/v1/models/" + checked_name(name)
 
 
 def info() -> ApiRequest[Fields]:
@@ -132,9 +149,8 @@ def damaged_models() -> ApiRequest[list[str]]:
 
 
 def create(name: str, kind: str, arguments: Mapping[str, Any]) -> ApiRequest[Fields]:
-    pairs = [*arguments.items(), ("kind", kind)]
-    body = "{" + ",".join(f"{json.dumps(key)}:{_json(key, x)}" for key, x in pairs) + "}"
-    return ApiRequest("PUT", model_path(name), dict, body.encode(), changes=True)
+    body = _json_body([*arguments.items(), ("kind", kind)])
+    return ApiRequest("PUT", model_path(name), dict, body, changes=True)
 
 
 def describe(name: str, kind: str) -> ApiRequest[Fields]:
@@ -167,6 +183,62 @@ def put_state(name: str, state: object) -> ApiRequest[None]:
     return _binary(path, _nothing, _mapping("state", state), changes=True, method="PUT")
 
 
+def configure(name: str, settings: Mapping[str, Any]) -> ApiRequest[Fields]:
+    return ApiRequest("PATCH", model_path(name), dict, _json_body(settings.items()), changes=True)
+
+
+def _file(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"path is {type(path).__name__}, but it must be a str or a Path.")
+    return Path(path)
+
+
+def save(name: str, path: object) -> ApiRequest[None]:
+    route, binary = f"{model_path(name)}/checkpoint", _safetensors.MEDIA_TYPE
+    return ApiRequest("GET", route, _nothing, media_type=binary, file=_file(path))
+
+
+def load_checkpoint(name: str, path: object) -> ApiRequest[Fields]:
+    return ApiRequest("PUT", f"{model_path(name)}/checkpoint", dict, changes=True, file=_file(path))
+
+
+def snapshots(name: str) -> ApiRequest[list[Fields]]:
+    return ApiRequest("GET", f"{model_path(name)}/snapshots", lambda x: list(x["snapshots"]))
+
+
+def _snapshot_path(name: str, snapshot: str) -> str:
+    return f"{model_path(name)}/snapshots/{checked_name(snapshot)}"
+
+
+def take_snapshot(name: str, snapshot: str) -> ApiRequest[Fields]:
+    return ApiRequest("PUT", _snapshot_path(name, snapshot), dict, changes=True)
+
+
+def restore(name: str, snapshot: str) -> ApiRequest[Fields]:
+    return ApiRequest("POST", f"{_snapshot_path(name, snapshot)}/restore", dict, changes=True)
+
+
+def delete_snapshot(name: str, snapshot: str) -> ApiRequest[None]:
+    return ApiRequest("DELETE", _snapshot_path(name, snapshot), _nothing, changes=True)
+
+
+def rows(name: str, ids: Any, table: str | None) -> ApiRequest[Any]:
+    convert, path = kind_of(ids), f"{model_path(name)}/rows"
+    return _binary(path, lambda reply: convert(reply["rows"]), {"ids": ids}, {"table": table})
+
+
+def neighbours(
+    name: str, ids: Any, vectors: Any, k: int, table: str | None
+) -> ApiRequest[tuple[Any, Any]]:
+    convert = kind_of(ids, vectors)
+    return _binary(
+        f"{model_path(name)}/neighbours",
+        lambda reply: (convert(reply["ids"]), convert(reply["similarities"])),
+        {"ids": ids, "vectors": vectors},
+        {"k": k, "table": table},
+    )
+
+
 def add(name: str, **arrays: Any) -> ApiRequest[None]:
     return _binary(f"{model_path(name)}/transitions", _nothing, arrays, changes=True)
 
@@ -190,12 +262,15 @@ def update(name: str, steps: int, indices: Any, noise: Any) -> ApiRequest[Fields
         {"indices": indices, "noise": noise},
         {"steps": steps},
         changes=True,
+        steps=steps if isinstance(steps, int | np.integer) else 0,
     )
 
 
 def train(name: str, **pairs: Any) -> ApiRequest[Any]:
     convert, path = kind_of(*pairs.values()), f"{model_path(name)}/train"
-    return _binary(path, lambda reply: convert(reply["loss"]), pairs, changes=True)
+    arrays = {key: as_array(key, x) for key, x in pairs.items() if x is not None}
+    steps = min((len(x) for x in arrays.values() if x.ndim), default=0)
+    return _binary(path, lambda reply: convert(reply["loss"]), arrays, changes=True, steps=steps)
 
 
 def embedding_grad(name: str | None, sparse: bool, **arrays: Any) -> ApiRequest[EmbeddingGrad]:

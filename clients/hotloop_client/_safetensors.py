@@ -16,7 +16,7 @@ MEDIA_TYPE = "application/x-safetensors"
 _CODES = {"|b1": "BOOL", "|i1": "I8", "|u1": "U8", "<f4": "F32", "<f8": "F64"} | {
     f"<{kind}{size}": f"{kind.upper()}{8 * size}" for kind in "iu" for size in (2, 4, 8)
 }
-_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()} | {"F16": np.dtype("<f2")}
 
 
 def encode(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> bytes:

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import httpx
-import numpy as np
 
-from hotloop_client import _requests
-from hotloop_client._arrays import Array
+from hotloop_client import _files, _own_requests, _requests
 from hotloop_client._exchange import Exchange, http_options
-from hotloop_client._handles import AgentOptions, Handle, TableOptions
+from hotloop_client._progress import Progress, checked_progress, watched
 from hotloop_client._requests import ApiRequest, EmbeddingGrad, Fields, SacGrad, T
 from hotloop_client._retry import Retry
+from hotloop_client._sync_models import SAC, Embedding
+from hotloop_client._sync_own import Loss, Model
 
 
 class Client:
@@ -26,6 +26,8 @@ class Client:
         timeout: The seconds that one attempt may wait for a reply, or `None` for no limit.
         retry: When to try again. A request is applied once, however often it is sent.
         httpx_options: Arguments for httpx's client, such as `verify` or `transport`.
+        progress: `True` shows a bar during `update`, `train` and `run`. A function is instead
+            given the finished steps and their total, a few times a second and at the end.
 
     Example:
         >>> with Client("http://127.0.0.1:8000") as client:
@@ -40,7 +42,9 @@ class Client:
         timeout: float | None = 600.0,
         retry: Retry | None = None,
         httpx_options: Mapping[str, Any] | None = None,
+        progress: Progress = False,
     ) -> None:
+        self._progress = checked_progress(progress)
         options = {**http_options(url, token, timeout), **(httpx_options or {})}
         self._http, self._retry = httpx.Client(**options), retry or Retry()
 
@@ -60,9 +64,30 @@ class Client:
 
     def _send(self, call: ApiRequest[T]) -> T:
         exchange = Exchange(call, self._http, self._retry)
+        if not (self._progress and exchange.steps > 0):
+            return self._persist(exchange)
+        with watched(self._http, exchange, self._progress):
+            return self._persist(exchange)
+
+    def _attempt(self, exchange: Exchange[T]) -> httpx.Response:
+        if exchange.download is None:
+            return self._http.send(exchange.request)
+        response = self._http.send(exchange.request, stream=True)
+        try:
+            if response.is_success:
+                with _files.replacing(exchange.download) as file:
+                    for piece in response.iter_bytes(_files.PIECE_BYTES):
+                        file.write(piece)
+            else:
+                response.read()
+        finally:
+            response.close()
+        return response
+
+    def _persist(self, exchange: Exchange[T]) -> T:
         while True:
             try:
-                response = self._http.send(exchange.request)
+                response = self._attempt(exchange)
             except httpx.RequestError as fault:
                 time.sleep(exchange.pause_after(fault))
                 continue
@@ -178,6 +203,37 @@ class Client:
         """
         return Embedding(self, self._send(_requests.describe(name, "embedding")))
 
+    def model(self, name: str) -> Model:
+        """Return a model that the server's operator named with `--model`.
+
+        Args:
+            name: The model's name.
+
+        Example:
+            >>> model = client.model("line")
+        """
+        return Model(self, self._send(_requests.describe(name, "fused")))
+
+    def losses(self) -> list[str]:
+        """Return the names of the Julia losses that are served.
+
+        Example:
+            >>> names = client.losses()
+        """
+        return list(self._send(_own_requests.losses()))
+
+    def loss(self, name: str) -> Loss:
+        """Return a Julia loss that the server's operator named with `--loss`.
+
+        Args:
+            name: The loss's name.
+
+        Example:
+            >>> ridge = client.loss("ridge")
+        """
+        served = self._send(_own_requests.losses())
+        return Loss(self, name, _own_requests.arguments_of(name, served))
+
     def embedding_grad(
         self,
         center: Any,
@@ -228,185 +284,3 @@ class Client:
             >>> losses, grads = client.sac_grad(params, batch, seed=0)
         """
         return self._send(_requests.sac_grad(params, batch, noise, seed, options))
-
-
-class _Model(Handle[Client]):
-    __slots__ = ()
-
-    def describe(self) -> Fields:
-        """Return the model's options, size and counters, without waiting for an update.
-
-        During one, "running" has its "finished_steps" and "steps". Otherwise it is `None`.
-
-        Example:
-            >>> about = agent.describe()
-        """
-        return self._client._send(_requests.describe(self.name, self._kind))
-
-    def stop(self) -> Fields:
-        """Stop the updates that are running or waiting, and return the model's description.
-
-        Their finished steps are kept, and their callers get a `StoppedError`.
-
-        Example:
-            >>> about = agent.stop()
-        """
-        return self._client._send(_requests.stop(self.name))
-
-    def state_dict(self) -> dict[str, Array]:
-        """Return copies of the weights, by name.
-
-        Example:
-            >>> weights = agent.state_dict()
-        """
-        return self._client._send(_requests.get_state(self.name))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the weights. The optimiser's state stays as it is.
-
-        Args:
-            state: Arrays with the keys and shapes that `state_dict` gives.
-
-        Example:
-            >>> agent.load_state_dict(weights)
-        """
-        self._client._send(_requests.put_state(self.name, state))
-
-
-class SAC(_Model, AgentOptions):
-    """A `hotloop.SAC` on the server. Get one from `Client.create_sac` or `sac`."""
-
-    __slots__ = ()
-
-    @property
-    def stored(self) -> int:
-        """How many transitions the buffer holds."""
-        return int(self.describe()["stored"])
-
-    @property
-    def updates(self) -> int:
-        """How many updates the agent has had."""
-        return int(self.describe()["updates"])
-
-    @property
-    def alpha(self) -> float:
-        """The entropy coefficient now."""
-        return float(np.exp(self.state_dict()["log_ent_coef"][0]))
-
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
-        env_ids: Any = None,
-    ) -> None:
-        """Copy one transition into the replay buffer, or a batch along a leading axis.
-
-        Args:
-            obs: `[obs_dim]`, the observation before the step.
-            action: `[action_dim]`, in [-1, 1].
-            reward: The step's reward.
-            next_obs: `[obs_dim]`, the observation after the step.
-            terminated: Whether the episode reached a final state.
-            truncated: Whether the episode was cut off, as by a time limit.
-            env_ids: Which environment each transition came from, counted from 0.
-
-        Example:
-            >>> agent.add([1, 0, 0], [0.5], -1.0, [0.9, 0.1, 0], False)
-        """
-        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        ends = {"terminated": terminated, "truncated": truncated}
-        self._client._send(_requests.add(self.name, **step, **ends, env_ids=env_ids))
-
-    def act(self, obs: Any, deterministic: bool = False) -> Any:
-        """Return an action in [-1, 1] for one observation, or for each of a batch.
-
-        Args:
-            obs: `[obs_dim]` or `[batch, obs_dim]`.
-            deterministic: Whether to use the policy's mean, and not a sample.
-
-        Example:
-            >>> action = agent.act([1, 0, 0], deterministic=True)
-        """
-        return self._client._send(_requests.act(self.name, obs, deterministic))
-
-    def update(self, steps: int = 1, *, indices: Any = None, noise: Any = None) -> Fields:
-        """Run updates, and return the "critic_loss", "actor_loss" and "alpha" of each.
-
-        Args:
-            steps: The number of updates.
-            indices: `[steps, batch_size]` rows of the buffer. By default they are sampled.
-            noise: `[steps, 2, batch_size, action_dim]`, standard normal. By default it is drawn.
-
-        Example:
-            >>> metrics = agent.update(1000)
-        """
-        return self._client._send(_requests.update(self.name, steps, indices, noise))
-
-    def grad(self, batch: Any, noise: Any = None, *, seed: int | None = None) -> SacGrad:
-        """Return `(losses, grads)` at the present weights, each a dict. It changes nothing.
-
-        Args:
-            batch: `obs`, `action`, `reward`, `next_obs` and `terminated`, by name or in order.
-            noise: `[2, batch, action_dim]`, standard normal. By default the server draws it.
-            seed: The seed for that draw.
-
-        Example:
-            >>> losses, grads = agent.grad(batch, seed=0)
-        """
-        return self._client._send(_requests.agent_grad(self.name, batch, noise, seed))
-
-
-class Embedding(_Model, TableOptions):
-    """A `hotloop.Embedding` on the server. Get one from `Client.create_embedding`."""
-
-    __slots__ = ()
-
-    @property
-    def steps(self) -> int:
-        """The steps taken so far."""
-        return int(self.describe()["steps"])
-
-    @property
-    def center(self) -> Array:
-        """A read-only copy of the center vectors."""
-        return self._frozen(self.state_dict()["center"])
-
-    @property
-    def context(self) -> Array:
-        """A read-only copy of the context vectors."""
-        return self._frozen(self.state_dict()["context"])
-
-    def train(self, center_ids: Any, context_ids: Any, labels: Any) -> Any:
-        """Take one step for each row of the arguments, and return the steps' losses.
-
-        Args:
-            center_ids: `[steps, batch]` rows of `center`, counted from 0.
-            context_ids: `[steps, batch]` rows of `context`.
-            labels: `[steps, batch]`, 1 for a true pair and 0 for a negative sample.
-
-        Example:
-            >>> losses = words.train([[0, 1]], [[2, 3]], [[1, 0]])
-        """
-        pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return self._client._send(_requests.train(self.name, **pairs))
-
-    def grad(
-        self, center_ids: Any, context_ids: Any, labels: Any, *, sparse: bool = False
-    ) -> EmbeddingGrad:
-        """Return `(loss, d_center, d_context)` at the present tables. It changes nothing.
-
-        Args:
-            center_ids: `[pairs]` rows of `center`, counted from 0.
-            context_ids: `[pairs]` rows of `context`.
-            labels: `[pairs]`, 1 for a true pair and 0 for a negative sample.
-            sparse: Whether each gradient is `(ids, rows)`, with only the rows that were used.
-
-        Example:
-            >>> loss, d_center, d_context = words.grad([0, 1], [2, 3], [1, 0])
-        """
-        pairs = {"center_ids": center_ids, "context_ids": context_ids, "labels": labels}
-        return self._client._send(_requests.embedding_grad(self.name, sparse, **pairs))

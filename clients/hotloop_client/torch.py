@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotloop_client._arrays import as_array
 from hotloop_client._errors import HotloopError, InputError, InputTypeError
+from hotloop_client._own_requests import by_name
 from hotloop_client._sync import Client
 
 try:
@@ -14,7 +15,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("torch is missing. Run: pip install torch") from error
 
-__all__ = ["embedding_loss", "sac_losses"]
+__all__ = ["embedding_loss", "julia_loss", "sac_losses"]
 
 _OWNERS = {"critic_loss": "critic.", "actor_loss": "actor.", "alpha_loss": "log_ent_coef"}
 
@@ -91,6 +92,31 @@ def embedding_loss(
     ids = [torch.arange(len(x)) for x in rows]
     loss, *grads = client.embedding_grad(tables[0], tables[1], ids[0], ids[1], labels)
     return _attach(loss, [grad[: len(x)] for grad, x in zip(grads, rows, strict=True)], rows)
+
+
+def julia_loss(client: Client, name: str) -> Callable[..., torch.Tensor]:
+    """Return a served Julia loss as a function of tensors, whose result has `backward()`.
+
+    Each call makes one request, which brings the gradient of every tensor that requires one.
+
+    Args:
+        client: The connection to the server.
+        name: The name that `hotloop serve --loss` gave the loss.
+
+    Example:
+        >>> ridge = julia_loss(client, "ridge")
+        >>> ridge(w, xs[0]).backward()
+    """
+    served = client.loss(name)
+
+    def loss(*args: Any, **kwargs: Any) -> torch.Tensor:
+        named = by_name(name, served.arguments, args, kwargs)
+        wrt = [key for key, x in named.items() if torch.is_tensor(x) and x.requires_grad]
+        wrt = wrt if torch.is_grad_enabled() else []
+        value, grads = served.value_and_grad(wrt=wrt, **named)
+        return _attach(value, grads, [named[key] for key in wrt])
+
+    return loss
 
 
 def sac_losses(

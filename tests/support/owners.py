@@ -8,19 +8,23 @@ from hotloop._service.messages import RawRequest
 from hotloop._service.models.job import Job
 from hotloop._service.models.owner import Owner
 from hotloop._service.settings import Limits
+from hotloop._service.storage.checkpoints import Archive, Spool
 from hotloop._service.storage.disk import DiskHealth
 from hotloop._service.storage.journal import Journal
 
 LIMITS = Limits()
 
 
-def stored_owner(folder, placement=ANYWHERE):
+def stored_owner(folder, placement=ANYWHERE, own=None):
     """The owner of the model in `folder`, as a server that has just started would make it."""
-    return Owner(folder.name, Journal(folder, DiskHealth(folder)), LIMITS, placement)
+    archive = Archive(folder / "snapshots", Spool(folder / "transfers"))
+    return Owner(folder.name, Journal(folder, DiskHealth(folder)), archive, LIMITS, placement, own)
 
 
 def handle(owner, operation, body=None, key=None):
-    request = RawRequest(operation, json.dumps(body or {}).encode(), key=key)
+    """`operation` may end in its method or snapshot, as "call update" does."""
+    operation, _, target = operation.partition(" ")
+    request = RawRequest(operation, json.dumps(body or {}).encode(), key=key, target=target)
     return owner.handle(Job(request, LIMITS, Reservation(Memory(LIMITS))))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import _backend, _host
 from .._errors import HotloopError, InputError
+from .._service.code import named_code
 from .._service.settings import Limits, Settings
 from . import _placement
 
@@ -33,7 +34,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-unauthenticated", action="store_true", help="serve a network with no token")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a name that clients use")
+    add("--request-log", metavar="FILE", help="log each request as a line of JSON; - is stderr")
     _placement.configure(parser)
+    own = parser.add_argument_group("your own code").add_argument
+    own(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME=MODULE:FACTORY",
+        help="serve the fused methods of what the factory returns; MODULE may be a .py file",
+    )
+    own(
+        "--loss",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.jl:FUNCTION",
+        help="serve a Julia loss and its gradients",
+    )
+    own("--app-dir", type=Path, default=Path(), help="where those are looked for; . by default")
     limits = parser.add_argument_group("limits")
     for name, default in dataclasses.asdict(Limits()).items():
         option, text = "--" + name.replace("_", "-"), f"{default:,} by default"
@@ -80,7 +98,20 @@ def run(arguments: argparse.Namespace) -> int:
     limits = Limits(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Limits)})
     placement, hosts = _placement.read(arguments), (arguments.host, *arguments.allow_host)
     _backend.select(*placement)  # a missing GPU ends the command here
-    settings = Settings(arguments.state_dir, token, hosts, limits, placement)
+    code = [
+        named_code(what, [x.partition("=")[::2] for x in vars(arguments)[what]], arguments.app_dir)
+        for what in ("model", "loss")
+    ]
+    settings = Settings(
+        arguments.state_dir,
+        token,
+        hosts,
+        limits,
+        placement,
+        code[0],
+        code[1],
+        arguments.request_log,
+    )
     anywhere = token is not None or arguments.allow_unauthenticated
     with _listen(arguments.host, arguments.port, anywhere=anywhere) as listener:
         _log_to_stderr()

@@ -14,6 +14,7 @@ from hotloop._arrays import Array
 from hotloop._backend import on_host
 from hotloop._sac import snapshot
 from hotloop._sac.agent import SAC
+from hotloop._sac.layout import LOG_ALPHA
 
 
 def everything(agent: SAC) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -36,6 +37,13 @@ def after_update(agent: SAC) -> dict[str, Array]:
 def after_act(agent: SAC) -> dict[str, Array]:
     """Return the random counter, which is all that `act` changes."""
     return on_host({"rng.act": agent._policy.rng})
+
+
+def after_configure(agent: SAC) -> dict[str, Array]:
+    """Return copies of all that assigning a setting or `alpha` changes."""
+    arrays = {f"settings.{name}": x for name, x in agent._learner.settings.items()}
+    arrays |= on_host({f"params.{LOG_ALPHA}": agent._learner.params[LOG_ALPHA]})
+    return {name: x.copy() for name, x in arrays.items()}
 
 
 def before_add(agent: SAC) -> Callable[[], dict[str, Array]]:
@@ -66,5 +74,6 @@ def apply(agent: SAC, changes: Mapping[str, Array]) -> None:
         replay.open_ends = changes["replay.open_ends"].copy()
     else:
         state = snapshot.stored(agent._learner, agent._policy)
+        state |= {f"settings.{name}": x for name, x in agent._learner.settings.items()}
         for name, array in changes.items():
             state[name][...] = array

@@ -70,6 +70,7 @@ class Memory:
     def __init__(self, limits: Limits) -> None:
         self.buffers = Budget("max_buffered_bytes", limits)
         self.working = Budget("max_working_bytes", limits)
+        self.free_transfers = limits.max_transfers  # Each takes a model's size on disk.
         self._programs: dict[Hashable, int] = {}
 
     def will_run(self, program: Hashable, size: int) -> None:
@@ -92,11 +93,18 @@ class Memory:
 class Reservation:
     """The memory that one request holds, from its first byte until its reply has been sent."""
 
-    __slots__ = ("buffers", "memory", "working")
+    __slots__ = ("_transfers", "buffers", "memory", "working")
 
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+        self.memory, self._transfers = memory, 0
         self.buffers, self.working = Lease(memory.buffers), Lease(memory.working)
+
+    def take_transfer(self) -> None:
+        """Count the request among the checkpoints in transit, or raise a 429."""
+        if not self.memory.free_transfers:
+            raise ApiError(429, "busy", "max_transfers checkpoints are in transit. Try again.")
+        self.memory.free_transfers -= 1
+        self._transfers += 1
 
     def keep_only(self, reply_bytes: int) -> None:
         """Give back all but the reply, once the work is done."""
@@ -105,5 +113,7 @@ class Reservation:
 
     def close(self) -> None:
         """Give everything back."""
+        self.memory.free_transfers += self._transfers
+        self._transfers = 0
         self.working.close()
         self.buffers.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class RawRequest(NamedTuple):
     accept: str = JSON
     key: str | None = None
     """The `Idempotency-Key` header."""
+    target: str = ""
+    """The method, the snapshot or the loss that the path names."""
+    file: Path | None = None
+    """Where an uploaded checkpoint is. `body` is then its digest."""
 
 
 class Reply(NamedTuple):
@@ -32,6 +37,8 @@ class Reply(NamedTuple):
     content_type: str = JSON
     replayed: bool = False
     """Whether this is the stored reply to an earlier request with the same key."""
+    file: Path | None = None
+    """A file to send in place of `body`, and then to delete."""
 
 
 class ApiError(Exception):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotloop._backend import ANYWHERE, Placement
 from hotloop._memory import machine_bytes
+from hotloop._service.code import Code
 from hotloop._service.messages import ApiError
 
 
@@ -31,6 +33,9 @@ class Limits:
         max_working_bytes: The working memory of all requests that are running.
         max_connections: The number of open connections.
         max_shutdown_seconds: The time that requests get to finish when the server is told to stop.
+        max_programs: The programs that each served method or loss may compile.
+        max_snapshots: The snapshots of one model.
+        max_transfers: The checkpoints that may be on their way to or from clients at once.
 
     Example:
         >>> application("state", limits=Limits(max_steps=1000, max_models=8))
@@ -51,6 +56,9 @@ class Limits:
     max_working_bytes: int = 2**32
     max_connections: int = 2048
     max_shutdown_seconds: int = 5
+    max_programs: int = 32
+    max_snapshots: int = 16
+    max_transfers: int = 4
 
     @property
     def max_names(self) -> int:
@@ -75,3 +83,8 @@ class Settings:
     """Names for `Host` besides localhost and IP addresses. With a token, any is accepted."""
     limits: Limits = field(default_factory=Limits)
     placement: Placement = ANYWHERE
+    models: Mapping[str, Code] = field(default_factory=dict)
+    """The factories of the operator's own models, by name."""
+    losses: Mapping[str, Code] = field(default_factory=dict)
+    request_log: str | None = None
+    """A file, or "-" for standard error."""

@@ -11,7 +11,9 @@ from typing import Any
 
 from ray import serve
 
+from hotloop._checkpoint import as_path
 from hotloop._errors import InputError, InputTypeError
+from hotloop._service.code import Code, named_code
 from hotloop._service.settings import Limits, Settings
 from hotloop._settings import flag, real, whole
 from hotloop.ray_serve._owners import OwnerDeployment, check_folder
@@ -37,6 +39,10 @@ def application(
     allow_unauthenticated: bool = False,
     allowed_hosts: Sequence[str] = (),
     limits: Limits | None = None,
+    models: Mapping[str, str] | None = None,
+    losses: Mapping[str, str] | None = None,
+    app_dir: str | os.PathLike[str] = ".",
+    request_log: str | os.PathLike[str] | None = None,
 ) -> serve.Application:
     """Return the service as an application for `ray.serve.run`.
 
@@ -49,6 +55,10 @@ def application(
         allow_unauthenticated: Whether to answer other machines although there is no token.
         allowed_hosts: Names that clients may use for this server when there is no token.
         limits: What clients may use. By default these are the limits of `hotloop serve`.
+        models: Your own models, such as `{"agent": "module:factory"}`.
+        losses: Your Julia losses, such as `{"ridge": "file.jl:function"}`.
+        app_dir: The folder where those modules and files are looked for, on every node.
+        request_log: A file to which replicas append a line for each request, or "-" for their logs.
 
     Example:
         >>> with local_ray():
@@ -73,6 +83,8 @@ def application(
     anywhere = flag("allow_unauthenticated", allow_unauthenticated)
     folder = Path(state_dir).absolute()
     check_folder(folder, owners)
+    own_models, own_losses = _code("model", models, app_dir), _code("loss", losses, app_dir)
+    log = request_log if request_log in (None, "-") else as_path(request_log).absolute()
 
     reserved = {"num_cpus": real("cpus", cpus, 0, 4096)}
     options: dict[str, Any] = {**_SERVING, "ray_actor_options": reserved}
@@ -81,11 +93,26 @@ def application(
         ReplicaDeployment
     )
     bound = [
-        owner.options(name=f"owner-{i}").bind(folder, limits, i, owners) for i in range(owners)
+        owner.options(name=f"owner-{i}").bind(folder, limits, own_models, i, owners)
+        for i in range(owners)
     ]
-    settings = Settings(None, token.strip() or None, tuple(allowed_hosts), limits)
+    settings = Settings(
+        folder,  # A replica uses it only for the checkpoints that it hands to owners.
+        token.strip() or None,
+        tuple(allowed_hosts),
+        limits,
+        models=own_models,
+        losses=own_losses,
+        request_log=None if log is None else str(log),
+    )
     built: serve.Application = replica.bind(settings, anywhere, *bound)
     return built
+
+
+def _code(what: str, given: object, app_dir: object) -> dict[str, Code]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputTypeError(f"Each {what} must be given by name, in a dict, and not as {given!r}.")
+    return named_code(what, (given or {}).items(), as_path(app_dir))
 
 
 def from_config(arguments: Mapping[str, Any]) -> serve.Application:

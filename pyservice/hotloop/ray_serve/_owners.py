@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import hashlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ray.serve.handle import DeploymentHandle
 
 from hotloop._backend import ANYWHERE
 from hotloop._errors import InputError
+from hotloop._service.code import Code
 from hotloop._service.codec import bodies
 from hotloop._service.memory import Memory, Reservation
 from hotloop._service.messages import ApiError, Listing, RawRequest, Reply
@@ -79,11 +80,14 @@ class OwnerDeployment:
 
     # Serve awaits a constructor and a destructor, on the loop that will run the requests.
     async def __init__(  # type: ignore[misc]
-        self, state_dir: Path, limits: Limits, index: int, owners: int
+        self, state_dir: Path, limits: Limits, models: Mapping[str, Code], index: int, owners: int
     ) -> None:
         keep_replica_on_loopback()
         folder = state_dir / f"owner-{index}-of-{owners}"
-        self._models = LocalModels(Settings(folder, limits=share(limits, index, owners)))
+        own = {name: code for name, code in models.items() if owner_of(name, owners) == index}
+        self._models = LocalModels(
+            Settings(folder, limits=share(limits, index, owners), models=own)
+        )
         self._memory = Memory(limits)
         check_folder(state_dir, owners)
         await asyncio.to_thread(self._models.open)

@@ -9,6 +9,7 @@ limits, and takes the application's from a header on the replicas' replies.
 from __future__ import annotations
 
 import json
+import re
 
 import uvicorn.config
 from starlette.middleware import Middleware
@@ -22,6 +23,8 @@ from hotloop._service.settings import Limits
 
 _LIMITS_HEADER = b"hotloop-limits"
 _PROXY_LIMITS = ("max_buffered_bytes", "max_silence_seconds", "max_connections")
+_READS = ("/grad", "/act", "/rows", "/neighbours")
+_METHOD = re.compile(r"/v1/models/[^/]+/(call|run)/")
 
 
 class ProxyConnection(Connection):
@@ -52,7 +55,9 @@ def guard_proxy() -> list[Middleware]:
 def _may_discard_reply(scope: Scope) -> bool:
     """Return whether a request trains and stores nothing, so that its client may just repeat it."""
     method, path = str(scope["method"]), str(scope["path"])
-    return method == "GET" or (method == "POST" and path.endswith(("/grad", "/act")))
+    if _METHOD.search(path):  # The operator's own method may have any name.
+        return False
+    return method == "GET" or (method == "POST" and path.endswith(_READS))
 
 
 class ReplyBudget:

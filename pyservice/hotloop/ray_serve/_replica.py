@@ -1,13 +1,15 @@
 """The deployment that receives requests. It runs the service's app over remote models."""
 
+import asyncio
 import contextlib
 import ipaddress
+from collections.abc import Sequence
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotloop._service.app import create_app
 from hotloop._service.messages import JSON, ApiError
@@ -33,6 +35,22 @@ def came_by_loopback(scope: Scope) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+class _Streamed(Response):
+    """The app's reply to a request with no body, passed on piece by piece as it is made."""
+
+    def __init__(self, app: ASGIApp, scope: Scope, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        super().__init__()
+        self._app, self._scope, self._added = app, scope, headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *self._added]}
+            await send(message)
+
+        await self._app(self._scope, receive, send_with_headers)
+
+
 class ReplicaDeployment:
     """Checks each request, and answers it or passes it to its model's owner."""
 
@@ -48,8 +66,8 @@ class ReplicaDeployment:
         self._loopback_only = settings.token is None and not allow_unauthenticated
         identifier = serve.get_replica_context().replica_id.unique_id.encode()
         self._headers = (b"hotloop-replica", identifier), limits_header(settings.limits)
-        self._app = create_app(settings, RemoteModels(owners))
         await warm_up()
+        self._app = await asyncio.to_thread(create_app, settings, RemoteModels(owners))
         await self._running.enter_async_context(self._app.router.lifespan_context(self._app))
 
     async def __del__(self) -> None:
@@ -58,6 +76,8 @@ class ReplicaDeployment:
     async def __call__(self, request: Request) -> Response:
         if self._loopback_only and not came_by_loopback(request.scope):
             return Response(_EXPOSED.body, _EXPOSED.status, media_type=JSON)
+        if request.method == "GET" and request.scope["path"].endswith("/checkpoint"):
+            return _Streamed(self._app, request.scope, self._headers)
         sent: list[Message] = []
 
         async def send(message: Message) -> None:

@@ -7,12 +7,12 @@ import hmac
 import ipaddress
 import re
 
+from hotloop._service.code import NAME, NAME_RULE
 from hotloop._service.messages import BINARY, JSON, ApiError
 from hotloop._service.settings import Settings
 
 Headers = dict[bytes, bytes]
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+))(?::\d*)?")
 
 
@@ -77,9 +77,9 @@ def idempotency_key(headers: Headers) -> str | None:
     return key.decode("latin-1")
 
 
-def check_name(name: str) -> str:
-    """Refuse a model's name unless it is safe as the name of a folder."""
+def check_name(name: str, field: str = "name") -> str:
+    """Refuse the name of a model or a snapshot, unless it is safe as the name of a file."""
     if not NAME.fullmatch(name):
-        rule = "1 to 64 of A-Z, a-z, 0-9, _, . and -, starting with a letter or digit"
-        raise ApiError(422, "invalid", f"name is {name[:80]!r}, but it must be {rule}.", "name")
+        message = f"{field} is {name[:80]!r}, but it must be {NAME_RULE}."
+        raise ApiError(422, "invalid", message, field)
     return name

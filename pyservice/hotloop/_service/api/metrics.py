@@ -3,12 +3,29 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
-import os
+import resource
+import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
 _BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+
+_STATM = Path("/proc/self/statm")
+
+
+def _memory() -> dict[str, int]:
+    """Return the process's peak memory, and its present memory where the system tells that."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    gauges = {
+        "hotloop_peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    }
+    # Prometheus's own client also leaves this one out where there is no /proc, as on macOS.
+    with contextlib.suppress(OSError):
+        pages = int(_STATM.read_text().split()[1])
+        gauges["process_resident_memory_bytes"] = pages * resource.getpagesize()
+    return gauges
 
 
 class Metrics:
@@ -37,7 +54,6 @@ class Metrics:
                 lines.append(f'hotloop_request_seconds_bucket{{{label},le="{bound}"}} {n}')
             lines.append(f"hotloop_request_seconds_sum{{{label}}} {self._seconds[operation]}")
             lines.append(f"hotloop_request_seconds_count{{{label}}} {sum(counts)}")
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        for name, value in (gauges | {"process_resident_memory_bytes": resident}).items():
+        for name, value in (gauges | _memory()).items():
             lines += [f"# TYPE {name} gauge", f"{name} {value}"]
         return "\n".join(lines) + "\n"

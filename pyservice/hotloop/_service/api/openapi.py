@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from hotloop._service.api import schemas
-from hotloop._service.api.headers import NAME
 from hotloop._service.api.routes import MODEL, PUBLIC, ROUTES, Route
+from hotloop._service.code import NAME
 from hotloop._service.messages import BINARY, JSON
 
 _ABOUT = """Gradients of a batch, or models that stay on the server and take many updates a request.
@@ -18,11 +19,12 @@ _ABOUT = """Gradients of a batch, or models that stay on the server and take man
 To try the examples, first create the models `agent` and `words`. A safetensors body has the same
 names as JSON: nested ones are joined by `/`, and what is not an array is JSON in `__metadata__`.
 Every GET route also answers HEAD."""
+_FILE = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
 _ERRORS = {
     400: "The body is malformed.",
     401: "The token is missing or wrong.",
     403: "Host or Origin is another site's.",
-    404: "There is no such model.",
+    404: "There is no such model, method, snapshot or loss.",
     406: "Accept allows neither format.",
     408: "The body stopped arriving.",
     409: "The model exists with other arguments or is of another kind, or its update was stopped.",
@@ -39,11 +41,18 @@ def _content(models: Sequence[type[BaseModel]], binary: bool = False) -> dict[st
     refs = [{"$ref": f"#/components/schemas/{model.__name__}"} for model in models]
     content: dict[str, Any] = {JSON: {"schema": refs[0] if len(refs) == 1 else {"anyOf": refs}}}
     if binary:
-        content[BINARY] = {"schema": {"type": "string", "format": "binary"}}
+        content |= _FILE
     return content
 
 
-def _operation(route: Route, secured: bool) -> dict[str, Any]:
+def _in_path(name: str, examples: Iterable[str] = ()) -> dict[str, Any]:
+    schema = {"type": "string", "pattern": f"^{NAME.pattern}$"}
+    shown = {x: {"value": x} for x in examples}
+    return {"name": name, "in": "path", "required": True, "schema": schema, "examples": shown}
+
+
+def operation(route: Route, secured: bool) -> dict[str, Any]:
+    """Return the description of one route."""
     of_model = route.path.startswith(MODEL)
     success: dict[str, Any] = {"description": "Done."}
     if route.replies:
@@ -51,7 +60,11 @@ def _operation(route: Route, secured: bool) -> dict[str, Any]:
         success["content"] = _content(route.replies, binary)
     elif route.operation == "metrics":
         success["content"] = {"text/plain": {"schema": {"type": "string"}}}
+    elif route.operation == "get_checkpoint":
+        success["content"] = _FILE
     responses = {"200" if "content" in success else "204": success}
+    if route.operation in ("call", "run"):
+        responses["204"] = {"description": "Done. The method returns nothing."}
     if route.operation == "create":
         responses["201"] = success
     for status in _ERRORS if of_model or route.bodies else (401, 403, 503):
@@ -70,16 +83,14 @@ def _operation(route: Route, secured: bool) -> dict[str, Any]:
         content = _content(route.bodies, binary=True)
         content[JSON]["examples"] = {name: {"value": x} for name, x in route.examples.items()}
         result["requestBody"] = {"required": True, "content": content}
-    if of_model:
-        name = {"type": "string", "pattern": f"^{NAME.pattern}$"}
-        names = {x: {"value": x} for x in route.examples or ("agent", "words")}
-        result["parameters"] = [
-            {"name": "name", "in": "path", "required": True, "schema": name, "examples": names}
-        ]
-        if route.method != "GET":
-            key = {"type": "string", "minLength": 1, "maxLength": 255}
-            result["parameters"].append({"name": "Idempotency-Key", "in": "header", "schema": key})
-    return result
+    elif route.operation == "put_checkpoint":
+        result["requestBody"] = {"required": True, "content": _FILE}
+    examples = {"name": route.examples or ("agent", "words"), "snapshot": ("good",)}
+    parameters = [_in_path(x, examples.get(x, ())) for x in re.findall(r"{(\w+)}", route.path)]
+    if of_model and route.method != "GET":
+        key = {"type": "string", "minLength": 1, "maxLength": 255}
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
+    return result | ({"parameters": parameters} if parameters else {})
 
 
 def document(version: str, secured: bool) -> dict[str, Any]:
@@ -91,7 +102,7 @@ def document(version: str, secured: bool) -> dict[str, Any]:
     )
     paths: dict[str, dict[str, Any]] = {}
     for route in ROUTES:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, secured)
+        paths.setdefault(route.path, {})[route.method.lower()] = operation(route, secured)
     error = _content([schemas.Error])
     return {
         "openapi": "3.1.0",

@@ -28,6 +28,8 @@ class Route(NamedTuple):
 
 
 MODEL = "/v1/models/{name}"
+SNAPSHOT = f"{MODEL}/snapshots/{{snapshot}}"
+LOSS = "/v1/losses/{loss}/grad"
 
 _PAIRS = {"center_ids": [0, 1], "context_ids": [1, 1], "labels": [1, 0]}
 _TABLES = {"center": [[0.1, 0.2], [0.3, -0.1]], "context": [[0.5, 0.0], [-0.2, 0.4]]}
@@ -54,10 +56,19 @@ ROUTES = (
           (s.EmbeddingGradients,), (s.EmbeddingGrad,), {"example": _TABLES | _PAIRS}),
     Route("POST", "/v1/sac/grad", "sac_grad", "SAC's losses and their gradients",
           (s.SacGradients,), (s.SacGrad,), {"example": {"params": _PARAMS, "batch": _BATCH}}),
+    Route("GET", "/v1/losses", "list_losses", "List the served losses", (s.LossNames,)),
+    Route("POST", LOSS, "loss_grad", "A served loss and its gradients",
+          (s.LossGradients,), (s.Named,)),
     Route("GET", "/v1/models", "list", "List the models", (s.Names,)),
     Route("PUT", MODEL, "create", "Create a model", (s.Description,), (*s.NEW.values(),), _NEW),
     Route("GET", MODEL, "describe", "Describe a model, and the progress of its update",
           (s.Description,)),
+    Route("PATCH", MODEL, "configure", "Change a model's settings",
+          (s.Description,), (s.NewSettings,), {"agent": {"lr": 0.001}}),
+    Route("POST", f"{MODEL}/call/{{method}}", "call", "Take one step of a fused method",
+          (s.Named,), (s.Named,)),
+    Route("POST", f"{MODEL}/run/{{method}}", "run", "Take many steps of a fused method",
+          (s.Named,), (s.Named,)),
     Route("POST", f"{MODEL}/transitions", "transitions", "Add to an agent's replay buffer",
           (s.Stored,), (s.Transitions,), {"agent": _BATCH}),
     Route("POST", f"{MODEL}/update", "update", "Run an agent's updates",
@@ -69,9 +80,23 @@ ROUTES = (
     Route("POST", f"{MODEL}/grad", "grad", "Gradients at a model's present weights",
           (s.SacGradients, s.EmbeddingGradients), (s.BatchGrad, s.PairsGrad),
           {"agent": {"batch": _BATCH}, "words": _PAIRS}),
+    Route("POST", f"{MODEL}/rows", "rows", "Read rows of an embedding table",
+          (s.Rows,), (s.RowIds,), {"words": {"ids": [1]}}),
+    Route("POST", f"{MODEL}/neighbours", "neighbours", "Find a table's nearest rows, by cosine",
+          (s.Neighbours,), (s.Query,), {"words": {"ids": [1], "k": 1}}),
     Route("GET", f"{MODEL}/state", "get_state", "Read a model's weights", (s.State,)),
     Route("PUT", f"{MODEL}/state", "put_state", "Replace a model's weights",
           (), (s.State,), {"words": _TABLES}),
+    Route("GET", f"{MODEL}/checkpoint", "get_checkpoint", "Download a whole model"),
+    Route("PUT", f"{MODEL}/checkpoint", "put_checkpoint", "Restore a model from a checkpoint",
+          (s.Description,)),
+    Route("GET", f"{MODEL}/snapshots", "list_snapshots", "List a model's snapshots",
+          (s.Snapshots,)),
+    Route("PUT", SNAPSHOT, "put_snapshot", "Take a snapshot, in place of any with its name",
+          (s.Snapshot,)),
+    Route("POST", f"{SNAPSHOT}/restore", "restore_snapshot", "Go back to a snapshot",
+          (s.Description,)),
+    Route("DELETE", SNAPSHOT, "delete_snapshot", "Delete a snapshot"),
     Route("POST", f"{MODEL}/stop", "stop", "Stop a model's running and waiting updates",
           (s.Description,)),
     Route("POST", f"{MODEL}/recover", "recover", "Load a damaged model up to the damage",
@@ -87,20 +112,23 @@ ROUTES = (
 PUBLIC = frozenset({"health", "ready"})
 """The operations that need no token."""
 
-_MODELS = MODEL.removesuffix("{name}")
+_TARGETS = {"call": "{method}", "run": "{method}", "snapshots": "{snapshot}"}
 _BY_PATH = {a.path: {b.method: b for b in ROUTES if b.path == a.path} for a in ROUTES}
 for _methods in _BY_PATH.values():
     if "GET" in _methods:
         _methods["HEAD"] = _methods["GET"]
 
 
-def find(path: str) -> tuple[dict[str, Route], str | None]:
-    """Return a path's routes by method, and the name of the model that it addresses, if any."""
-    name = None
-    if path.startswith(_MODELS):
-        name, slash, rest = path.removeprefix(_MODELS).partition("/")
-        path = MODEL + slash + rest
-    return _BY_PATH.get(path, {}), name
+def find(path: str) -> tuple[dict[str, Route], str | None, str]:
+    """Return a path's routes by method, its model's name, and its method, snapshot or loss."""
+    name, target, parts = None, "", path.split("/", 6)
+    if path.startswith("/v1/models/"):
+        name, parts[3] = parts[3], "{name}"
+        if len(parts) > 5 and parts[4] in _TARGETS:
+            target, parts[5] = parts[5], _TARGETS[parts[4]]
+    elif path.startswith("/v1/losses/"):
+        target, parts[3] = parts[3], "{loss}"
+    return _BY_PATH.get("/".join(parts), {}), name, target
 
 
 def choose(methods: dict[str, Route], method: str) -> Route:

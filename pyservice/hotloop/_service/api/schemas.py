@@ -94,6 +94,26 @@ class Act(Strict):
     deterministic: bool = False
 
 
+class RowIds(Strict):
+    ids: Tensor = Field(description="Rows of the table, from 0, in any shape.")
+    table: str | None = Field(None, description="One of `tables`. By default it is the first.")
+
+
+class Query(Strict):
+    ids: Tensor | None = Field(None, description="Rows, each left out of its own neighbours.")
+    vectors: Tensor | None = Field(None, description="[..., dim], in place of ids")
+    k: int = Field(10, ge=1, le=1024)
+    table: str | None = Field(None, description="One of `tables`. By default it is the first.")
+
+
+class NewSettings(RootModel[dict[str, bool | float]]):
+    """New values for any of the description's `settings`."""
+
+
+class Named(RootModel[dict[str, Any]]):
+    """Values by name. Each served method and loss has a path of its own, which lists them."""
+
+
 class State(RootModel[dict[str, Tensor]]):
     """Weights by state_dict key."""
 
@@ -137,13 +157,14 @@ class Running(Strict):
     operation: str
     finished_steps: int
     steps: int
+    key: str | None = Field(None, description="The request's Idempotency-Key, if it has one.")
 
 
 class Description(Strict):
     """A model as of its last stored change."""
 
     name: str
-    kind: Literal["sac", "embedding"]
+    kind: Literal["sac", "embedding", "fused"]
     options: dict[str, Any]
     bytes: int
     state_bytes: int | None = Field(None, description="The size of the arrays in its state.")
@@ -151,6 +172,38 @@ class Description(Strict):
     stored: int | None = None
     updates: int | None = None
     steps: int | None = None
+    settings: dict[str, bool | float] = Field({}, description="What PATCH can change.")
+    tables: list[str] = Field([], description="What /rows and /neighbours can read.")
+    methods: dict[str, Any] = Field({}, description="A fused model's methods and their arguments.")
+    not_durable: list[str] = Field([], description="Its attributes that are not stored.")
+
+
+class Snapshot(Strict):
+    name: str
+    bytes: int
+    taken: str = Field(description="In UTC.")
+
+
+class Snapshots(Strict):
+    snapshots: list[Snapshot]
+
+
+class Rows(Strict):
+    rows: Tensor
+
+
+class Neighbours(Strict):
+    ids: Tensor = Field(description="[..., k], the nearest first")
+    similarities: Tensor = Field(description="[..., k] cosines")
+
+
+class LossGradients(Strict):
+    loss: float
+    grads: dict[str, Tensor]
+
+
+class LossNames(Strict):
+    losses: dict[str, list[str]] = Field(description="Each loss's arguments, in order.")
 
 
 class Names(Strict):

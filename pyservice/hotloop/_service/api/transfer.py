@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import io
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
 
 from starlette.types import Receive, Send
 
@@ -20,6 +24,7 @@ PIECE_BYTES = 2**16
 # A float32 takes up to 24 characters in JSON, before its comma, spaces and brackets.
 _JSON_PER_BYTE = 8
 _BYTES_PER_NAME = 128
+_FILE_PIECE_BYTES = 2**20
 
 _EXTRA_HEADERS = {
     401: (b"www-authenticate", b"Bearer"),
@@ -27,6 +32,11 @@ _EXTRA_HEADERS = {
     429: (b"retry-after", b"1"),
     503: (b"retry-after", b"1"),
 }
+
+
+def _declared_length(headers: Headers) -> int:
+    length = headers.get(b"content-length", b"")
+    return int(length[:30]) if length.isdigit() else 0
 
 
 class BodyReader:
@@ -51,16 +61,53 @@ class BodyReader:
         The body may then pass the usual limits, so that whatever was downloaded can be uploaded.
         """
         most = self._usual_limit(content_type)[1]
-        length = headers.get(b"content-length", b"")
-        declared = int(length[:30]) if length.isdigit() else 0
-        if state_bytes is not None and (declared > most or not length):
+        declared = _declared_length(headers)
+        if state_bytes is not None and (declared > most or b"content-length" not in headers):
             most = max(most, self._state_limit(content_type, await state_bytes()))
         if declared > most:
             raise self._too_large(content_type, declared, state_bytes is not None)
 
+        def keep(chunk: bytes) -> None:
+            if (size := body.tell() + len(chunk)) > most:
+                raise self._too_large(content_type, size, state_bytes is not None)
+            lease.add(len(chunk))
+            body.write(chunk)
+
+        # If it stayed open, an error's traceback would keep it until the next garbage collection.
+        with io.BytesIO() as body:
+            await self._receive(receive, keep)
+            return body.getvalue()  # CPython hands over its buffer, without a copy.
+
+    async def spool(self, receive: Receive, headers: Headers, file: BinaryIO, most: int) -> bytes:
+        """Write a checkpoint of at most `most` bytes to `file`, and return its digest."""
+        digest, waiting, size = hashlib.sha256(), bytearray(), 0
+        message = f"The body is over {most:,} bytes, so it is no checkpoint of this model."
+        if _declared_length(headers) > most:
+            raise ApiError(413, "too_large", message, "body")
+
+        def write() -> None:
+            digest.update(waiting)
+            file.write(waiting)
+            waiting.clear()
+
+        def keep(chunk: bytes) -> Awaitable[None] | None:
+            nonlocal size
+            if (size := size + len(chunk)) > most:
+                raise ApiError(413, "too_large", message, "body")
+            waiting.extend(chunk)
+            return asyncio.to_thread(write) if len(waiting) >= _FILE_PIECE_BYTES else None
+
+        await self._receive(receive, keep)
+        await asyncio.to_thread(write)
+        return digest.digest()
+
+    async def _receive(
+        self, receive: Receive, keep: Callable[[bytes], Awaitable[None] | None]
+    ) -> None:
+        """Pass each chunk of a body to `keep`, and wait for whatever that returns."""
         task = asyncio.current_task()
         assert task is not None
-        body, size, next_piece, more = io.BytesIO(), 0, 0, True
+        size, next_piece, more, writing = 0, 0, True, None
         try:
             while more:
                 if size >= next_piece:
@@ -71,19 +118,18 @@ class BodyReader:
                 if message["type"] != "http.request":
                     raise ApiError(400, "malformed", "The body was cut short.")
                 chunk, more = message.get("body", b""), message.get("more_body", False)
-                if (size := size + len(chunk)) > most:
-                    raise self._too_large(content_type, size, state_bytes is not None)
-                lease.add(len(chunk))
-                body.write(chunk)
-            return body.getvalue()  # CPython hands over its buffer, without a copy.
+                size += len(chunk)
+                if (writing := keep(chunk)) is not None:
+                    self._last_progress.pop(task, None)  # A slow disk is not the client's fault.
+                    await writing
+                    next_piece, writing = size, None
         except asyncio.CancelledError as error:
-            if task in self._last_progress or task.uncancel():
+            if task in self._last_progress or writing is not None or task.uncancel():
                 raise
             reason = f"The body stalled: {PIECE_BYTES:,} bytes are due in each max_silence_seconds."
             raise ApiError(408, "timeout", reason) from error
         finally:
             self._last_progress.pop(task, None)
-            body.close()  # An error's traceback would keep it until the next garbage collection.
 
     def _sweep(self) -> None:
         """Cancel the stalled readers. A timer for each would cost more than a small request."""
@@ -128,6 +174,8 @@ async def respond(
     A long body goes in pieces, and the server pauses `send` while the client is behind. So this
     returns only when the reply has left, and until then its bytes count against the budget.
     """
+    if reply.file is not None:
+        return await _send_file(send, reply.file, headers_only)
     headers = [(b"allow", ", ".join(allowed).encode())] if reply.status == 405 else []
     if reply.status != 204:
         headers.append((b"content-type", reply.content_type.encode()))
@@ -137,7 +185,18 @@ async def respond(
     if reply.replayed:
         headers.append((b"idempotency-replayed", b"true"))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    await send_in_pieces(send, b"" if headers_only else reply.body)
+    return await send_in_pieces(send, b"" if headers_only else reply.body)
+
+
+async def _send_file(send: Send, path: Path, headers_only: bool) -> None:
+    with path.open("rb") as file:
+        path.unlink()  # Its space is freed when it is closed, however this process ends.
+        size = os.fstat(file.fileno()).st_size
+        headers = [(b"content-type", BINARY.encode()), (b"content-length", b"%d" % size)]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while not headers_only and (piece := await asyncio.to_thread(file.read, _FILE_PIECE_BYTES)):
+            await send_in_pieces(send, piece, more_body=True)
+        await send_in_pieces(send, b"")
 
 
 async def send_in_pieces(send: Send, body: bytes, *, more_body: bool = False) -> None:

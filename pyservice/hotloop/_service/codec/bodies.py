@@ -25,6 +25,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 _log = logging.getLogger("hotloop.service")
 _FIELD = re.compile(r"([a-z][\w.]*)")
+_FRAMEWORK = re.compile(r"(?!true|false|null)[a-z]+")  # torch's tools add "format": "pt".
 _SHORT_TEXT = 2**16
 _LONGEST_OPTION_LIST = 1024
 
@@ -48,13 +49,17 @@ def decode(request: RawRequest, limits: Limits) -> dict[str, Any]:
 
 
 def _decode(request: RawRequest, limits: Limits) -> dict[str, Any]:
-    keeps_lists = request.operation == "create"
+    def converted(name: str, value: object) -> object:
+        if (request.operation, name) == ("loss_grad", "wrt") and type(value) is list:
+            return value  # It may hold names.
+        return _converted(name, value, request.operation == "create")
+
     if request.content_type == JSON:
         text = request.body.removeprefix(codecs.BOM_UTF8) or b"{}"
         fields = json_reader.parse(text, "The body", limits)
         if not isinstance(fields, dict):
             raise ApiError(422, "invalid", "The body must be a JSON object of named arguments.")
-        return {name: _converted(name, x, keeps_lists) for name, x in fields.items()}
+        return {name: converted(name, x) for name, x in fields.items()}
     try:
         arrays, metadata = tensor_reader.load(request.body)
     except ValueError as error:
@@ -62,9 +67,9 @@ def _decode(request: RawRequest, limits: Limits) -> dict[str, Any]:
     limits.require("max_names", len(arrays) + len(metadata), "body", "Send only the arguments.")
     flat: dict[str, Any] = {name: x if x.ndim else x.item() for name, x in arrays.items()}
     for name, entry in metadata.items():
-        if name != "format":  # which torch's tools add
+        if name != "format" or not _FRAMEWORK.fullmatch(entry):
             value = json_reader.parse(entry.encode(), f"__metadata__[{name!r}]", limits)
-            flat[name] = _converted(name, value, keeps_lists)
+            flat[name] = converted(name, value)
     return _nested(flat) if "/" in "".join(flat) else flat
 
 
@@ -113,6 +118,8 @@ def _flatten(result: Mapping[str, Any], prefix: str, flat: dict[str, Array]) -> 
     for name, value in result.items():
         if type(value) is dict:
             _flatten(value, f"{prefix}{name}/", flat)
+        elif type(value) is tuple:
+            _flatten({str(i): x for i, x in enumerate(value)}, f"{prefix}{name}/", flat)
         else:
             flat[prefix + name] = np.asarray(value)
     return flat
@@ -129,7 +136,7 @@ def encode(result: Mapping[str, Any], status: int = 200) -> Reply:
 
 
 def encode_arrays(result: Mapping[str, Any], accept: str) -> Reply:
-    """Return arrays, or dicts of arrays, as a reply of the type `accept`."""
+    """Return arrays, or dicts and tuples of arrays, as a reply of the type `accept`."""
     if accept != JSON:
         return Reply(200, b"".join(serialise(_flatten(result, "", {}))), accept)
     with _long_json if array_bytes(result) > _SHORT_TEXT else contextlib.nullcontext():

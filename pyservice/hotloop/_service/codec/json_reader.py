@@ -23,6 +23,7 @@ from hotloop._service.settings import Limits
 
 _PIECE_BYTES, _MOST_AXES = 2**16, 32
 _STRING_OR_LIST = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(\[[^"{}:]*)')
+_LIST_OF_NAMES = re.compile(rb'\[\s*+"[^"\\]{0,200}"\s*+(?:,\s*+"[^"\\]{0,200}"\s*+)*+\]')
 _SPACE = b" \t\r\n"
 _ITEMS_TO_ZEROS = bytes(x if x in b"[]," else ord("0") for x in range(256))
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -56,11 +57,14 @@ def _parse_part(text: bytes) -> Any:
 
 
 def _cut_out_lists(text: bytes) -> tuple[bytes, list[UnparsedList]]:
-    """Return `text` with `[i]` in place of its i-th outermost list, and those lists."""
+    """Return `text` with `[i]` in place of its i-th outermost list, and those lists.
+
+    A list of names, such as `wrt`, stays where it is.
+    """
     rest, end = bytearray(), 0
     lists: list[UnparsedList] = []
     for found in _STRING_OR_LIST.finditer(text):
-        if found.lastindex is None:
+        if found.lastindex is None or _LIST_OF_NAMES.match(text, found.start()):
             continue
         rest += text[end : found.start()] + b"[%d]" % len(lists)
         listed = found[1].rstrip(b"," + _SPACE)
@@ -79,7 +83,7 @@ def _cut_out_lists(text: bytes) -> tuple[bytes, list[UnparsedList]]:
 def _put_back(value: Any, lists: list[UnparsedList]) -> Any:
     if isinstance(value, dict):
         return {name: _put_back(x, lists) for name, x in value.items()}
-    return lists[value[0]] if isinstance(value, list) else value
+    return lists[value[0]] if isinstance(value, list) and type(value[0]) is int else value
 
 
 def _require_bounded(text: bytes, limits: Limits) -> None:

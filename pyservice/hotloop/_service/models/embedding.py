@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from hotloop import Embedding
 from hotloop._arrays import Array, as_floats, require_finite
-from hotloop._backend import Placement
+from hotloop._backend import Placement, Stored
 from hotloop._embedding import _changes as changes
 from hotloop._embedding._pairs import as_pairs
 from hotloop._errors import InputError
@@ -16,14 +17,19 @@ from hotloop._service.api import schemas
 from hotloop._service.codec.bodies import check
 from hotloop._service.models import gradients, sizes
 from hotloop._service.models.job import Job
-from hotloop._service.models.kind import Checkpoint, Fields, Result, ServedModel
+from hotloop._service.models.kind import BuiltInModel, Fields, Result, merged_options, require_known
+from hotloop._service.models.tables import TableRoutes
 from hotloop._service.settings import Limits
+from hotloop._service.storage.checkpoints import Checkpoint
+
+_LR = "settings.lr"
 
 
-class ServedEmbedding(ServedModel):
+class ServedEmbedding(BuiltInModel, TableRoutes):
     """The routes of a `hotloop.Embedding`."""
 
-    OPERATIONS = frozenset({"train", "grad", "get_state", "put_state"})
+    OPERATIONS = frozenset({"train", "grad", "rows", "neighbours", "get_state", "put_state"})
+    FILE_KIND = "Embedding"
 
     def __init__(
         self, arguments: Fields, limits: Limits, placement: Placement, saved: Checkpoint | None
@@ -48,14 +54,37 @@ class ServedEmbedding(ServedModel):
         options, arrays = changes.everything(self._model)
         return Checkpoint(options | {"threads": self._arguments["threads"]}, arrays)
 
+    def restore(self, saved: Checkpoint) -> None:
+        options = merged_options(self.exported().options, saved.options, ["lr"])
+        for name, array in saved.arrays.items():
+            # Neither of these copies an array, and a NaN spreads to both.
+            low, high = array.min(initial=0), array.max(initial=0)
+            if not np.isfinite([low, high]).all():
+                raise InputError(f"{name[:80]} holds a value that is not finite.")
+            if low < 0 and name.endswith((".steps", ".squares", ".v")):
+                raise InputError(f"{name[:80]} is negative.")
+        options |= {"threads": self._arguments["threads"], **self._placement._asdict()}
+        self._model = changes.restore(options, saved.arrays)
+
     def apply(self, arrays: Mapping[str, Array], /) -> None:
+        if _LR in arrays:
+            self._model.lr = float(arrays[_LR])
         changes.apply(self._model, arrays)
 
-    def options(self) -> Fields:
-        return self._arguments
+    def configure(self, settings: Fields) -> Mapping[str, Array]:
+        require_known(settings, ["lr"], "a setting that can be changed")
+        self._model.lr = settings.get("lr", self._model.lr)
+        return {_LR: np.array(self._model.lr)}
 
-    def counters(self) -> dict[str, int]:
-        return {"steps": self._model.steps}
+    def options(self) -> Fields:
+        return {**self._arguments, "lr": self._model.lr}
+
+    def status(self) -> dict[str, Any]:
+        settings = {"lr": self._model.lr}
+        return {"steps": self._model.steps, "settings": settings, "tables": list(self.tables())}
+
+    def tables(self) -> Mapping[str, Stored]:
+        return dict(zip(("center", "context"), changes.tables(self._model), strict=True))
 
     def state_bytes(self) -> int:
         return 2 * self._model.vocab * self._model.dim * self._dtype.itemsize

@@ -11,7 +11,9 @@ from hotloop._service.messages import BINARY, RawRequest, Reply
 from hotloop._service.models.job import Job
 
 _FAST_SECONDS, _SMALL_BYTES, _MOST_SIGNATURES = 1e-3, 2**17, 16
-_OPERATIONS = frozenset({"act", "grad", "embedding_grad"})
+_OPERATIONS = frozenset({"act", "grad", "embedding_grad", "call", "loss_grad", "rows"})
+# After these a model may have to record or compile again.
+_RESETS = frozenset({"delete", "configure", "put_checkpoint", "restore_snapshot"})
 
 
 def signature(request: RawRequest) -> Hashable:
@@ -24,7 +26,8 @@ def signature(request: RawRequest) -> Hashable:
         return None
     if not (shapes := tensor_reader.signature(request.body)):
         return None
-    return request.operation, request.accept, shapes, compile_program.cache_info().misses
+    misses = compile_program.cache_info().misses
+    return request.operation, request.target, request.accept, shapes, misses
 
 
 class FastPath:
@@ -40,8 +43,8 @@ class FastPath:
         """Return `handle(job)`, and remember whether it was fast."""
         start = time.thread_time()  # which leaves out waiting for the GIL
         reply = handle(job)
-        fast = time.thread_time() - start < _FAST_SECONDS
-        if len(self._signatures) > _MOST_SIGNATURES or job.request.operation == "delete":
+        fast = time.thread_time() - start < _FAST_SECONDS and not job.may_wait
+        if len(self._signatures) > _MOST_SIGNATURES or job.request.operation in _RESETS:
             self._signatures.clear()
         if signature and fast and reply.status == 200 and not reply.replayed:
             self._signatures.add(signature)

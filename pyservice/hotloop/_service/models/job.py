@@ -34,12 +34,19 @@ class Job:
     Attributes:
         progress: The steps done and the steps asked for, once an update has begun.
         stopped_by: Set it to the cause, such as "DELETE", to end `run_steps` early.
+
+    The model tells its owner about the request through three more:
+        only_drew: It changed nothing but a random generator, which is not worth a sync.
+        may_wait: One like it might wait, as for a disk, and so must not run on the event loop.
+        pace: The steps of a short run. `run_steps` starts with so many, and leaves a better guess.
     """
 
     def __init__(self, request: RawRequest, limits: Limits, reservation: Reservation) -> None:
         self.request, self.limits, self.reservation = request, limits, reservation
         self.progress: tuple[int, int] | None = None
         self.stopped_by: str | None = None
+        self.only_drew = self.may_wait = False
+        self.pace = 1
 
     def reserve_work(self, size: int, field: str, program: Hashable = None) -> None:
         """Reserve working memory for a batch, or raise an error that blames `field`.
@@ -81,16 +88,16 @@ class Job:
         effect that soon. A model gives the same bits however its steps are split.
         """
         results: list[T] = []
-        done, size = 0, 1
+        done = 0
         while done < total or not results:
             self.report(done, total)
-            end, began = min(total, done + size), time.perf_counter()
+            end, began = min(total, done + self.pace), time.perf_counter()
             try:
                 results.append(run(done, end))
             except DivergenceError as error:
                 raise _counted_from(done, error) from error
-            fitting = size * _RUN_SECONDS / max(time.perf_counter() - began, 1e-9)
-            done, size = end, max(1, min(int(fitting), size * _MOST_GROWTH))
+            fitting = (end - done) * _RUN_SECONDS / max(time.perf_counter() - began, 1e-9)
+            done, self.pace = end, max(1, min(int(fitting), self.pace * _MOST_GROWTH))
         self.progress = done, total
         return results
 

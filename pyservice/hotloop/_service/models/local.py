@@ -11,21 +11,30 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from hotloop._errors import HotloopError
+from hotloop._service.code import Code, call_factory
 from hotloop._service.codec import bodies
 from hotloop._service.memory import Reservation
 from hotloop._service.messages import Listing, RawRequest, Reply, shutting_down
 from hotloop._service.models import fast_path
 from hotloop._service.models.job import Job
+from hotloop._service.models.kind import MisfitError
 from hotloop._service.models.owner import Owner
 from hotloop._service.models.stateless import require_room_in_queue
 from hotloop._service.settings import Settings
+from hotloop._service.storage.checkpoints import TRANSFERS, Archive, Spool
 from hotloop._service.storage.disk import DiskHealth, lock_folder
 from hotloop._service.storage.journal import Journal
+
+if TYPE_CHECKING:
+    from hotloop._service.own.model import OwnModel
 
 _log = logging.getLogger("hotloop.service")
 _MOST_DELETED = 256  # The deleted models whose idempotency keys are remembered.
@@ -57,7 +66,8 @@ class _Queue:
         if not self.jobs or (progress := self.jobs[0].progress) is None:
             return None
         operation, (done, total) = self.jobs[0].request.operation, progress
-        return {"operation": operation, "finished_steps": done, "steps": total}
+        key = {} if self.jobs[0].request.key is None else {"key": self.jobs[0].request.key}
+        return {"operation": operation, "finished_steps": done, "steps": total, **key}
 
 
 class LocalModels:
@@ -65,21 +75,30 @@ class LocalModels:
 
     def __init__(self, settings: Settings) -> None:
         self._limits, self._placement = settings.limits, settings.placement
-        self._root = settings.state_dir
+        self._root, self._code = settings.state_dir, dict(settings.models)
+        # With no state folder, snapshots and downloads go to one that is made when first needed.
+        self._files = self._root or Path(tempfile.gettempdir(), f"hotloop-{os.urandom(8).hex()}")
+        self._spool = Spool(self._files / TRANSFERS)
         self._disk = None if self._root is None else DiskHealth(self._root)
         self._queues: dict[str, _Queue] = {}
         self._lock: BinaryIO | None = None
+        self._is_open = False
         self._creating, self._halted = asyncio.Lock(), False
         # A thread for every model, so that long updates can't keep another waiting.
         self._threads = ThreadPoolExecutor(self._limits.max_models + 8, "hotloop-model")
 
     def open(self) -> None:
-        """Lock the state folder and load its models, unless that is done."""
-        if self._root is None or self._lock is not None:
+        """Lock the state folder, make the operator's models and load all, unless that is done."""
+        if self._is_open:
             return
-        self._lock = lock_folder(self._root)
+        self._is_open = True
+        if self._root is not None:
+            self._lock = lock_folder(self._root)
+            self._spool.sweep()
+        for name, code in self._code.items():
+            self._open_own(name, code)
         try:
-            folders = [x for x in (self._root / "models").iterdir() if x.is_dir()]
+            folders = [x for x in (self._files / "models").iterdir() if x.is_dir()]
         except FileNotFoundError:
             return
         except OSError as error:
@@ -89,6 +108,23 @@ class LocalModels:
                 if not any(folder.iterdir()):
                     _log.warning("%s has no journal, so no model is loaded from it.", folder)
             self._queue_of(folder.name)
+
+    def _open_own(self, name: str, code: Code) -> None:
+        made = call_factory(name, code)
+        if "torch" not in sys.modules:
+            raise HotloopError(f"{code} made an object with no method that hotloop.fuse wraps.")
+        from hotloop._service.own.model import OwnModel
+
+        try:
+            self._queue_of(name, OwnModel(name, made, self._limits))
+        except MisfitError as error:
+            raise HotloopError(
+                f"The stored state of {name!r} does not fit {code}. {error} Nothing was changed. "
+                f"Go back to the earlier code, choose another name, or move {self._folder(name)} "
+                "away to start afresh."
+            ) from error
+        except OSError as error:
+            raise HotloopError(f"Could not store {name!r}: {error.strerror}.") from error
 
     async def start(self) -> None:
         self.open()
@@ -105,6 +141,8 @@ class LocalModels:
             queue.owner.close()
         if self._lock is not None:
             self._lock.close()
+        if self._root is None:
+            shutil.rmtree(self._files, ignore_errors=True)
 
     async def listing(self) -> Listing:
         owners = sorted((name, queue.owner) for name, queue in self._queues.items())
@@ -122,7 +160,8 @@ class LocalModels:
         if not queue.jobs and (reply := queue.run_if_fast(job)):
             return reply
         # A repeated stop must not end an update that was sent after the first.
-        if request.operation in _STOPS and not queue.owner.has_answered(request):
+        is_refused = request.operation == "delete" and queue.owner.refuses_deletion
+        if request.operation in _STOPS and not (is_refused or queue.owner.has_answered(request)):
             queue.stop(_STOPS[request.operation])
         else:
             require_room_in_queue(len(queue.jobs), self._limits)
@@ -148,11 +187,13 @@ class LocalModels:
     def _folder(self, name: str) -> Path | None:
         return None if self._root is None else self._root / "models" / name
 
-    def _queue_of(self, name: str) -> _Queue:
+    def _queue_of(self, name: str, own: OwnModel | None = None) -> _Queue:
         if (queue := self._queues.get(name)) is None:
             folder = self._folder(name)
             journal = Journal(folder, self._disk) if folder and self._disk else None
-            queue = self._queues[name] = _Queue(Owner(name, journal, self._limits, self._placement))
+            archive = Archive(self._files / "models" / name / "snapshots", self._spool)
+            owner = Owner(name, journal, archive, self._limits, self._placement, own)
+            queue = self._queues[name] = _Queue(owner)
         return queue
 
     def _free_bytes(self) -> int:
@@ -169,7 +210,7 @@ class LocalModels:
             if not (queue.jobs or queue.owner.size or queue.owner.fault or queue.owner.may_block)
         }
         kept = set([name for name, owner in unused.items() if owner.has_keys][-_MOST_DELETED:])
-        for name in unused.keys() - kept:
+        for name in unused.keys() - kept - self._code.keys():
             self._queues.pop(name).owner.close()
             if (folder := self._folder(name)) is not None:
                 with contextlib.suppress(OSError):  # The folder stays if it keeps a damaged file.

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from hotloop import SAC
 from hotloop._arrays import Array, padded_size, require_finite
 from hotloop._backend import Placement
+from hotloop._errors import InputError, InputTypeError
 from hotloop._sac import changes
 from hotloop._sac.given import as_indices, as_noise
 from hotloop._sac.policy import _MOST_ROWS
 from hotloop._service.api import schemas
 from hotloop._service.codec.bodies import check
-from hotloop._service.messages import JSON
+from hotloop._service.messages import JSON, ApiError
 from hotloop._service.models import gradients, sizes
 from hotloop._service.models.job import Job
-from hotloop._service.models.kind import Checkpoint, Fields, Result, ServedModel
+from hotloop._service.models.kind import BuiltInModel, Fields, Result, merged_options, require_known
 from hotloop._service.settings import Limits
+from hotloop._service.storage.checkpoints import Checkpoint
+
+_NUMBERS = ("actor_lr", "critic_lr", "alpha_lr", "gamma", "tau", "target_entropy")
+_SETTINGS = ("lr", *_NUMBERS, "alpha")  # "lr" is first, so that a rate of its own overrides it.
 
 
-class ServedSAC(ServedModel):
+class ServedSAC(BuiltInModel):
     """The routes of a `hotloop.SAC`."""
 
     OPERATIONS = frozenset({"transitions", "update", "act", "grad", "get_state", "put_state"})
+    FILE_KIND = "SAC"
 
     def __init__(
         self, arguments: Fields, limits: Limits, placement: Placement, saved: Checkpoint | None
@@ -52,8 +60,24 @@ class ServedSAC(ServedModel):
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(*changes.everything(self._agent))
 
+    def restore(self, saved: Checkpoint) -> None:
+        free = (*_NUMBERS, "alpha", "seed")
+        options = merged_options(self.exported().options, saved.options, free)
+        self._agent = changes.restore(self._agent.options | options, saved.arrays)
+
     def apply(self, arrays: Mapping[str, Array], /) -> None:
         changes.apply(self._agent, arrays)
+
+    def configure(self, settings: Fields) -> Mapping[str, Array]:
+        require_known(settings, _SETTINGS, "a setting that can be changed")
+        before = changes.after_configure(self._agent)
+        for name in (x for x in _SETTINGS if x in settings):
+            try:
+                setattr(self._agent, name, settings[name])
+            except (InputError, InputTypeError) as error:
+                changes.apply(self._agent, before)
+                raise ApiError(422, "invalid", str(error), name) from error
+        return changes.after_configure(self._agent)
 
     def options(self) -> Fields:
         # Where the agent runs is the server's choice, so a request could not give it.
@@ -61,8 +85,11 @@ class ServedSAC(ServedModel):
         del options["device"]
         return options
 
-    def counters(self) -> dict[str, int]:
-        return {"stored": self._agent.stored, "updates": self._agent.updates}
+    def status(self) -> dict[str, Any]:
+        agent = self._agent
+        with np.errstate(over="ignore"):
+            settings = {name: min(getattr(agent, name), sys.float_info.max) for name in _SETTINGS}
+        return {"stored": agent.stored, "updates": agent.updates, "settings": settings}
 
     def state_bytes(self) -> int:
         return sizes.weight_bytes(self._options)
@@ -114,7 +141,7 @@ class ServedSAC(ServedModel):
             job.reserve_work((padded * units + body.obs.size) * self._itemsize, "obs")
             job.reserve_reply(rows * options.action_dim * self._itemsize)
         if not body.deterministic:
-            self.changed = functools.partial(changes.after_act, self._agent)
+            self.changed, job.only_drew = functools.partial(changes.after_act, self._agent), True
         return {"action": self._agent.act(body.obs, body.deterministic)}
 
     def grad(self, fields: Fields, job: Job) -> Result:

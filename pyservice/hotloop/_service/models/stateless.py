@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from hotloop import embedding_grad
@@ -13,6 +14,7 @@ from hotloop._service.memory import Reservation
 from hotloop._service.messages import ApiError, RawRequest, Reply, shutting_down
 from hotloop._service.models import fast_path, gradients
 from hotloop._service.models.job import Job
+from hotloop._service.models.losses import ServedLoss
 from hotloop._service.settings import Limits
 
 
@@ -29,10 +31,12 @@ def run_first_program(placement: Placement) -> None:
 
 
 class Stateless:
-    """A pool of threads for the two gradient routes."""
+    """A pool of threads for the gradient routes, which include the operator's `losses`."""
 
-    def __init__(self, limits: Limits, placement: Placement) -> None:
-        self._limits, self._placement = limits, placement
+    def __init__(
+        self, limits: Limits, placement: Placement, losses: Mapping[str, ServedLoss]
+    ) -> None:
+        self._limits, self._placement, self._losses = limits, placement, losses
         self._fast, self._queued, self._halted = fast_path.FastPath(), 0, False
         self._threads = ThreadPoolExecutor(min(16, max(4, os.cpu_count() or 1)), "hotloop-grad")
 
@@ -55,7 +59,14 @@ class Stateless:
 
     def _handle(self, job: Job) -> Reply:
         try:
-            return shutting_down().reply if self._halted else gradients.handle(job, self._placement)
+            if self._halted:
+                return shutting_down().reply
+            if job.request.operation != "loss_grad":
+                return gradients.handle(job, self._placement)
+            if (loss := self._losses.get(name := job.request.target)) is None:
+                message = f"There is no loss named {name[:80]!r}. GET /v1/losses lists them."
+                raise ApiError(404, "not_found", message, "loss")
+            return loss.handle(job)
         except Exception as error:
             return bodies.failure(error)
 

@@ -32,7 +32,8 @@ class StoredReply(NamedTuple):
 
 
 def _digest(request: RawRequest) -> str:
-    digest = hashlib.sha256(request.operation.encode() + b"\n")
+    route = f"{request.operation} {request.target}".rstrip()
+    digest = hashlib.sha256(route.encode() + b"\n")
     digest.update(request.body)
     return digest.hexdigest()[:32]
 
