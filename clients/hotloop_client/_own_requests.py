@@ -29,7 +29,7 @@ def by_name(function: str, names: Sequence[str], args: Sequence[Any], kwargs: Fi
 
 def _flat(named: Mapping[str, Any]) -> Fields:
     """Spread the dicts, dataclasses and tuples among the arguments over names of their own."""
-    flat = {}
+    flat: Fields = {}
     for name, value in named.items():
         if dataclasses.is_dataclass(value):
             value = {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
@@ -95,7 +95,7 @@ def arguments_of(name: str, served: Mapping[str, list[str]]) -> tuple[str, ...]:
 def loss_grad(
     name: str, names: Sequence[str], args: Sequence[Any], kwargs: Fields, wrt: Sequence[int | str]
 ) -> ApiRequest[LossGrad]:
-    positions = {**dict(enumerate(names)), **{x: x for x in names}}
+    positions = {key: x for i, x in enumerate(names) for key in (i, x)}
     if not isinstance(wrt, list | tuple | range) or not all(
         type(x) in (int, str) and x in positions for x in wrt
     ):

@@ -1,5 +1,6 @@
 """A served model and its journal in this process, with no HTTP."""
 
+import inspect
 import json
 
 from hotloop._backend import ANYWHERE
@@ -30,3 +31,21 @@ def handle(owner, operation, body=None, key=None):
 
 def ask(owner, operation, body=None):
     return json.loads(handle(owner, operation, body).body or "null")
+
+
+def fault(owner, operation, body=None):
+    """An error's status, code and field."""
+    reply = handle(owner, operation, body)
+    error = json.loads(reply.body)["error"]
+    return reply.status, error["code"], error["field"]
+
+
+def whole_state(made):
+    """Copies of an object's attributes, with those that have a `state_dict` as that."""
+    if hasattr(made, "numpy"):
+        return made.detach().numpy().copy()
+    if isinstance(made, dict | list | tuple):
+        items = made.items() if isinstance(made, dict) else enumerate(made)
+        return {key: whole_state(x) for key, x in items if not str(key).startswith("_")}
+    saved = whole_state(made.state_dict()) if hasattr(made, "state_dict") else {}
+    return (saved, whole_state(vars(made))) if hasattr(made, "__dict__") and not inspect.isroutine(made) else made

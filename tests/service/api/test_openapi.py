@@ -23,7 +23,7 @@ def test_every_documented_example_works(client):
                 reply = client.request(method, path.format(name=name), json=example["value"])
                 assert reply.is_success, (path, reply.text)
                 sent += 1
-    assert sent == 11
+    assert sent == 14
 
 
 def test_the_docs_page_uses_only_this_server(client):

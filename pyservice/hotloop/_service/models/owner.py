@@ -253,7 +253,7 @@ class Owner:
                 return bodies.encode({"snapshots": list(map(archive.describe, archive.names()))})
             case "put_snapshot":
                 count = len({name, *archive.names()})
-                self._limits.require("max_snapshots", count, "snapshot", "Delete one.")
+                job.limits.require("max_snapshots", count, "snapshot", "Delete one.")
                 archive.save(name, model.FILE_KIND, model.exported())
                 reply = bodies.encode(archive.describe(name))
             case _:

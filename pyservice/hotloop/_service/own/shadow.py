@@ -68,7 +68,8 @@ def same(one: Array, other: Array) -> bool:
     """Whether two arrays have the same bits, which `==` can't tell of NaN."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
-    return np.array_equal(*(x.view(f"u{x.itemsize}") for x in (one, other)))
+    bits = f"u{one.itemsize}"
+    return np.array_equal(one.view(bits), other.view(bits))
 
 
 def _split(array: Array) -> tuple[Array, Array]:
