@@ -2,6 +2,9 @@
 
 Run `python -m benchmarks.durability`. A local twin of each model gets every acknowledged request
 once, and all replies and the final weights must equal the twin's bit for bit.
+
+With `--own`, the load is that of examples/served_sac.py: two actor processes and a learner. The
+server must end with each acknowledged episode once and in order, and each acknowledged update.
 """
 
 import argparse
@@ -102,8 +105,14 @@ def main():
         metavar="N",
         help="wait for training to start before every Nth kill only; it takes Julia some seconds",
     )
+    parser.add_argument("--own", action="store_true", help="load a model that --model serves")
     arguments, moments = parser.parse_args(), random.Random(0)
     kills = arguments.kills
+    if arguments.own:
+        from benchmarks._served_load import kill_under_load  # It needs Gymnasium and the client.
+
+        kill_under_load(kills, moments)
+        return
     loads = [
         Load("agent", hotloop.SAC(**AGENT), agent_request),
         Load("words", hotloop.Embedding(**WORDS), words_request),

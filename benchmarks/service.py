@@ -1,6 +1,7 @@
 """What the HTTP service costs. Run `python -m benchmarks.service` on an idle machine.
 
 The client writes prepared bytes to a socket, since an HTTP library's time would hide the server's.
+`python -m benchmarks.service own` measures only a model that `--model` serves.
 """
 
 import argparse
@@ -9,13 +10,16 @@ import socket
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save
 
 import hotloop
 from benchmarks._server import BINARY, serving
+from hotloop._service.code import Code, call_factory
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 AGENT = {"obs_dim": 3, "action_dim": 1, "hidden": [64, 64], "buffer_size": 10_000}
 EMPTY_SERVER = """
 import socket, sys, fastapi, uvicorn
@@ -86,11 +90,11 @@ def latency(requests, scale):
         print(f"round trip, {name}: {median * 1e6:.0f} µs, {median / empty:.2f} × empty")
 
 
-def updates(client, local, scale):
-    path, body = "/v1/models/agent/update", {"steps": 1000}
-    accept = {"Accept": BINARY["Content-Type"]}
+def updates(client, path, local, scale):
+    """Compare 1,000 steps of `local` with a request for as many. The first of each compiles."""
+    body, accept = {"steps": 1000}, {"Accept": BINARY["Content-Type"]}
     calls = (
-        lambda: local.update(**body),
+        lambda: local(**body),
         lambda: client.post(path, json=body, headers=accept).raise_for_status(),
     )
     times = [], []
@@ -100,7 +104,9 @@ def updates(client, local, scale):
             call()
             found.append(time.perf_counter() - start)
     here, there = (statistics.median(found[1:]) for found in times)
-    print(f"1,000 updates: {here:.3f} s local, {there:.3f} s served, {there / here - 1:+.1%}")
+    print(
+        f"1,000 steps of {path}: {here:.3f} s local, {there:.3f} s served, {there / here - 1:+.1%}"
+    )
 
 
 def memory(client, requests, scale):
@@ -115,10 +121,33 @@ def memory(client, requests, scale):
     print(f"MiB over {100_000 // scale:,} requests:", ", ".join(f"{x:.1f}" for x in sizes))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true", help="too few requests to mean anything")
-    scale = 50 if parser.parse_args().smoke else 1
+def own(empty, scale):
+    """A run should be within 10% of the local call, and a small call within twice `empty`."""
+    import torch
+
+    local = call_factory("agent", Code("served_agent", "make", EXAMPLES))
+    obs, task = np.random.default_rng(0).random((1000, 3), np.float32), np.arange(1000) % 2
+    batch = {"obs": obs, "action": obs[:, :1].copy(), "reward": obs[:, 0].copy()}
+    batch |= {"next_obs": obs, "task": task}
+    local.add(*map(torch.from_numpy, batch.values()))
+    options = "--model", "agent=served_agent:make", "--app-dir", EXAMPLES
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving("--state-dir", folder, *options) as (_, client),
+    ):
+        path, one = "/v1/models/agent", {"obs": obs[:1], "task": task[:1]}
+        client.post(f"{path}/call/add", content=save(batch), headers=BINARY).raise_for_status()
+        mean = one | {"explore": np.array(False)}
+        requests = {
+            "empty FastAPI route": prepared(empty, "/empty"),
+            "/call/act, which changes nothing": prepared(client, f"{path}/call/act", mean),
+            "/call/act, which journals a draw": prepared(client, f"{path}/call/act", one),
+        }
+        latency(requests, scale)
+        updates(client, f"{path}/run/train", local.train.run, scale)
+
+
+def built_in(empty, scale):
     rng = np.random.default_rng(0)
     obs, table = rng.random((1000, 3), np.float32), rng.random((64, 16), np.float32)
     batch = {"obs": obs, "next_obs": obs, "action": obs[:, :1].copy(), "reward": obs[:, 0].copy()}
@@ -130,7 +159,6 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         serving("--state-dir", folder) as (_, client),
-        serving(command=("-c", EMPTY_SERVER), ready="/docs") as (_, empty),
     ):
         client.put("/v1/models/agent", json={"kind": "sac", **AGENT}).raise_for_status()
         path = "/v1/models/agent/transitions"
@@ -144,8 +172,19 @@ def main():
         for name, request in requests.items():
             rate, p99 = asyncio.run(crowd(request, 64, 12_800 // scale))
             print(f"64 clients, {name}: {rate:,.0f} requests/s, p99 {p99 * 1e3:.1f} ms")
-        updates(client, local, scale)
+        updates(client, "/v1/models/agent/update", local.update, scale)
         memory(client, list(ours.values()), scale)
+
+
+def main():
+    parts = {"built-in": built_in, "own": own}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts, help="both by default")
+    parser.add_argument("--smoke", action="store_true", help="too few requests to mean anything")
+    arguments = parser.parse_args()
+    with serving(command=("-c", EMPTY_SERVER), ready="/docs") as (_, empty):
+        for name in [arguments.part] if arguments.part else parts:
+            parts[name](empty, 50 if arguments.smoke else 1)
 
 
 if __name__ == "__main__":

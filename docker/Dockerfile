@@ -22,6 +22,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp hotloop \
     && install --directory --owner hotloop --group hotloop /state
+# Only --model needs torch, and only to record steps, so its build for the CPU is enough.
+ARG TORCH=torch==2.13.0
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN if [ -n "${TORCH}" ]; then \
+        python -m pip install --no-cache-dir --index-url "${TORCH_INDEX}" "${TORCH}"; \
+    fi
 COPY --from=wheel /wheel /opt/wheel
 RUN python -m pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[serve]"
 
@@ -32,6 +38,8 @@ ENV JULIA_CPU_TARGET=${JULIA_CPU_TARGET} \
     HOTLOOP_HOST=${HOTLOOP_HOST} \
     HOTLOOP_CACHE=/opt/hotloop
 
+# Mount your own code here. It is where --model and --loss look.
+WORKDIR /app
 EXPOSE 8000
 VOLUME /state
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \

@@ -104,7 +104,9 @@ def main() -> None:
             each.result()
         print("{transitions} transitions, {updates} updates".format(**agent.counts()))
         print("task embeddings:", agent.rows([0, 1]).astype(float).round(2).tolist())
-        returns = [episode(agent, 0, seed, explore=False)[2].sum() for seed in range(options.trials)]
+        returns = [
+            episode(agent, 0, seed, explore=False)[2].sum() for seed in range(options.trials)
+        ]
         print(f"mean return on Pendulum: {np.mean(returns):.0f}")
 
 

@@ -34,7 +34,7 @@ def parameters(owner, name):
     return [(x.name, x.kind, x.default) for x in inspect.signature(member).parameters.values()]
 
 
-@pytest.mark.parametrize("name", ["Client", "SAC", "Embedding"])
+@pytest.mark.parametrize("name", ["Client", "SAC", "Embedding", "Model", "Loss"])
 def test_the_async_classes_mirror_the_sync_ones(name):
     def public(owner):
         names = [x for x in dir(owner) if not x.startswith("_")]
@@ -47,7 +47,7 @@ def test_the_async_classes_mirror_the_sync_ones(name):
 def test_a_remote_model_has_the_local_ones_members(name):
     local, ours = getattr(hotloop, name), getattr(remote, name)
     missing = {x for x in dir(local) if not x.startswith("_")} - set(dir(ours))
-    assert missing <= {"save", "load", "to_torch", "export", "profile", "backend", "device"}
+    assert missing <= {"load", "to_torch", "export", "profile", "backend", "device"}
     for method in {"add", "act", "update", "load_state_dict", "train"} & set(dir(local)):
         assert parameters(ours, method) == parameters(local, method)
 

@@ -49,6 +49,16 @@ def test_a_service_runs_unprivileged_and_keeps_its_state_where_the_volume_is(nam
     assert ("gpu" in str(service.get("deploy"))) == (name != "cpu")
 
 
+@pytest.mark.parametrize("name", ["cpu", "cuda", "reactant"])
+def test_a_service_looks_for_code_where_it_is_mounted(name):
+    added = yaml.safe_load((ROOT / "docker" / "own-code.yaml").read_text())["services"][name]
+    made = instructions(SERVICES[name]["build"]["target"])
+    last = dict(made)
+    assert added["volumes"][0].endswith(f":{last['WORKDIR']}:ro")
+    assert added["command"].partition(" ${")[0].split() == json.loads(last["CMD"])
+    assert any(word == "ARG" and text.startswith("TORCH=torch") for word, text in made)
+
+
 def test_the_images_install_extras_that_exist():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = set(re.findall(r"\.whl\)\[(\w+)\]", DOCKERFILE))

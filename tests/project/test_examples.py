@@ -1,5 +1,6 @@
 """The examples and the benchmarks, run as a user runs them."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.pythoncall import juliacall_variables
 ROOT = Path(__file__).parents[2]
 # A pendulum that is held upright scores about -150, and one that is left hanging below -1000.
 SWUNG_UP = -400
+WITH_CLIENT = os.pathsep.join([str(ROOT / "pyservice"), str(ROOT / "clients")])
 
 pytestmark = pytest.mark.host_independent
 
@@ -43,6 +45,24 @@ def test_the_demo_learns_to_swing_the_pendulum_up():
     output, final_return = demo(steps=7000)
     assert "6,900 updates" in output
     assert SWUNG_UP < final_return < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("episodes", [1, pytest.param(30, marks=pytest.mark.long)])
+def test_actors_feed_a_served_agent_that_learns_to_swing_the_pendulum_up(episodes):
+    example, trials = ROOT / "examples" / "served_sac.py", min(episodes, 10)
+    options = "--episodes", episodes, "--trials", trials
+    output = run(sys.executable, example, *options, PYTHONPATH=WITH_CLIENT).stdout
+    assert f"{400 * episodes} transitions, {800 * episodes} updates" in output
+    mean_return = float(re.search(r"mean return on Pendulum: (\S+)", output)[1])
+    assert (mean_return > -250) == (episodes == 30)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_served_agent_loses_nothing_when_it_is_killed_under_that_load():
+    command = sys.executable, "-m", "benchmarks.durability", "--own", "--kills", 50
+    assert "none lost or applied twice" in run(*command, cwd=ROOT, PYTHONPATH=WITH_CLIENT).stdout
 
 
 @pytest.mark.slow

@@ -57,6 +57,8 @@ def test_a_folder_whose_models_would_go_missing_is_refused(tmp_path, found, mess
         ("allow_unauthenticated", "no"),
         ("state_dir", None),
         ("replica", 2),
+        ("models", ["line=own_models:Line"]),
+        ("losses", "file.jl:function"),
     ],
 )
 def test_a_bad_argument_is_named(tmp_path, name, value):

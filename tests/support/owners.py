@@ -48,4 +48,8 @@ def whole_state(made):
         items = made.items() if isinstance(made, dict) else enumerate(made)
         return {key: whole_state(x) for key, x in items if not str(key).startswith("_")}
     saved = whole_state(made.state_dict()) if hasattr(made, "state_dict") else {}
-    return (saved, whole_state(vars(made))) if hasattr(made, "__dict__") and not inspect.isroutine(made) else made
+    return (
+        (saved, whole_state(vars(made)))
+        if hasattr(made, "__dict__") and not inspect.isroutine(made)
+        else made
+    )

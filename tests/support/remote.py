@@ -2,12 +2,16 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from support import server
 
 TOKEN = "a-token-for-tests"
+OWN_CODE = (
+    *("--app-dir", Path(__file__).parent),
+    *("--model", "line=own_models:Line", "--model", "sampler=own_models.py:Sampler"),
+)
 
 
 def free_port() -> int:
@@ -16,7 +20,8 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def serving(state_dir: Path, port: int = 0) -> Iterator[str]:
+def serving(state_dir: Path, port: int = 0, options: Sequence[object] = ()) -> Iterator[str]:
     """Give a server's URL, and kill it with no warning afterwards."""
-    with server.serving("--port", port, "--state-dir", state_dir, HOTLOOP_TOKEN=TOKEN) as running:
+    options = "--port", port, "--state-dir", state_dir, *options
+    with server.serving(*options, HOTLOOP_TOKEN=TOKEN) as running:
         yield str(running[1].base_url).rstrip("/")

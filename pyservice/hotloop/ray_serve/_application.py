@@ -111,7 +111,8 @@ def application(
 
 def _code(what: str, given: object, app_dir: object) -> dict[str, Code]:
     if given is not None and not isinstance(given, Mapping):
-        raise InputTypeError(f"Each {what} must be given by name, in a dict, and not as {given!r}.")
+        plural = "models" if what == "model" else "losses"
+        raise InputTypeError(f"{plural} is {given!r}, but it must be a dict by name.")
     return named_code(what, (given or {}).items(), as_path(app_dir))
 
 

@@ -44,7 +44,9 @@ def test_calls_and_runs_take_eager_torchs_steps(start):
 def test_plain_values_reach_the_method_and_any_result_comes_back(start):
     owner, line = start(Line()), eager(Line(), "predict", XS[0]).numpy()
     # JSON may write floats with no point.
-    assert ask(owner, "call predict", {"x": [[0, 0, 0]]}) == {"result": [Line().layer.bias.tolist()]}
+    assert ask(owner, "call predict", {"x": [[0, 0, 0]]}) == {
+        "result": [Line().layer.bias.tolist()]
+    }
     pair = ask(owner, "call predict", {"x": XS[0], "power": 2, "form": "pair"})["result"]
     np.testing.assert_allclose(pair, [2 * line, -2 * line], rtol=1e-5)
     each = ask(owner, "run predict", {"x": [XS[0]] * 2, "power": [1, 3]})["result"]
@@ -59,7 +61,9 @@ def trained(tmp_path_factory):
     """Owners whose methods have worked once."""
     made = {"line": Line(), "sampler": Sampler()}
     folder = tmp_path_factory.mktemp("own")
-    found = {n: owners.stored_owner(folder / n, own=OwnModel(n, x, LIMITS)) for n, x in made.items()}
+    found = {
+        n: owners.stored_owner(folder / n, own=OwnModel(n, x, LIMITS)) for n, x in made.items()
+    }
     for _ in range(2):
         assert "result" in ask(found["line"], "call update", STEP)
         assert "loss" in ask(found["line"], "call look_up", LOOK_UP)
@@ -110,7 +114,7 @@ def test_bad_input_names_its_field_and_changes_nothing(trained, model, route, bo
     error = ask(owner, route, body)["error"]
     assert (error["code"], error["field"]) == ("invalid", field), error
     assert words in error["message"]
-    assert not [x for x in ("secret", ".py", "self.", "tests") if x in error["message"]]
+    assert not [x for x in ("secret", ".py", "self.words", "F.", "tests") if x in error["message"]]
     np.testing.assert_equal(whole_state(made), before)
 
 

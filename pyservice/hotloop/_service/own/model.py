@@ -239,7 +239,7 @@ class OwnModel(ServedModel, TableRoutes):
 
     def _keep_steps(self, method: Method, job: Job) -> None:
         """Accept what a method's steps have changed, unless they diverged."""
-        watch, reading = self._watches.get(method.name), None
+        watch, reading, left_out = self._watches.get(method.name), None, len(self._not_durable)
         is_known = watch is not None and watch.stamp == stamp(method.fused)
         if watch is not None and is_known and watch.is_whole:
             job.may_wait = watch.may_record
@@ -264,6 +264,8 @@ class OwnModel(ServedModel, TableRoutes):
             self._status = self._status | {"settings": self._tuning.values()}
         if difference:
             self.changed, job.only_drew = lambda: difference, only_drew
+        elif len(self._not_durable) > left_out:
+            self.changed = dict  # There is nothing to store, but the description has changed.
 
     def _watched_difference(self, watch: _Watch) -> dict[str, Array]:
         arrays = watch.arrays + [(name, get().numpy()) for name, get in watch.generators]
