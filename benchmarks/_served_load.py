@@ -1,4 +1,4 @@
-"""`durability --own`: the actors and the learner of examples/served_sac.py, while the server dies."""
+"""`durability --own`: the actors and the learner of examples/served_sac.py, under kills."""
 
 import multiprocessing
 import socket
