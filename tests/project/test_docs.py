@@ -30,7 +30,7 @@ PAGES = {
     if page.name != "README.md"
 } | {"README": ROOT / "README.md", "index": ROOT / "docs" / "README.md"}
 ALL_MARKDOWN = sorted({*PAGES.values(), *ROOT.glob("*.md"), ROOT / "clients" / "README.md"})
-TESTED_APART = ("README", "tutorial", "guides/client", "guides/ray")
+TESTED_APART = ("README", "tutorial", "guides/client", "guides/ray", "guides/serve")
 CORPUS = "the king and the man drink water\nthe queen and the woman drink tea\n" * 50
 SHORTER = {
     "10_000": "110",
@@ -149,6 +149,21 @@ def test_the_clients_examples_run(tmp_path, monkeypatch):
     assert len(names["metrics"]["critic_loss"]) == 1000
     assert names["center"].weight.grad[:2].all()
     assert names["params"]["actor.mu.bias"].grad.all()
+
+
+@pytest.mark.slow
+def test_the_serving_guides_examples_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTLOOP_TOKEN", TOKEN)
+    text, blocks = PAGES["guides/serve"].read_text(), [x.code for x in examples("guides/serve")]
+    (tmp_path / "line.py").write_text(blocks[0])
+    (tmp_path / "ridge.jl").write_text(re.search(r"```julia\n(.*?)```", text, re.S)[1])
+    options = re.findall(r"^hotloop serve (--\w+) (\S+)", text, re.M)
+    names = {"torch": torch}
+    with serving(tmp_path / "state", 0, ["--app-dir", tmp_path, *sum(options, ())]) as url:
+        for block in blocks[1:]:
+            exec(block.replace("http://127.0.0.1:8000", url), names)
+    assert names["prediction"].item() == pytest.approx(6, abs=0.1)
+    assert names["w"].grad.tolist() == pytest.approx([-3.8, -8])
 
 
 @pytest.mark.slow

@@ -55,8 +55,12 @@ class Lease:
 
     def _resize(self, size: int, *, may_refuse: bool) -> None:
         budget = self._budget
+        is_exempt = size <= budget.exempt
+        if is_exempt and not self._counted and may_refuse:
+            self._size = size  # Most requests are this small, and the lock would slow them.
+            return
         with budget.lock:
-            counted = 0 if self._closed or size <= budget.exempt else size
+            counted = 0 if self._closed or is_exempt else size
             others = budget.used - self._counted
             if may_refuse and counted and others and others + counted > budget.limit:
                 message = f"Other requests fill {budget.name}, {budget.limit:,}. Try again shortly."

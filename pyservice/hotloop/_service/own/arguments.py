@@ -39,6 +39,7 @@ _TYPED_TENSORS = {
     torch.BoolTensor: "bool",
 }
 _LONGEST_TEXT = 256
+_FEW = 64  # Python checks so many numbers sooner than NumPy would start to.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,17 +175,17 @@ def checked_plain(field: str, value: Any, argument: Argument) -> Any:
 
 def checked_array(field: str, array: Array, dtype: np.dtype[Any], within: range | None) -> Array:
     """Return a writable copy of an array as `dtype`, if that changes no more than rounding."""
+    if array.dtype == dtype and 0 < array.size <= _FEW:
+        values = array.ravel().tolist()
+        is_within = within is None or (within.start <= min(values) and max(values) < within.stop)
+        if is_within and math.isfinite(sum(values)):
+            return array.copy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        made = array.astype(dtype)
     if dtype.kind == "f":
-        if array.dtype == dtype:
-            made = array.copy()
-        else:
-            with np.errstate(over="ignore"):
-                made = array.astype(dtype)
         if np.count_nonzero(finite := np.isfinite(made)) < made.size:
             raise _wrong(field, array, ~finite, f"it must be finite as {dtype}")
         return made
-    with np.errstate(invalid="ignore"):
-        made = array.astype(dtype)
     if array.dtype != dtype and (lost := (made != array) | ((made < 0) != (array < 0))).any():
         raise _wrong(field, array, lost, f"it must hold {dtype} values")
     if within is not None and (outside := (made < within.start) | (made >= within.stop)).any():
@@ -201,11 +202,12 @@ def require_shape(
     field: str, shape: tuple[int, ...], declared: tuple[int | str, ...], sizes: dict[str, int]
 ) -> None:
     """Check a shape. `sizes` has the named sizes of earlier arguments, and gains this one's."""
-    earlier = dict(sizes)
-    fits = len(shape) == len(declared) and all(
-        size == (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted)
-        for size, wanted in zip(shape, declared, strict=True)
-    )
-    if not fits:
-        parts = (f"{x}={earlier[x]}" if x in earlier else str(x) for x in declared)  # type: ignore[index]
-        raise invalid(field, f"has shape {list(shape)}, but it must be [{', '.join(parts)}].")
+    wanted = [
+        sizes.setdefault(x, size) if isinstance(x, str) else x
+        for x, size in zip(declared, shape, strict=False)
+    ]
+    if len(shape) != len(declared) or wanted != list(shape):
+        differing = {x: n for x, n, size in zip(declared, wanted, shape, strict=False) if n != size}
+        parts = (f"{x}={differing[x]}" if x in differing and x in sizes else x for x in declared)
+        rule = ", ".join(map(str, parts))
+        raise invalid(field, f"has shape {list(shape)}, but it must be [{rule}].")

@@ -186,8 +186,9 @@ def _reserve(call: Call, job: Job) -> None:
     if job.request.operation == "run":
         job.limits.require("max_steps", steps, counter, "Send several requests.")
         job.report(0, steps)
-    for field, tensor in call.tensors.items():
-        job.reserve_work(tensor.nbytes + _WORK_PER_BYTE * tensor.nbytes // steps, field)
+    if sizes := {field: tensor.nbytes for field, tensor in call.tensors.items()}:
+        total = sum(sizes.values())
+        job.reserve_work(total + _WORK_PER_BYTE * total // steps, max(sizes, key=sizes.__getitem__))
 
 
 def _require_room_for(result: Result, times: float, job: Job, field: str) -> None:
