@@ -205,7 +205,7 @@ class Service:
             return await self._models.call(name, RawRequest(route.operation), reservation)
         key, size = checks.idempotency_key(headers), await self._size(name, "bytes", reservation)
         # A model that has not yet trained may lack most of its optimiser's state.
-        most = max(size, self._settings.limits.max_model_bytes) + LONGEST_HEADER
+        most = max(2 * size, self._settings.limits.max_model_bytes) + LONGEST_HEADER
         with self._spool.new_file() as (file, path):
             digest = await self._reader.spool(receive, headers, file, most)
         try:

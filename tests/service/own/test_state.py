@@ -1,5 +1,7 @@
 """An operator's model goes on after a restart as if there had been none."""
 
+import errno
+import os
 import random
 import shutil
 import types
@@ -8,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import hotloop
 from hotloop._service.models.kind import MisfitError
@@ -195,6 +198,45 @@ def test_what_host_calls_change_is_stored_too(start):
     play(owner := start(Host()), [("call step",)] * 3)
     owner.close()
     assert play(start(Host()), [("call step",)] * 2) == unbroken[3:]
+
+
+def test_the_weights_are_the_modules_state_dict_and_no_tensor_is_stored_twice(start):
+    (made := Line()).memory = torch.nn.Sequential(torch.nn.LSTM(2, 2), torch.nn.BatchNorm1d(2))
+    made.trained, made.tied = list(made.parameters()), made.layer
+    made.register_buffer("scratch", torch.ones(1), persistent=False)
+    owner = start(made)
+    assert ask(owner, "get_state").keys() == made.state_dict().keys()
+    assert ask(owner, "describe")["not_durable"] == ["log"]
+    stored = {x for x in load_file(handle(owner, "get_checkpoint").file) if "#" not in x}
+    assert stored - made.state_dict().keys() == {"scratch", "torch.default_generator"}
+
+
+def test_a_change_that_cannot_be_stored_is_undone(start, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    owner, twin = start(Line()), start(Line(), "twin")
+    for each in (owner, twin):
+        play(each, [("call update", STEP)])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        for request in [("call update", STEP), ("configure", {"lr": 9}), ("put_snapshot a",)]:
+            assert fault(owner, *request) == (507, "storage", None)
+    assert ask(owner, "list_snapshots") == {"snapshots": []}
+    assert play(owner, FUTURES[Line]) == play(twin, FUTURES[Line])
+
+
+def test_a_damaged_journal_can_be_recovered_or_given_up(start, tmp_path):
+    play(owner := start(Line()), [("call update", STEP)] * 2)
+    owner.close()
+    journal = tmp_path / "own" / "journal"
+    for way_out, steps in [("recover", 1), ("delete", 0)]:
+        journal.write_bytes(journal.read_bytes()[:-1])
+        owner = start(made := Line())
+        assert fault(owner, "call update", STEP) == (507, "damaged", "name")
+        play(owner, [(way_out,)])
+        assert ask(owner, "describe")["steps"] == made.taken == steps
+        owner.close()
 
 
 def test_a_tensor_that_only_a_closure_holds_is_reported(start, caplog):

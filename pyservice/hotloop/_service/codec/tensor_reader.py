@@ -16,6 +16,8 @@ from pydantic_core import from_json
 from hotloop._arrays import Array
 from hotloop._safetensors import type_name
 
+MOST_AXES = 8
+
 _CODES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
 _DTYPES = {type_name(dtype): dtype for dtype in map(np.dtype, _CODES)}
 _LONGEST_HEADER, _LONGEST_CACHED = 2**20, 2**12
@@ -35,7 +37,9 @@ def _entry(name: str, fields: object) -> _Entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(start), int(end)]}:
             if code not in _DTYPES:
                 raise ValueError(f"{name} has dtype {code}, not one of {', '.join(_DTYPES)}")
-            if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 2**31 for n in shape):
+            if len(shape) > MOST_AXES or any(
+                type(n) is not int or not 0 <= n < 2**31 for n in shape
+            ):
                 raise ValueError(f"{name} has an impossible shape")
             if end - start != math.prod(shape) * _DTYPES[code].itemsize:
                 raise ValueError(f"the shape of {name} disagrees with its data_offsets")

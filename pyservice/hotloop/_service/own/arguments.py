@@ -77,7 +77,9 @@ class Argument:
 def arguments_of(function: Callable[..., Any], owner: object) -> dict[str, Argument]:
     """Return the named parameters of a method of `owner`, or of a dataclass or a named tuple."""
     try:
-        hints = typing.get_type_hints(function, include_extras=True)
+        # These two are often imported for type checkers alone.
+        usual = {"torch": torch, "Tensor": torch.Tensor}
+        hints = typing.get_type_hints(function, localns=usual, include_extras=True)
     except NameError as error:
         raise HotloopError(f"Its annotations can't be read: {error}. Import that name.") from error
     except TypeError:  # It is no function, but a partial one or a callable object.

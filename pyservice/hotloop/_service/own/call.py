@@ -55,21 +55,21 @@ class Call:
         self.forms: dict[str, Hashable] = {}
         self.guessed: list[str] = []
         self._is_run, self._habits, self._sizes = is_run, habits, dict[str, int]()
-        self._counter = "steps"  # the field that gave the number of steps
+        self._steps, self._counter = 0, "steps"  # and the field that gave that number
         if is_run and "steps" not in arguments and "steps" in fields:
             fields = dict(fields)
             if (steps := fields.pop("steps")) is not None:
                 if type(steps) is not int or steps < 1:
                     raise invalid("steps", f"is {steps!r:.80}, but it must be an integer from 1.")
-                self._sizes["steps"] = steps
+                self._steps = steps
         self._values = self._group("", fields, arguments)
-        if is_run and "steps" not in self._sizes:
+        if is_run and not self._steps:
             raise invalid("steps", "is missing, and no array has a first axis that counts them.")
 
     @property
     def steps(self) -> tuple[int, str]:
         """The number of steps, and the field that gave it."""
-        return self._sizes.get("steps", 1), self._counter
+        return self._steps or 1, self._counter
 
     def values(self, steps: slice | None = None) -> dict[str, Any]:
         """Return the arguments by name: all of a single call's, or those of some `steps`."""
@@ -113,9 +113,9 @@ class Call:
     def _count(self, field: str, shape: tuple[int, ...]) -> None:
         if not shape or not shape[0]:
             raise invalid(field, f"has shape {list(shape)}, but it needs a first axis of steps.")
-        if "steps" not in self._sizes:
-            self._sizes["steps"], self._counter = shape[0], field
-        if shape[0] != (steps := self._sizes["steps"]):
+        if not self._steps:
+            self._steps, self._counter = shape[0], field
+        if shape[0] != (steps := self._steps):
             raise invalid(field, f"has {shape[0]:,} steps, but {self._counter} gives {steps:,}.")
 
     def _tensor(self, field: str, value: Any, argument: Argument) -> torch.Tensor:

@@ -36,6 +36,7 @@ _log = logging.getLogger("hotloop.service")
 _FORMAT = 1  # of the arrays that `state` and `shadow` define
 _STEPS = "#steps"
 _SMALL_BYTES = 2**16
+_PARSED_PER_BYTE = 32  # The most that Python's objects take for each byte of JSON.
 
 
 class _Watch(NamedTuple):
@@ -68,7 +69,12 @@ class OwnModel(ServedModel, TableRoutes):
         self._not_durable: list[str] = []
         self._leave_out(self._survey.left_out)
         reading = self._state.read()
-        self._require_room(arrays := self._state.arrays(reading), HotloopError)
+        arrays = self._state.arrays(reading)
+        if (size := 2 * sum(x.nbytes for x in arrays.values())) > limits.max_model_bytes:
+            raise HotloopError(
+                f"The model {name!r} takes {size:,} bytes, with the copy that the server keeps of "
+                f"its state, but --max-model-bytes is {limits.max_model_bytes:,}. Raise that."
+            )
         self._shadow = self._replayed = Shadow(arrays | {_STEPS: np.zeros((), np.int64)})
         self._take_stock(reading)
         habits = _habits(reading)
@@ -76,13 +82,6 @@ class OwnModel(ServedModel, TableRoutes):
             x: Method(x, fused, made, habits, self._undo) for x, fused in methods.items()
         }
         self._described = {name: method.described() for name, method in self._methods.items()}
-
-    def _require_room(self, arrays: Mapping[str, Array], error: type[HotloopError]) -> None:
-        if (size := 2 * sum(x.nbytes for x in arrays.values())) > self._limits.max_model_bytes:
-            raise error(
-                f"The model {self._name!r} takes {size:,} bytes, with the copy that the server "
-                f"keeps of its state, but max_model_bytes is {self._limits.max_model_bytes:,}."
-            )
 
     def _leave_out(self, paths: list[str]) -> None:
         if new := [x for x in dict.fromkeys(paths) if x not in self._not_durable]:
@@ -152,7 +151,12 @@ class OwnModel(ServedModel, TableRoutes):
 
     def restore(self, saved: Checkpoint) -> None:
         _require_format(saved)
-        self._require_room(saved.arrays, MisfitError)
+        values = saved.arrays.get(VALUES)
+        if values is not None and _PARSED_PER_BYTE * values.nbytes > self._limits.max_model_bytes:
+            raise MisfitError("Its Python values would take more than max_model_bytes.")
+        for name in self._trained & saved.arrays.keys():
+            if self._spoils(name, saved.arrays[name]):
+                raise MisfitError(f"Its {name} holds a value that is not finite.")
         self._adopt(Shadow(saved.arrays))
 
     def _adopt(self, shadow: Shadow) -> None:
@@ -300,6 +304,11 @@ class OwnModel(ServedModel, TableRoutes):
             reach.branches,
         )
 
+    def _spoils(self, name: str, values: Array) -> bool:
+        """Whether these values of an array are not finite, though all its present ones are."""
+        old = self._shadow.arrays.get(name)
+        return not np.isfinite(values).all() and (old is None or bool(np.isfinite(old).all()))
+
     def _require_finite(self, difference: Mapping[str, Array]) -> None:
         """Undo a request that has left a weight, or an optimiser's state, no longer finite."""
         trained = self._trained
@@ -311,8 +320,7 @@ class OwnModel(ServedModel, TableRoutes):
         if all(np.isfinite(x).all() for x in together + large):
             return
         for key, values in arrays.items():
-            old = self._shadow.arrays.get(name := array_of(key))
-            if not np.isfinite(values).all() and (old is None or np.isfinite(old).all()):
+            if self._spoils(name := array_of(key), values):
                 self._undo()
                 raise DivergenceError(
                     f"Training diverged: {name} is no longer finite. Nothing was changed. Lower "

@@ -64,14 +64,21 @@ class Survey:
         self.places: list[Place] = []
         self.modules: dict[str, nn.Module] = {}
         self.left_out: list[str] = []
-        self._root, self._seen = root, set[int]()
+        self._root, self._seen, self._registered = root, set[int](), dict[int, set[str]]()
         # Breadth first, so that a shared object gets its shortest name.
         waiting = collections.deque([_Found("", lambda: root, None)])
         while waiting:
             waiting += self._visit(waiting.popleft())
+        self.places = [x for x in self.places if not self._is_second_name(x)]
         self.places.append(_generator("torch.default_generator", torch.default_generator))
         # Weights are named first, and an optimiser is loaded after them.
         self.places.sort(key=lambda place: place.role not in ("weight", "custom"))
+
+    def _is_second_name(self, place: Place) -> bool:
+        """Whether a place only refers to a module's parameter, as a list for an optimiser does."""
+        if place.role not in ("weight", "value"):
+            return False
+        return place.path not in self._registered.get(id(place.get()), {place.path})
 
     def _visit(self, found: _Found) -> list[_Found]:
         value, path = found.get(), found.path
@@ -107,6 +114,8 @@ class Survey:
     def _add_value(self, found: _Found, value: object) -> None:
         if found.is_saved:
             return
+        if found.is_registered and isinstance(value, nn.Parameter):
+            self._registered.setdefault(id(value), set()).add(found.path)
         is_tensor = isinstance(value, torch.Tensor)
         is_fixed = is_tensor and (found.is_registered or getattr(value, "requires_grad", False))
         if is_fixed and found.is_weight:
@@ -140,8 +149,9 @@ class Survey:
                 yield from (child(key, holder, False, loose) for key in keys)
         elif _is_searched(value) or value is self._root:
             skipped = _TORCHS_OWN if isinstance(value, nn.Module) else ()
+            hidden = "_" if type(value).__module__.startswith("torch.") else "_hotloop"
             for key in getattr(value, "__dict__", ()):
-                if key not in skipped and not key.startswith("_hotloop"):
+                if key not in skipped and not key.startswith(hidden):
                     yield child(key, vars(value), False, loose)
 
 

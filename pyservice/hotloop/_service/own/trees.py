@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from hotloop._arrays import Array, dtype_name
+from hotloop._service.codec.tensor_reader import MOST_AXES
 
 Tree = Any
 Live = torch.Tensor | Array
@@ -31,6 +32,8 @@ _DTYPES = {name: getattr(torch, name) for name in (*_NUMPY_TYPES, "bfloat16")}
 
 def is_storable(value: object) -> bool:
     """Whether a value is a dense array or tensor of real numbers or bools."""
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim > MOST_AXES:
+        return False
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and value.itemsize <= 8 and value.dtype.isnative
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
