@@ -11,6 +11,7 @@ import torch
 
 import hotloop_client
 from hotloop_client import AsyncClient, Client
+from hotloop_client.torch import julia_loss
 from support.own_models import Line
 from support.processes import finish, started
 from support.remote import TOKEN
@@ -86,6 +87,22 @@ def test_a_checkpoint_goes_only_to_a_model_like_its_own(own, tmp_path):
         own.model("sampler").load_checkpoint(file)
 
 
+def test_a_julia_loss_gives_torchs_gradients(own):
+    w, x = (y.clone().requires_grad_() for y in (XS[1, 0], XS[0]))
+    expected = (x @ w).square().sum() + w.square().sum() / 2
+    grads = torch.autograd.grad(3 * expected, (w, x))
+    ridge = julia_loss(own, "ridge")
+    (3 * (loss := ridge(w, x=x))).backward()
+    torch.testing.assert_close((loss, w.grad, x.grad), (expected, *grads))
+    with torch.no_grad():
+        torch.testing.assert_close(ridge(w, x), expected)
+    assert (own.losses(), own.loss("ridge").arguments) == (["ridge"], ("w", "x"))
+    _, (dx, dw) = own.loss("ridge").value_and_grad(w, x, wrt=["x", 0])
+    torch.testing.assert_close((3 * dw, 3 * dx), grads)
+    with pytest.raises(hotloop_client.NotFoundError, match="ridge"):
+        own.loss("other")
+
+
 def test_openapi_lists_each_method_with_its_arguments(own, own_url):
     paths = httpx.get(f"{own_url}/openapi.json", trust_env=False).json()["paths"]
 
@@ -93,6 +110,8 @@ def test_openapi_lists_each_method_with_its_arguments(own, own_url):
         return paths[f"/v1/models/{route}"]["post"]["requestBody"]["content"]["application/json"]
 
     assert paths["/v1/models/line/call/update"]["post"]["summary"] == "Take a step towards y."
+    ridge = paths["/v1/losses/ridge/grad"]["post"]["requestBody"]["content"]["application/json"]
+    assert list(ridge["schema"]["properties"]) == ["w", "x", "wrt"]
     predict = body("line/call/predict")["schema"]
     assert predict["required"] == ["x"]
     assert predict["properties"]["form"] == {

@@ -11,6 +11,7 @@ TOKEN = "a-token-for-tests"
 OWN_CODE = (
     *("--app-dir", Path(__file__).parent),
     *("--model", "line=own_models:Line", "--model", "sampler=own_models.py:Sampler"),
+    *("--loss", "ridge=losses.jl:ridge"),
 )
 
 
