@@ -84,7 +84,8 @@ def operation(route: Route, secured: bool) -> dict[str, Any]:
         content[JSON]["examples"] = {name: {"value": x} for name, x in route.examples.items()}
         result["requestBody"] = {"required": True, "content": content}
     elif route.operation == "put_checkpoint":
-        result["requestBody"] = {"required": True, "content": _FILE}
+        content = _FILE | {"application/octet-stream": _FILE[BINARY]}
+        result["requestBody"] = {"required": True, "content": content}
     examples = {"name": route.examples or ("agent", "words"), "snapshot": ("good",)}
     parameters = [_in_path(x, examples.get(x, ())) for x in re.findall(r"{(\w+)}", route.path)]
     if of_model and route.method != "GET":

@@ -189,12 +189,12 @@ class Snapshots(Strict):
 
 
 class Rows(Strict):
-    rows: Tensor
+    rows: list[Any] = Field(description="[..., dim]")
 
 
 class Neighbours(Strict):
-    ids: Tensor = Field(description="[..., k], the nearest first")
-    similarities: Tensor = Field(description="[..., k] cosines")
+    ids: list[Any] = Field(description="[..., k], the nearest first")
+    similarities: list[Any] = Field(description="[..., k] cosines")
 
 
 class LossGradients(Strict):
