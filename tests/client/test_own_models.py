@@ -129,6 +129,7 @@ def test_openapi_lists_each_method_with_its_arguments(own, own_url):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_schemathesis_finds_no_server_error(own, own_url, tmp_path):
     # `count` and `spin` would do all the work that a large number asks of them.
     routes = r"/v1/(losses/\w+|models/(line|sampler)/\w+/(?!count|spin))"

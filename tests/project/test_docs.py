@@ -152,6 +152,7 @@ def test_the_clients_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_serving_guides_examples_run(tmp_path, monkeypatch):
     monkeypatch.setenv("HOTLOOP_TOKEN", TOKEN)
     text, blocks = PAGES["guides/serve"].read_text(), [x.code for x in examples("guides/serve")]

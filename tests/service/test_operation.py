@@ -1,6 +1,7 @@
 """What an operator sees: start-up errors, the request log and the metrics."""
 
 import json
+import logging
 
 import pytest
 
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.host_independent
 )
 def test_code_that_cannot_be_served_ends_the_command(option, words, capsys, monkeypatch):
     monkeypatch.syspath_prepend(OWN_CODE[1])  # so that the path is put back afterwards
+    monkeypatch.setattr(logging.getLogger("hotloop.service"), "handlers", [])
     assert main(["serve", "--port", "0", option, *map(str, OWN_CODE[:4])]) == 1
     assert words in capsys.readouterr().err
 
