@@ -122,7 +122,7 @@ class ServedLoss:
     def _was_compiled(self, error: InputError, values: list[Any], wrt: list[int]) -> bool:
         """Whether a failure came from a program, which only ids that are out of range can cause."""
         are_ids = [isinstance(x, np.ndarray) and x.dtype.kind == "i" for x in values]
-        if getattr(error, "argument", None) in itertools.compress(self.arguments, are_ids):
+        if getattr(error, "argument", None) in set(itertools.compress(self.arguments, are_ids)):
             return True
         if not any(are_ids):
             return False
@@ -152,13 +152,14 @@ class ServedLoss:
             [name for name, a, b in zip(self.arguments, new, old, strict=True) if a != b]
             for _, old in list(self._forms)
         ]
-        return next(iter(min(differing, key=len, default=[])), None)
+        fewest = min(differing, key=len) if differing else []
+        return fewest[0] if fewest else None
 
 
 def _form(values: list[Any], wrt: list[int]) -> _Form:
     """Return all that selects a program. A Python integer is compiled in, and a float is not."""
 
-    def form_of(value: Any) -> Hashable:
+    def form_of(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.dtype.name, value.shape
         return type(value), value if type(value) in _WHOLE else None

@@ -94,6 +94,6 @@ def _nearest(table: Stored, queries: Array, skipped: Array, k: int) -> tuple[Arr
         ids, cosines = np.hstack([ids, places]), np.hstack([cosines, new])
         if ids.shape[1] > k:
             best = np.argpartition(-cosines, k - 1, axis=1)[:, :k]
-            ids, cosines = (np.take_along_axis(x, best, 1) for x in (ids, cosines))
+            ids, cosines = np.take_along_axis(ids, best, 1), np.take_along_axis(cosines, best, 1)
     order = np.lexsort((ids, -cosines), axis=1)
     return np.take_along_axis(ids, order, 1), np.take_along_axis(cosines, order, 1)

@@ -69,7 +69,7 @@ class Argument:
             "minimum": None if self.within is None else self.within.start,
             "maximum": None if self.within is None else self.within.stop - 1,
             "enum": self.choices and list(self.choices),
-            "fields": self.fields and {name: x.described() for name, x in self.fields.items()},
+            "fields": {name: x.described() for name, x in (self.fields or {}).items()} or None,
         }
         return about | {key: value for key, value in optional.items() if value is not None}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Call:
         self, arguments: Mapping[str, Argument], fields: Fields, is_run: bool, habits: Habits
     ) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.forms: dict[str, Hashable] = {}
+        self.forms: dict[str, Any] = {}
         self.guessed: list[str] = []
         self._is_run, self._habits, self._sizes = is_run, habits, dict[str, int]()
         self._steps, self._counter = 0, "steps"  # and the field that gave that number
@@ -199,7 +199,7 @@ def joined(parts: list[Any]) -> Any:
     return first if first is None else np.concatenate(parts)
 
 
-def _outline(part: Any) -> Hashable:
+def _outline(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return part.shape[1:]
     return type(part), frozenset(part) if type(part) is dict else len(part or ())

@@ -64,7 +64,8 @@ class Method:
         Whole numbers that declare no dtype are taken for ids. They may instead be floats, which
         JSON can write with no point, so a failure over a dtype is tried again with those as floats.
         """
-        is_run, readings, failures = job.request.operation == "run", [self._habits], []
+        is_run, readings = job.request.operation == "run", [self._habits]
+        failures: list[tuple[BaseException, blame.Diagnosis, ApiError]] = []
         while readings and len(failures) < _MOST_READINGS:
             call = Call(self._arguments, fields, is_run, habits := readings.pop())
             try:
@@ -81,7 +82,7 @@ class Method:
             guessed = [x for x in reversed(found.suspects) if x in call.guessed]
             readings += [habits._replace(floats={*habits.floats, x}) for x in guessed]
         cause, found, refusal = failures[0]
-        self._faults.report(cause, (type(cause), found.line))
+        self._faults.report(cause, (type(cause).__name__, found.line))
         failures.clear()  # Their tracebacks hold this frame.
         raise refusal
 

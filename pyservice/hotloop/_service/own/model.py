@@ -161,7 +161,7 @@ class OwnModel(ServedModel, TableRoutes):
 
     def _adopt(self, shadow: Shadow) -> None:
         steps = shadow.arrays.get(_STEPS)
-        if steps is None or (steps.dtype, steps.shape) != (np.int64, ()) or not 0 <= steps < 2**62:
+        if steps is None or steps.dtype != np.int64 or steps.shape or not 0 <= steps < 2**62:
             raise MisfitError("It has no count of its steps.")
         self._state.require_fit(shadow.arrays)
         self._watches.clear()

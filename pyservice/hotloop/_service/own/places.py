@@ -82,7 +82,7 @@ class Survey:
 
     def _visit(self, found: _Found) -> list[_Found]:
         value, path = found.get(), found.path
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise HotloopError(f"{path} has no shape yet. Call its module once in the factory.")
         if trees.is_storable(value) or _is_plain(value):
             self._add_value(found, value)
@@ -137,6 +137,7 @@ class Survey:
             path, parents = trees.join(parent.path, key), (*parent.parents, id(value))
             return _Found(path, get, put, parents, is_registered, is_weight, parent.is_saved)
 
+        holder: Any
         if isinstance(value, nn.Module):
             for holder in (value._parameters, value._buffers, value._modules):
                 for key in holder:

@@ -79,7 +79,7 @@ def encode(value: Any, path: str, arrays: dict[str, Live]) -> Tree:
         return ["counter" if isinstance(value, collections.Counter) else "dict", items]
     for tag, kind in _SEQUENCES.items():
         if isinstance(value, kind):
-            return [tag, [encode(x, join(path, i), arrays) for i, x in enumerate(value)]]  # type: ignore[arg-type]
+            return [tag, [encode(x, join(path, i), arrays) for i, x in enumerate(value)]]
     return OTHER
 
 

@@ -17,22 +17,22 @@ _FRACTIONS = ("betas", "momentum", "dampening", "alpha", "rho")
 
 
 class _Knob(NamedTuple):
-    """One number: `holder[key]`, or with an `index`, that item of it."""
+    """One number: `holder[key]`, or that `item` of it."""
 
     holder: dict[str, Any]
     key: str
-    index: int | None = None
+    item: int | None = None
     optimiser: Any = None
 
     def get(self) -> Any:
         value = self.holder[self.key]
-        return value if self.index is None else value[self.index]
+        return value if self.item is None else value[self.item]
 
     def put(self, value: float) -> None:
         whole: Any = value
-        if self.index is not None:
+        if self.item is not None:
             whole = tuple(
-                value if i == self.index else x for i, x in enumerate(self.holder[self.key])
+                value if i == self.item else x for i, x in enumerate(self.holder[self.key])
             )
         if isinstance(self.holder[self.key], torch.Tensor):
             self.holder[self.key].fill_(value)
