@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import httpx
 import numpy as np
+from typing_extensions import Self
 
 from hotloop_client import _requests
 from hotloop_client._arrays import Array

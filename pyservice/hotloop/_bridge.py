@@ -12,7 +12,6 @@ import functools
 import json
 import math
 import threading
-import tomllib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -22,6 +21,7 @@ import numpy as np
 from hotloop import _host
 from hotloop._arrays import Array, address_of
 from hotloop._errors import HotloopError, InputError, SetupError
+from hotloop._toml import tomllib
 
 Option = bool | int | float | str | tuple[int, ...] | None
 

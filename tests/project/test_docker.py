@@ -6,13 +6,13 @@ import json
 import re
 import sys
 import threading
-import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
 from hotloop._cli import _serve
+from hotloop._toml import tomllib
 from support.processes import run
 
 pytestmark = pytest.mark.host_independent

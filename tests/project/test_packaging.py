@@ -2,11 +2,11 @@
 
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
+from hotloop._toml import tomllib
 from support.processes import run, scratch_cache
 
 pytestmark = [pytest.mark.host_independent, pytest.mark.slow]

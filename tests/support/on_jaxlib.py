@@ -8,7 +8,6 @@ import functools
 import json
 import re
 import subprocess
-import tomllib
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from jax.extend import backend
 
 import hotloop
 from hotloop import _toolchain
+from hotloop._toml import tomllib
 
 # What Reactant 0.2.280 runs for `optimize = :only_enzyme`.
 PIPELINE = (

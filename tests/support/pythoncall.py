@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from filelock import FileLock
 
 from hotloop import _toolchain
 from hotloop._host import _preference
+from hotloop._toml import tomllib
 
 STANDINS = sorted(Path(__file__).with_name("standins").glob("*.jl"))
 

@@ -1,13 +1,13 @@
 """XLA against the native engine, on random loops and on every elementwise operation."""
 
 import os
-import tomllib
 
 import numpy as np
 import pytest
 import torch
 
 from hotloop import _backend, _bridge, _toolchain
+from hotloop._toml import tomllib
 from hotloop._xla.device import open_device
 from support import processes
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, kind_of, require_finite

@@ -6,9 +6,10 @@ import math
 import os
 import random
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from typing_extensions import Self
 
 from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, kind_of

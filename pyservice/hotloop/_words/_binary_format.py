@@ -58,7 +58,7 @@ def is_binary(records: bytes, dim: int) -> bool:
         return True
     # Some numbers are printable: the bytes of 0.7 are "333?".
     fits = len(first) == 4 * dim and not any(map(_NUMBER.fullmatch, first.split()))
-    return fits and bool(re.fullmatch(rb"(?:[^ ]*+ [^\n]{%d})++\n?" % (4 * dim), records))
+    return fits and bool(re.fullmatch(rb"(?:[^ ]* [^\n]{%d})+\n?" % (4 * dim), records))
 
 
 def _last_numbers(line: bytes) -> int:

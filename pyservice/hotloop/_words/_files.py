@@ -44,8 +44,10 @@ _FORMATS = {
     ),
     rb"\x80[\x02-\x05]": "a Python pickle, which is not opened because that could run its code",
 }
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_JSON_LINE = re.compile(rf"\s*+(?:\[?\s*+{{\s*{_STRING}\s*:|\[\s*(?:{_STRING}\s*[,\]]|[0-9]+\s*,))")
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_JSON_LINE = re.compile(
+    rf"\s*(?:(?:\[\s*)?{{\s*{_STRING}\s*:|\[\s*(?:{_STRING}\s*[,\]]|[0-9]+\s*,))"
+)
 _INDENTED_JSON = re.compile(rf"\s*(?:\[\s*)?{{[ \t]*[\r\n]\s*{_STRING}\s*:")
 _WORD2VEC_HEADER = re.compile(rb"[0-9]{1,18} ([1-9][0-9]{0,4})\n")
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

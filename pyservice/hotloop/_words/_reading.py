@@ -15,7 +15,7 @@ from hotloop._words._files import blocks, decoded
 from hotloop._words._records import HEADER, Records
 from hotloop._words._text_format import read_text
 
-_PLAIN_RECORD = re.compile(rb"[^ \n]*+(?: [-+.0-9eE]++)++\n")
+_PLAIN_RECORD = re.compile(rb"[^ \n]*(?: [-+.0-9eE]+)+\n")
 
 
 def read_vectors(path: Path, encoding: str | None, errors: str) -> Records:

@@ -137,7 +137,7 @@ class RemoteModels:
         asked = (_answer(owner.listing) for owner in self._owners)
         try:
             parts = await asyncio.wait_for(asyncio.gather(*asked), _LISTING_SECONDS)
-        except TimeoutError as error:
+        except asyncio.TimeoutError as error:
             raise ApiError(503, "unavailable", "An owner is restarting. Try again.") from error
         models = sorted(name for part in parts for name in part.models)
         return Listing(models, sorted(name for part in parts for name in part.damaged))

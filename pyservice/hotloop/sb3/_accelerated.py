@@ -8,7 +8,7 @@ import io
 import pathlib
 import warnings
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
+from typing_extensions import Self
 
 from hotloop.sb3._compiled import Compiled
 from hotloop.sb3._origin import is_stock

@@ -34,6 +34,17 @@ def defining_module(function: FunctionType) -> str:
     return function.__globals__.get("__name__", "") if is_from_file else ""
 
 
+def code_name(function: FunctionType) -> str:
+    """The qualified name under which the function's code was defined."""
+    code = function.__code__
+    if name := getattr(code, "co_qualname", ""):
+        return str(name)
+    # Python 3.10 keeps it only on the function, where `functools.wraps` may have replaced it.
+    is_wrapper = hasattr(function, "__wrapped__")
+    scope = "<locals>" if is_wrapper else function.__qualname__.rpartition(".")[0]
+    return f"{scope}.{code.co_name}".lstrip(".")
+
+
 def is_stock(method: object) -> bool:
     """Whether a method or function is Stable-Baselines3's or sb3-contrib's own, and not wrapped."""
     function = method.__func__ if type(method) is MethodType else method
@@ -77,7 +88,7 @@ def is_original(value: object, name: str, owner: type | None = None) -> bool:
     value = unwrapped(value)
     if type(value) is FunctionType:
         module = defining_module(value)
-        scope, _, own_name = value.__code__.co_qualname.rpartition(".")
+        scope, _, own_name = code_name(value).rpartition(".")
         if is_within(module, ("hotloop",)):
             return True
         if owner is not None and scope not in (base.__name__ for base in owner.__mro__):

@@ -8,11 +8,12 @@ They allow what torch's own recurrent layers and `pad_packed_sequence` do, and r
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_packed_sequence
+from typing_extensions import Self
 
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.refusal import RefusalError

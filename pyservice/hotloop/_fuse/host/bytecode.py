@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import dis
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple, TypeAlias
+
+from hotloop._fuse.host.instructions import Instruction, instructions
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "FOR_ITER")
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
@@ -47,11 +48,6 @@ class Reads(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-
-
-@functools.lru_cache(maxsize=4096)
 def reads(code: CodeType) -> Reads:
     steps = instructions(code)
     stored = {x.argval for x in steps if x.opname == "STORE_FAST"}
@@ -59,7 +55,7 @@ def reads(code: CodeType) -> Reads:
     line = None
     for before, each in itertools.pairwise(steps):
         if each.opname == "IS_OP" and before.opname == "LOAD_CONST" and type(before.argval) is bool:
-            line = (each.positions and each.positions.lineno) or code.co_firstlineno
+            line = each.line or code.co_firstlineno
         unnamed |= each.opname == "MATCH_CLASS"
         if each.opname == "LOAD_ATTR" and each.argval == "__dict__":
             if before.opname == "LOAD_FAST" and before.argval not in stored:
@@ -85,7 +81,7 @@ def reads(code: CodeType) -> Reads:
     )
 
 
-def _dotted(steps: list[dis.Instruction]) -> Iterator[str]:
+def _dotted(steps: list[Instruction]) -> Iterator[str]:
     pairs = itertools.pairwise(steps)
     imported = {after.argval for each, after in pairs if each.opname.startswith("IMPORT_")}
     is_dotted = False
@@ -105,14 +101,14 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
             yield from _strings(each)
 
 
-def _escaping(steps: list[dis.Instruction]) -> Iterator[str]:
+def _escaping(steps: list[Instruction]) -> Iterator[str]:
     for each, after in itertools.pairwise(steps):
         is_lookup = after.opname.endswith(_ATTRIBUTE_OPS) and after.argval not in COMPARING
         if each.opname.endswith(_NAMED_LOADS) and not is_lookup:
             yield each.argval
 
 
-def _compares_or_prints(steps: list[dis.Instruction]) -> bool:
+def _compares_or_prints(steps: list[Instruction]) -> bool:
     """Comparing with a constant doesn't count, and nor does the text of an exception."""
     has_template = any(isinstance(x.argval, str) and "%" in x.argval for x in steps)
     for at, (before, each) in enumerate(itertools.pairwise(steps), 1):
@@ -121,8 +117,8 @@ def _compares_or_prints(steps: list[dis.Instruction]) -> bool:
                 return True
         elif (
             each.opname.startswith(("FORMAT_", "CONVERT_VALUE"))
-            or (each.opcode in dis.hasname and each.argval in COMPARING)
-            or (each.opname == "BINARY_OP" and "%" in each.argrepr and has_template)
+            or (each.has_name and each.argval in COMPARING)
+            or (each.opname == "MODULO" and has_template)
         ) and not _raises(steps[at:]):
             return True
     return False
@@ -151,16 +147,11 @@ def callee_names(frame: FrameType) -> list[str]:
     code, at = instructions(frame.f_code), _position(frame)
     if "CALL" not in code[at].opname:
         return []
-    loads = (x for x in code[:at] if x.opcode in dis.hasname and x.opname.startswith("LOAD_"))
-    return [x.argval for x in loads if _start(x) == _start(code[at])]
+    loads = (x for x in code[:at] if x.has_name and x.opname.startswith("LOAD_"))
+    return [x.argval for x in loads if x.start == code[at].start]
 
 
-def _start(instruction: dis.Instruction) -> object:
-    span = instruction.positions
-    return span and (span.lineno, span.col_offset)
-
-
-def store_of_result(frame: FrameType) -> dis.Instruction | None:
+def store_of_result(frame: FrameType) -> Instruction | None:
     """Return the instruction that stores the result of `frame`'s call, if that is its only use."""
     code, at = instructions(frame.f_code), _position(frame)
     later = code[at + 1 + (code[at].opname == "PRECALL") :]
@@ -218,7 +209,7 @@ def asserted(frame: FrameType) -> bool | None:
     return not jumps_if if _raises([x for x in code if x.offset >= jump.argval]) else None
 
 
-def _raises(code: list[dis.Instruction]) -> bool:
+def _raises(code: list[Instruction]) -> bool:
     """Whether `code` reaches a `raise` before any jump or return."""
     for each in code:
         if each.opname == "RAISE_VARARGS":

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 
 from hotloop._fuse import tree
-from hotloop._fuse.host.bytecode import instructions, tests_for_none
+from hotloop._fuse.host.bytecode import tests_for_none
+from hotloop._fuse.host.instructions import instructions
 from hotloop._fuse.host.native_calls import ITERATOR, RANDOM
 from hotloop._fuse.host.native_state import CACHE
 from hotloop._fuse.host.numbers import Item, Symbol
@@ -66,8 +67,8 @@ def line_that_names(trace: HostTrace, path: str) -> Place | None:
     for name in reversed(re.findall(r"\w+", path)):
         for code in trace.user_codes:
             for each in instructions(code):
-                if each.argval == name and each.positions and each.positions.lineno:
-                    return Place(code.co_filename, each.positions.lineno)
+                if each.argval == name and each.line:
+                    return Place(code.co_filename, each.line)
     return None
 
 

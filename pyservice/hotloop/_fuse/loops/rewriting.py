@@ -93,7 +93,7 @@ def rewrite(
     return Rewritten(
         function,
         outer,
-        made.replace(co_name=code.co_name, co_qualname=code.co_qualname),
+        _named_like(made, code),
         Place(code.co_filename, loop.lineno),
         tuple(inputs),
         frozenset(mutated),
@@ -133,8 +133,13 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _find(module: CodeType, like: CodeType) -> CodeType | None:
-    key = like.co_qualname, like.co_firstlineno
-    return next((x for x in _codes(module) if (x.co_qualname, x.co_firstlineno) == key), None)
+    key = like.co_name, like.co_firstlineno
+    return next((x for x in _codes(module) if (x.co_name, x.co_firstlineno) == key), None)
+
+
+def _named_like(code: CodeType, like: CodeType) -> CodeType:
+    names = (x for x in ("co_name", "co_qualname") if hasattr(like, x))  # 3.10 lacks the second
+    return code.replace(**{name: getattr(like, name) for name in names})
 
 
 def _meaning(code: CodeType) -> Iterator[object]:
@@ -144,7 +149,8 @@ def _meaning(code: CodeType) -> Iterator[object]:
             yield from _meaning(each.argval)
         elif each.opname not in ("PUSH_NULL", "EXTENDED_ARG"):
             name = "LOAD_ATTR" if each.opname == "LOAD_METHOD" else each.opname
-            yield name, None if each.opcode in dis.hasjrel else (type(each.argval), each.argval)
+            is_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
+            yield name, None if is_jump else (type(each.argval), each.argval)
 
 
 def _calls(nodes: Iterable[ast.AST], is_counted: Callable[[str], bool]) -> int:

@@ -22,7 +22,7 @@ from hotloop._service.messages import ApiError
 from hotloop._service.settings import Limits
 
 _PIECE_BYTES, _MOST_AXES = 2**16, 32
-_STRING_OR_LIST = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(\[[^"{}:]*)')
+_STRING_OR_LIST = re.compile(rb'"[^"]*"?|(\[[^"{}:]*)')
 _SPACE = b" \t\r\n"
 _ITEMS_TO_ZEROS = bytes(x if x in b"[]," else ord("0") for x in range(256))
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -59,7 +59,9 @@ def _cut_out_lists(text: bytes) -> tuple[bytes, list[UnparsedList]]:
     """Return `text` with `[i]` in place of its i-th outermost list, and those lists."""
     rest, end = bytearray(), 0
     lists: list[UnparsedList] = []
-    for found in _STRING_OR_LIST.finditer(text):
+    # With its escapes masked, a string ends at the next quote. Every offset stays as it is.
+    masked = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    for found in _STRING_OR_LIST.finditer(masked):
         if found.lastindex is None:
             continue
         rest += text[end : found.start()] + b"[%d]" % len(lists)
