@@ -159,7 +159,7 @@ class Collector:
 
     def _rows(self, obs: object) -> Array:
         """A copy, since an environment may overwrite what it returned."""
-        return as_array("obs", obs).reshape(self._count, -1).copy()
+        return np.array(as_array("obs", obs).reshape(self._count, -1), order="C")
 
     def _restart(self, done: Array, info: dict[str, Any]) -> Array:
         """Arrange for new episodes where `done` holds, and return the step's real observations."""

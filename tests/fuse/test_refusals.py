@@ -227,7 +227,8 @@ def test_a_loss_without_its_backward_pass_warns():
     model = torch.nn.Linear(4, 1)
     with pytest.warns(RuntimeWarning, match="fuse the whole step"):
         hotloop.fuse(lambda x: model(x).sum())(X[0])
-    with warnings.catch_warnings(action="error"), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("error")
         hotloop.fuse(lambda x: model(x).sum())(X[0])
 
 

@@ -204,6 +204,7 @@ def functions_run_by(action):
     return found
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the qualified names of code")
 @pytest.mark.parametrize("n_steps", [1, 3])
 def test_a_patch_of_any_function_that_sb3_would_run_is_run_or_noticed(n_steps):
     ours, theirs = (

@@ -178,7 +178,8 @@ def written_by_gensim(folder, words, table, form):
 
 
 def quietly_loaded(path):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return WordVectors.load(path)
 
 

@@ -64,7 +64,8 @@ class Policy:
             bound.call.run()
             if not hypot(*bound.first_action.tolist()) < _SAFE_NORM:
                 raise _overflow(observations)
-            return bound.first_action.copy()
+            action: Array = bound.first_action.copy()
+            return action
         return self._act_on_any(observations, deterministic)
 
     def _act_on_any(self, observations: object, deterministic: bool) -> Array:

@@ -111,7 +111,8 @@ def _accelerated(kind: Any) -> type:
         # The new class can't be found by its name, so a pickle names the one it was made from.
         if type(self) is not made:
             return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
-        return _blank, (kind,), self.__getstate__()
+        state = getattr(self, "__getstate__", None)  # Python 3.10 has none by default.
+        return _blank, (kind,), vars(self) if state is None else state()
 
     members |= {"__init__": kind.__init__, "__reduce_ex__": reduce, "__doc__": kind.__doc__}
     if hasattr(kind, "explain"):  # ours must not hide a method of the same name

@@ -212,7 +212,8 @@ def test_random_bookkeeping_matches_eager(seed):
         s.step = scope["step"]
         return s
 
-    with warnings.catch_warnings(action="ignore"):  # a new branch may come on each of a few steps
+    with warnings.catch_warnings():  # a new branch may come on each of a few steps
+        warnings.simplefilter("ignore")
         twins = Twins(make)
         twins.exercise(X[:12])
     assert_close((twins.ours.pair, twins.ours.f), (twins.eager.pair, twins.eager.f))

@@ -111,7 +111,8 @@ def test_a_scheduler_goes_on_without_warnings_compiles_or_recordings(schedule):
         return s
 
     twins = Twins(make)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for x, y in zip(X, Y, strict=True):
             twins(x, y)
             twins.both(lambda s: s.scheduler.step())

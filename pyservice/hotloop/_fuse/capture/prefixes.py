@@ -124,9 +124,9 @@ class Prefixes:
         is_basic = all(map(_is_fixed, rest))
         if not is_basic or tensor.requires_grad or not tensor.dim() or not length > 0:
             return None
-        if length >= len(tensor):
-            return tensor[(slice(None), *rest)]
-        return self._add(tensor[(slice(_capacity(length, len(tensor))), *rest)], length)
+        is_whole = length >= len(tensor)
+        padded = (slice(None if is_whole else _capacity(length, len(tensor))), *rest)
+        return tensor[padded] if is_whole else self._add(tensor[padded], length)
 
     def _padded_call(self, call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__

@@ -76,7 +76,7 @@ class Value:
     @property
     def type_name(self) -> str:
         """Its element type as Julia reads it."""
-        return DTYPES[self.dtype].name
+        return str(DTYPES[self.dtype].name)
 
     @property
     def literal(self) -> float | None:

@@ -148,7 +148,8 @@ def _position(iterator: Any) -> object:
             return tuple(map(counts, part))
         return len(part) if type(part) is list else repr(part) if isinstance(part, _PLAIN) else None
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             return counts(iterator.__reduce__())
         except TypeError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import io
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -77,7 +78,7 @@ class BodyReader:
                 body.write(chunk)
             return body.getvalue()  # CPython hands over its buffer, without a copy.
         except asyncio.CancelledError as error:
-            if task in self._last_progress or task.uncancel():
+            if task in self._last_progress or (sys.version_info >= (3, 11) and task.uncancel()):
                 raise
             reason = f"The body stalled: {PIECE_BYTES:,} bytes are due in each max_silence_seconds."
             raise ApiError(408, "timeout", reason) from error
