@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 JULIA_FILES = $(wildcard julia benchmarks/*.jl examples/*.jl clients/examples/*.jl docker/*.jl) tests/support/standins
+# mypy checks for Python 3.10, but under that rule it can't parse the libraries of 3.12 and later.
+MYPY_VERSION = $(shell $(BIN)/python -c 'import sys; v = sys.version_info[1]; print(f"--python-version=3.{v}" * (v > 11))')
 
 # What `make check` runs: the compiler's core, fuse, and the mathematics of each built-in model.
 QUICK_JULIA = ir operations/table trace/arrays bridge
@@ -12,7 +14,7 @@ QUICK_FUSE = $(addprefix tests/fuse/,graph lowering capture runtime test_calls.p
 QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test_queries.py \
 	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
 
-.PHONY: check check-julia check-fuse check-models test-fuse test-others
+.PHONY: check check-python check-julia check-fuse check-models test-fuse test-others
 .PHONY: demo test test-julia test-python test-slow test-long test-libjulia test-juliacall bench lint format
 
 demo: $(VENV)/.train
@@ -27,13 +29,18 @@ check: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(MAKE) --jobs=2 --output-sync=target check-fuse check-julia check-models
 
+# Its Python part, which needs few packages, and so runs on every supported Python.
+check-python: $(VENV)/.check
+	HOTLOOP_HOST=libjulia $(BIN)/hotloop doctor
+	$(MAKE) --jobs=2 --output-sync=target check-fuse check-models
+
 check-julia: $(VENV)/.dev
 	$(BIN)/python tests/support/julia_tests.py $(QUICK_JULIA)
 
-check-fuse: $(VENV)/.dev
+check-fuse: $(VENV)/.check
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -q -m "not slow" -k "not xla" $(QUICK_FUSE)
 
-check-models: $(VENV)/.dev
+check-models: $(VENV)/.check
 	HOTLOOP_HOST=libjulia $(BIN)/python -m pytest -q -m "not slow" -k "not xla" $(QUICK_MODELS)
 
 test-julia: $(VENV)/.dev
@@ -65,6 +72,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks zoo --write
 	$(BIN)/python -m benchmarks shapes --peers jax --write
 	$(BIN)/python -m benchmarks.start --write
+	$(BIN)/python -m benchmarks.first_start --doctor --write
 	$(BIN)/python -m benchmarks.costs --write
 	$(BIN)/python -m benchmarks.operations --write
 	$(BIN)/python -m benchmarks.libraries --write
@@ -74,7 +82,7 @@ bench: $(VENV)/.bench
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy $(MYPY_VERSION)
 	$(BIN)/fatou lint $(JULIA_FILES)
 	$(BIN)/hadolint docker/Dockerfile
 	$(BIN)/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
@@ -91,9 +99,13 @@ $(VENV)/.train: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[train]"
 	touch $@
 
+$(VENV)/.check: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[check]" --editable clients
+	touch $@ $(VENV)/.train
+
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]" --editable clients
-	touch $@ $(VENV)/.train
+	touch $@ $(VENV)/.check $(VENV)/.train
 
 # SBX brings many packages that nothing else needs.
 $(VENV)/.bench: $(VENV)/.dev

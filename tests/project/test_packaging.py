@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from hotloop._toml import tomllib
 from support.processes import run, scratch_cache
@@ -88,6 +89,7 @@ def test_the_wheel_works_without_writing_to_its_install(installed, tmp_path):
 def test_all_brings_every_extra_and_the_versions_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    assert extras["all"] == [f"hotloop[{','.join(sorted(set(extras) - {'all', 'cuda', 'dev'}))}]"]
+    brought = {name for line in extras["all"] for name in Requirement(line).extras}
+    assert brought == set(extras) - {"all", "check", "cuda", "dev"}
     julia = tomllib.loads((ROOT / "julia" / "Project.toml").read_text())
     assert julia["version"] == project["version"]
