@@ -29,6 +29,23 @@ end
     end
 end
 
+# Stands in for Reactant's extension of this name, which warns so as it loads.
+module ReactantPythonCallExt
+    function warn()
+        @warn "Failed to import jax. Tracing jax functions won't be supported." exception = "trace"
+        @warn "Something else"
+    end
+end
+
+@testset "loading Reactant says nothing of a missing JAX, and passes other warnings on" begin
+    @test_logs (:warn, "Something else") (:warn, "Failed to import a driver") begin
+        HotLoop.without_import_warnings() do
+            ReactantPythonCallExt.warn()
+            @warn "Failed to import a driver"
+        end
+    end
+end
+
 @testset "the variables that Enzyme.jl is given share no memory, and are all floats" begin
     x = [1.0, 2.0]
     own = HotLoop.own_variables("x", (; a = x, b = Any[x, view(x, 1:1)], c = (fill(3.0f0), 4.0)))

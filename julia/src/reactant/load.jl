@@ -19,6 +19,29 @@ function reactant_plan(recorded::Program, @nospecialize(device))::ReactantPlan
     return ReactantPlan(compiler, recorded)
 end
 
+const Logs = Base.CoreLogging
+
+"Passes on every message but those of Reactant's Python extension about a failed import."
+struct WithoutImportWarnings <: Logs.AbstractLogger
+    parent::Logs.AbstractLogger
+end
+
+Logs.min_enabled_level(logger::WithoutImportWarnings) = Logs.min_enabled_level(logger.parent)
+Logs.catch_exceptions(logger::WithoutImportWarnings) = Logs.catch_exceptions(logger.parent)
+Logs.shouldlog(logger::WithoutImportWarnings, args...) = Logs.shouldlog(logger.parent, args...)
+
+function Logs.handle_message(logger::WithoutImportWarnings, level, text, from, args...; options...)
+    is_theirs = from isa Module && nameof(from) === :ReactantPythonCallExt
+    is_theirs && startswith(string(text), "Failed to import") && return nothing
+    return Logs.handle_message(logger.parent, level, text, from, args...; options...)
+end
+
+"""
+Call `f`, which loads Reactant. Its Python extension warns, with a backtrace each, if Python has
+no JAX or no TensorFlow. HotLoop's programs need neither.
+"""
+without_import_warnings(f) = Logs.with_logger(f, WithoutImportWarnings(Logs.current_logger()))
+
 """
 Load Reactant.jl for Python. The caller holds the GIL, which Reactant's PythonCall extension needs.
 """
@@ -40,7 +63,9 @@ function load_reactant()::Nothing
         # By default Reactant takes three quarters of the GPU's memory, which a simulator may share.
         name = "XLA_REACTANT_GPU_PREALLOCATE"
         keeping_sigchld() do
-            withenv(() -> Base.require(REACTANT), name => get(ENV, name, "false"))
+            withenv(name => get(ENV, name, "false")) do
+                without_import_warnings(() -> Base.require(REACTANT))
+            end
         end
     end
     reactant_extension() === nothing || return nothing
