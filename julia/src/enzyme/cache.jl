@@ -3,6 +3,9 @@
 
 const CACHE_HEADER = "// hotloop derivative 1 "
 
+"The most disk that the entries take. A small model's derivative has some tens of kilobytes."
+const CACHE_BYTES = 64 * 2^20
+
 # Given a `String`, Julia 1.12's `sha256` takes quadratic time: its check for aliasing hashes the
 # whole string for each block of 64 bytes.
 hex_digest(text::String)::String = bytes2hex(sha256(Vector{UInt8}(text)))
@@ -22,7 +25,10 @@ function read_entry(path::String)::Union{String, Nothing}
     try
         isfile(path) || return nothing
         header, text = open(io -> (readline(io), read(io, String)), path)
-        return header == entry_header(path, text) ? text : nothing
+        header == entry_header(path, text) || return nothing
+        # The time of an entry's last use. In a read-only cache this fails, and no harm is done.
+        ccall(:utimes, Cint, (Cstring, Ptr{Cvoid}), path, C_NULL)
+        return text
     catch error
         is_file_error(error) || rethrow()
         return nothing
@@ -44,6 +50,22 @@ function write_entry(path::String, text::String)::Nothing
     return nothing
 end
 
+"Remove the entries that were used longest ago, until the rest take at most `limit` bytes."
+function trim_entries(folder::String, limit::Int = CACHE_BYTES)::Nothing
+    try
+        paths = filter!(contains(r"\.(mlir|partial)$"), readdir(folder; join = true, sort = false))
+        # A file that another process has just removed has a size of 0.
+        facts = map(stat, paths)
+        for i in sortperm(map(mtime, facts); rev = true)
+            limit -= max(filesize(facts[i]), 512facts[i].blocks)
+            limit < 0 && ccall(:unlink, Cint, (Cstring,), paths[i])
+        end
+    catch error
+        is_file_error(error) || rethrow()
+    end
+    return nothing
+end
+
 "What Enzyme makes of each module. One child process serves all that are not cached."
 function derived_modules(requests::Vector{String})::Vector{String}
     paths = String[cache_path(request) for request in requests]
@@ -54,6 +76,7 @@ function derived_modules(requests::Vector{String})::Vector{String}
             write_entry(paths[i], text)
             texts[i] = text
         end
+        trim_entries(dirname(paths[1]))
     end
     return texts
 end

@@ -40,6 +40,23 @@ end
     end
 end
 
+@testset "a full cache drops the derivatives that were used longest ago" begin
+    with_empty_cache() do
+        cube_slope()
+        used = only(entries())
+        # These take no disk, but count by their length.
+        older, newer, foreign = joinpath.(dirname(used), ["a.mlir", "b.mlir", "notes.txt"])
+        for (path, year) in ((used, 2001), (foreign, 2002), (older, 2003), (newer, 2004))
+            path == used || open(io -> truncate(io, HotLoop.CACHE_BYTES * 2 ÷ 3), path, "w")
+            run(`touch -t $(year)01010000 $path`)
+        end
+        cube_slope()
+        @test gradient(x -> sum(x.^2), [1.0, 2.0]) == [2, 4]
+        @test isfile.([used, older, newer, foreign]) == [true, false, true, true]
+        @test length(entries()) == 4
+    end
+end
+
 @testset "a cache that can't be written only costs time" begin
     with_empty_cache() do
         touch(joinpath(cache_folder(), "derivatives"))
