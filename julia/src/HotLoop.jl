@@ -9,6 +9,14 @@ module HotLoop
 
 using SHA: sha256
 
+"""
+    apart(f, args...; options...)
+
+Call `f` so that Julia compiles it when it is first called, and not along with the caller. That
+keeps what few programs need out of the first start. A workload must then name `f` itself.
+"""
+const apart = Base.invokelatest
+
 include("errors.jl")
 include("ir/IR.jl")
 using .IR: Node, Program, erf, sigmoid

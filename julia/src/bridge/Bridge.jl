@@ -9,7 +9,7 @@ module Bridge
 
 using Random: randn
 using TOML: TOML
-using ..HotLoop: HotLoop, HotLoopError, differentiate
+using ..HotLoop: HotLoop, HotLoopError, apart, differentiate
 using ..Corpus: Corpus
 using ..Engine: Engine
 using ..IR: IR, Program

@@ -38,7 +38,7 @@ load(program::Program, threads::Int)::Options = hold(program, Engine.Plan(progra
 function load(recorded::Program, request::Options)::Options
     if get(request, "backend", "native") == "reactant"
         device = haskey(request, "device") ? Symbol(request["device"]::String) : nothing
-        return hold(recorded, HotLoop.reactant_plan(recorded, device))
+        return hold(recorded, apart(HotLoop.reactant_plan, recorded, device))
     end
     return load(differentiate(recorded), threads_of(request))
 end
@@ -67,18 +67,18 @@ function answer(request::Options)::Options
     if action == "compile"
         return load(RECIPES[request["recipe"]](request["options"])::Program, request)
     elseif action == "load_reactant"
-        HotLoop.load_reactant()
+        apart(HotLoop.load_reactant)
         return Options()
     elseif action == "fault"
         return Options("text" => (@lock LOADED_LOCK LOADED[request["handle"]]).fault)
     elseif action == "stablehlo"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         tf32, cpu = request["tf32"]::Bool, request["cpu"]::Bool
-        return xla_functions(loaded.program; tf32, cpu)
+        return apart(xla_functions, loaded.program; tf32, cpu)
     elseif action == "profile"
         loaded = @lock LOADED_LOCK LOADED[request["handle"]]
         addresses = Ptr{Ptr{UInt8}}(request["addresses"]::Int)
-        return profile(loaded.plan, addresses, request["steps"]::Int)
+        return apart(profile, loaded.plan, addresses, request["steps"]::Int)
     elseif action == "cores"
         return Options("cores" => usable_cores())
     elseif action == "operations"

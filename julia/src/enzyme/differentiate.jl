@@ -10,14 +10,20 @@ function enzyme_request(objective::IR.Objective)::String
     return IR.stablehlo(IR.Body(parameters, IR.gradient_call(flat, parameters)))
 end
 
+const Derivatives = IdDict{IR.Objective, IR.Body}
+
+function derive(objectives::Vector{IR.Objective})::Derivatives
+    texts = derived_modules(String[enzyme_request(objective) for objective in objectives])
+    return Derivatives(zip(objectives, map(IR.parse_stablehlo, texts)))
+end
+
 """
 Replace every recorded gradient by Enzyme's derivative. A derivative repeats the forward pass that
 it needs, and that merges with the one already in the graph.
 """
 function differentiate(roots::Vector{Node})::Vector{Node}
     objectives = IR.Objective[node.value for node in IR.reachable(roots) if node.op === :gradient]
-    texts = derived_modules(String[enzyme_request(objective) for objective in objectives])
-    derivatives = IdDict{IR.Objective, IR.Body}(zip(objectives, map(IR.parse_stablehlo, texts)))
+    derivatives = (isempty(objectives) ? Derivatives() : apart(derive, objectives))::Derivatives
     return IR.rewrite(roots) do node, _
         node.op === :gradient && return IR.tuple_of(IR.inline(derivatives[node.value], node.args))
         node.op === :loop && return differentiate_inside(node)

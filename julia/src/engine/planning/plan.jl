@@ -121,6 +121,18 @@ struct Plan
     lock::Threads.SpinLock
 end
 
+"False while the planner is precompiled without optimisation, which kernels must never be."
+const COMPILES_KERNELS = Ref(true)
+
+function compile_kernels(types::Vector{DataType}, width::Int)::Nothing
+    for type in types
+        precompile(perform, (type, KernelCall, Frame))
+        precompile(perform_piece, (type, KernelCall, Frame, Piece))
+    end
+    precompile(perform_all, (Kernels{width}, Job, Lane))
+    return nothing
+end
+
 """
     Plan(program; threads, width)
 
@@ -141,11 +153,8 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     end
     foreach(instruction -> settle!(instruction.kernel), code.instructions)
     # Kernels are compiled now, and not in the middle of a step on some other thread.
-    for type in unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
-        precompile(perform, (type, KernelCall, Frame))
-        precompile(perform_piece, (type, KernelCall, Frame, Piece))
-    end
-    precompile(perform_all, (Kernels{width}, Job, Lane))
+    types = unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
+    COMPILES_KERNELS[] && compile_kernels(types, width)
     most_scratch = maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0)
     scratch = round_up(most_scratch, CACHE_LINE)
     # Buffers that now share a block of the arena add dependencies.
