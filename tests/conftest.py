@@ -11,6 +11,8 @@ from support.pythoncall import juliacall_variables
 
 def pytest_configure(config: pytest.Config) -> None:
     os.environ.setdefault("HOTLOOP_VERIFY", "1")
+    # Everything is compiled before the first test, whether or not that is one of `fuse`.
+    os.environ.setdefault("HOTLOOP_PRECOMPILE", "1")
     # Two suites run at once, and torch's idle threads would spin on the other's core.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for it.

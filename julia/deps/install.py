@@ -14,6 +14,7 @@ import contextlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -30,6 +31,8 @@ ENZYME_HASHES = {
         "43e466e2c6aabc7bf2b81fb69e187f2632edee066dd237b4e11b5945cc01feda",
     )
 }
+# What the libraries in those wheels were linked for. The wheels' tags promise much older systems.
+ENZYME_GLIBC, ENZYME_MACOS = "2.35", "26.5"
 RATTLER = "py-rattler>=0.30,<0.31"
 LOAD_LIBRARY = """
 import importlib.util, sys
@@ -150,7 +153,8 @@ def install_julia(prefix: Path, versions: str) -> None:
 
 
 def install_enzyme(folder: Path, version: str) -> None:
-    check_platform()
+    if obstacle := enzyme_obstacle():
+        raise InstallError(obstacle)
     library, link = folder / "enzyme_call.so", folder / "python"
     with workspace(folder) as scratch:
         if library.is_file() and link.is_file():
@@ -164,13 +168,43 @@ def install_enzyme(folder: Path, version: str) -> None:
         os.replace(scratch / "python", link)
 
 
-def check_platform() -> None:
+def enzyme_obstacle() -> str | None:
+    """Say why Enzyme's library can't be loaded on this system, if that is known beforehand."""
     system = (sys.platform, platform.machine())
     if system not in {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}:
-        raise InstallError(
+        return (
             f"Enzyme has no build for {' '.join(system)}. It runs on Linux (x86-64, aarch64) and "
             "on macOS with Apple silicon. On Windows, use WSL 2."
         )
+    if system[0] == "darwin":
+        name, needed, found = "macOS", ENZYME_MACOS, macos_version()
+        advice = "Update macOS, or use a Linux container."
+        if not found:
+            return None  # Loading the library will tell.
+    else:
+        name, needed, found = "glibc", ENZYME_GLIBC, glibc_version()
+        advice = "Use a system or container such as Ubuntu 22.04 or Debian 12."
+    if numbers(found) >= numbers(needed):
+        return None
+    has = f"{name} {found}" if found else "another C library"
+    return f"Enzyme needs {name} {needed} or later, and this system has {has}. {advice}"
+
+
+def numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
+def glibc_version() -> str:
+    with contextlib.suppress(ValueError, OSError):
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2]
+    return ""
+
+
+def macos_version() -> str:
+    # `platform.mac_ver` gives a false version in a Python that was built for an older macOS.
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        return subprocess.check_output(["sw_vers", "-productVersion"], text=True).strip()
+    return ""
 
 
 def python_311(folder: Path) -> Path:
@@ -197,10 +231,9 @@ def check_loads(python: Path, library: Path) -> None:
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
-        raise InstallError(
-            f"Enzyme does not load on this system ({cause}). On Linux it needs glibc 2.35 and "
-            "GCC 12's libstdc++, as in Ubuntu 22.04 or Debian 12."
-        )
+        needs = f"glibc {ENZYME_GLIBC} and GCC 12's libstdc++, as in Ubuntu 22.04 or Debian 12"
+        needs = f"macOS {ENZYME_MACOS}" if platform.system() == "Darwin" else needs
+        raise InstallError(f"Enzyme does not load on this system ({cause}). It needs {needs}.")
 
 
 def main() -> None:

@@ -1,4 +1,8 @@
 # Runs each stage once while the package is precompiled, so that a first call compiles no Julia.
+#
+# `WORKLOADS` lists what is run. A first start of `hotloop.fuse` can't wait for all of it, so Python
+# compiles only `rehearse_engine` and `rehearse_planner`, side by side, into images of their own
+# (`hotloop/_toolchain/_depot.py`). Whatever is added to those two delays that start.
 
 "Code that is compiled for other processors needs the kernels of AVX2 and of AVX-512."
 function rehearsed_widths()::Vector{Int}
@@ -60,7 +64,7 @@ const REHEARSED = """
     checks = []
     """
 
-function rehearse_all()::Nothing
+function rehearse_models()::Nothing
     variant = Dict("sparse" => true, "optimizer" => "adam", "deterministic" => true, "n_steps" => 2)
     for changes in (Dict(), variant), recipe in values(Bridge.RECIPES)
         rehearse(recipe(merge!(Bridge.TOML.parse(REHEARSED), changes)))
@@ -68,36 +72,93 @@ function rehearse_all()::Nothing
     # JSON's numbers are Float64, so that is what a service's first gradient is in.
     doubles = merge!(Bridge.TOML.parse(REHEARSED), Dict("dtype" => "float64"))
     rehearse(Bridge.embedding_grad_program(doubles))
-    rehearse_graphs()
     x = ones(Float32, 2, 2)
     compile(x -> permutedims(x * x .+ x * x'), x)(x)
+    return nothing
+end
+
+function rehearse_enzyme()::Nothing
     mktempdir() do folder
-        write_entry(joinpath(folder, "entry"), "text")
-        read_entry(joinpath(folder, "entry"))
+        write_entry(joinpath(folder, "entry.mlir"), "text")
+        read_entry(joinpath(folder, "entry.mlir"))
+        trim_entries(folder, 0)
     end
     Sys.which("cat") === nothing || run_enzyme(["text"], `cat`)
     precompile(parse, (Type{Float32}, String))
     precompile(enzyme_command, ())
-    precompile(Bridge.profile, (Engine.Plan, Ptr{Ptr{UInt8}}, Int))
-    precompile(Bridge.exports, ())
-    precompile(Bridge.run, (Ptr{Int},))
+    precompile(derive, (Vector{IR.Objective},))
+    return nothing
+end
+
+"The C functions, and what `request` calls [`apart`](@ref)."
+function rehearse_interface()::Nothing
     precompile(Bridge.train_piece, (Ptr{Bridge.Trainer}, Ptr{Corpus.Piece}))
     precompile(Bridge.scan_words, (Ptr{Int32}, Ptr{Corpus.Lexicon}, Ptr{UInt8}, Int, Int))
     precompile(Bridge.print_rows, (Ptr{UInt8}, Ptr{Float32}, Int, Int))
     precompile(Corpus.fill_buckets!, (Ptr{Corpus.Bucket}, Ptr{Float64}, Int))
-    precompile(Bridge.request, (Cstring,))
+    precompile(Bridge.exports, ())
+    precompile(Bridge.profile, (Engine.Plan, Ptr{Ptr{UInt8}}, Int))
+    precompile(load_reactant, ())
+    precompile(reactant_plan, (Program, Any))
+    return nothing
+end
+
+"What runs a step, with the kernels of most networks on Float32. Nothing here is executed."
+function rehearse_engine()::Nothing
+    width = Engine.native_width()
+    kernels = DataType[
+        Engine.common_kernels(width)...,
+        Engine.Transpose{Int32, width},
+        Engine.Copy{Int64, width},
+        Engine.Gather{Int32, width},
+        Engine.Scatter{Float32, width, true},
+        Engine.Verdict,
+    ]
+    Engine.compile_kernels(kernels, width)
+    precompile(Bridge.run, (Ptr{Int},))
     precompile(Engine.compile_loops!, (Engine.Plan,))
     precompile(Engine.work_forever, (Ptr{Cvoid},))
     return nothing
 end
 
-function rehearse_if_precompiling()::Nothing
-    ccall(:jl_generating_output, Cint, ()) == 1 || return nothing
-    get(ENV, "HOTLOOP_PRECOMPILE", "1") == "0" && return nothing
+function rehearse_planner()::Nothing
+    precompile(Bridge.request, (Cstring,))
+    rehearse_graph(common_nodes("float32"))
+    return nothing
+end
+
+"Everything that the package is precompiled with. A workload is a function without arguments."
+const WORKLOADS = Function[
+    rehearse_engine,
+    rehearse_planner,
+    rehearse_graphs,
+    rehearse_models,
+    rehearse_enzyme,
+    rehearse_interface,
+]
+
+"Python sets the variable, and shows the latest line while it waits."
+function report(activity::String)::Nothing
+    haskey(ENV, "HOTLOOP_PROGRESS") && println(stderr, activity)
+    return nothing
+end
+
+"Run workloads while a package is precompiled, so that it keeps all the code that they reach."
+function run_workloads(workloads::Function...)::Nothing
     # Without the tags, Base's methods that the rehearsal reaches by dynamic dispatch are not kept.
     @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_enable, Cvoid, ())
-    Base.invokelatest(rehearse_all)
+    for workload in workloads
+        report("compiling the " * replace(String(nameof(workload)), "rehearse_" => ""))
+        Base.invokelatest(workload)
+    end
+    report("writing machine code")
     @static VERSION >= v"1.12" && ccall(:jl_tag_newly_inferred_disable, Cvoid, ())
+    return nothing
+end
+
+function rehearse_if_precompiling()::Nothing
+    ccall(:jl_generating_output, Cint, ()) == 1 || return nothing
+    get(ENV, "HOTLOOP_PRECOMPILE", "1") == "0" || run_workloads(WORKLOADS...)
     return nothing
 end
 

@@ -1,8 +1,11 @@
 # Rehearses the programs that Python builds from primitives.
 
 "Each optimiser with the names of its arguments, for every set of slots, and its flags."
-const REHEARSED_STEPS = [
+const COMMON_STEPS = [
     ("sgd", "lr", "0"),
+    ("adam", "m v lr beta1 beta2 eps weight_decay", "0 0"),
+]
+const OTHER_STEPS = [
     ("sgd", "lr ids", "0"),
     ("sgd", "velocity lr momentum weight_decay", "1"),
     ("sgd", "velocity lr momentum dampening", "0"),
@@ -12,7 +15,6 @@ const REHEARSED_STEPS = [
     ("rmsprop", "m v lr alpha eps", "1"),
     ("rmsprop", "v velocity lr alpha eps momentum", "0"),
     ("rmsprop", "m v velocity lr alpha eps momentum", "1"),
-    ("adam", "m v lr beta1 beta2 eps weight_decay", "0 0"),
     ("adam", "m v peak lr beta1 beta2 eps decoupled_decay", "1 0"),
     ("adam", "m v lr beta1 beta2 eps ids", "0 1"),
 ]
@@ -58,8 +60,24 @@ function rehearsed_layers(type::String, n::Int)::Vector{String}
     ]
 end
 
-"Lines that use every kernel on `type`. Node 1 is a matrix of it, 2 a Float64, and 3 two Int64s."
-function rehearsed_nodes(type::String)::Vector{String}
+"Add a step of each optimiser in `steps`, and its result, to the lines of `common_nodes`."
+function push_steps!(lines::Vector{String}, type::String, steps::Vector{NTuple{3, String}})::Nothing
+    for (kind, names, flags) in steps
+        args = Int[
+            Symbol(name) in Operations.SLOT_NAMES ? 1 : name == "ids" ? 3 : 2
+            for name in split(names)
+        ]
+        push!(lines, "$kind tuple;1 7 2 $(join(args, " "));;$flags;x g steps $names")
+        push!(lines, "result $type;$(length(lines));2 2;1;")
+    end
+    return nothing
+end
+
+"""
+Lines with the operations of most dense networks. Node 1 is a matrix of `type`, 2 a Float64, and 3
+two Int64s.
+"""
+function common_nodes(type::String)::Vector{String}
     lines = [
         "input $type;;2 2;;",
         "input float64;;;;",
@@ -83,44 +101,47 @@ function rehearsed_nodes(type::String)::Vector{String}
     ]
     type == "bool" && return lines
     append!(lines, String["$op $type;1;1 2;1;" for op in keys(IR.REDUCTIONS)])
-    push!(lines, "cumsum $type;1;2 2;;", "argsort int64;1;2 2;0;", "scatter_add $type;1 3 7;2 2;;")
-    push!(lines, "partial_argsort int64;1;1 2;0 0 1;", "multiply $type;1 7;2 2;;")
-    push!(lines, "sum $type;$(length(lines));1 2;1;", "scatter_extreme $type;10 3 12;4;1;")
+    push!(lines, "multiply $type;1 7;2 2;;")
+    push!(lines, "sum $type;$(length(lines));1 2;1;")
     startswith(type, "float") || return lines
     push!(lines, "uniform $type;18;2 2;;", "normal $type;18;2 2;;", "matmul $type;1 11;2 2;;")
-    for (kind, names, flags) in REHEARSED_STEPS
-        args = Int[
-            Symbol(name) in Operations.SLOT_NAMES ? 1 : name == "ids" ? 3 : 2
-            for name in split(names)
-        ]
-        push!(lines, "$kind tuple;1 7 2 $(join(args, " "));;$flags;x g steps $names")
-        push!(lines, "result $type;$(length(lines));2 2;1;")
-    end
-    append!(lines, rehearsed_layers(type, length(lines)))
-    append!(lines, rehearsed_loop(type, length(lines)))
+    push_steps!(lines, type, COMMON_STEPS)
     return push!(lines, "softmax $type;1;2 2;1;", "log_softmax $type;1;2 2;1;")
 end
 
-function rehearse_graphs()::Nothing
-    for type in keys(Bridge.ELEMENTS)
-        nodes, ports = rehearsed_nodes(type), ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
-        # A loop's body, which lies between its placeholders and its line, has no value outside it.
-        body = findfirst(startswith("input $type;;64"), nodes), findfirst(startswith("loop"), nodes)
-        inside = body[1] === nothing ? (1:0) : (body[1]:body[2])
-        arrays = filter(i -> !contains(nodes[i], "tuple") && !(i in inside), 4:length(nodes))
-        append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in arrays])
-        push!(nodes, "equal bool;2 2;;;")
-        request = """
-            action = "compile"
-            recipe = "graph"
-            threads = 1
-            options.nodes = $(repr(join(nodes, "\n")))
-            options.ports = $(repr(join(ports, "\n")))
-            options.checks = [$(length(nodes))]
-            """
-        reply = Bridge.answer(Bridge.TOML.parse(request))
-        sprint(Bridge.TOML.print, reply)
-        Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
-    end
+"Lines that use every kernel on `type`."
+function rehearsed_nodes(type::String)::Vector{String}
+    lines = common_nodes(type)
+    type == "bool" && return lines
+    push!(lines, "cumsum $type;1;2 2;;", "argsort int64;1;2 2;0;", "scatter_add $type;1 3 7;2 2;;")
+    push!(lines, "partial_argsort int64;1;1 2;0 0 1;", "scatter_extreme $type;10 3 12;4;1;")
+    startswith(type, "float") || return lines
+    push_steps!(lines, type, OTHER_STEPS)
+    append!(lines, rehearsed_layers(type, length(lines)))
+    return append!(lines, rehearsed_loop(type, length(lines)))
+end
+
+"Plan the graph of `nodes`, with each array in it as a result."
+function rehearse_graph(nodes::Vector{String})::Nothing
+    ports = ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
+    # A loop's body, which lies between its placeholders and its line, has no value outside it.
+    body = findfirst(endswith(";;64 64;;"), nodes), findfirst(startswith("loop"), nodes)
+    inside = body[1] === nothing ? (1:0) : (body[1]:body[2])
+    arrays = filter(i -> !contains(nodes[i], "tuple") && !(i in inside), 4:length(nodes))
+    append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in arrays])
+    push!(nodes, "equal bool;2 2;;;")
+    request = """
+        action = "compile"
+        recipe = "graph"
+        threads = 1
+        options.nodes = $(repr(join(nodes, "\n")))
+        options.ports = $(repr(join(ports, "\n")))
+        options.checks = [$(length(nodes))]
+        """
+    reply = Bridge.answer(Bridge.TOML.parse(request))
+    sprint(Bridge.TOML.print, reply)
+    Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     return nothing
 end
+
+rehearse_graphs()::Nothing = foreach(rehearse_graph ∘ rehearsed_nodes, keys(Bridge.ELEMENTS))

@@ -12,13 +12,14 @@ import functools
 import json
 import math
 import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from hotloop import _host
+from hotloop import _host, _toolchain
 from hotloop._arrays import Array, address_of
 from hotloop._errors import HotloopError, InputError, SetupError
 from hotloop._toml import tomllib
@@ -28,6 +29,7 @@ Option = bool | int | float | str | tuple[int, ...] | None
 # Positions in the array that `run` takes. The ports' addresses come last.
 _HANDLE, _TOTAL, _DONE, _FAILED, _FIRST_PORT = range(5)
 _DEVICE_FAULT = 2  # The status that `run` returns when Reactant fails.
+_WITHOUT_GRADIENTS = ("graph", "sac_act")  # the recipes that need no Enzyme
 
 # Programs that nothing refers to. Julia is told with the next request, since a finalizer may run
 # where calling it is unsafe: at exit, or after a fork.
@@ -74,7 +76,7 @@ class _Library:
     def __init__(self) -> None:
         host = _host.start()
         pointer, functions = ctypes.c_void_p, host.functions
-        self.guard = host.guard
+        self.guard, self._note_request = host.guard, host.note_request
         self.run = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(functions["run"])
         self._request = ctypes.CFUNCTYPE(pointer, ctypes.c_char_p)(functions["request"])
         self._request_with_gil = ctypes.PYFUNCTYPE(pointer, ctypes.c_char_p)(functions["request"])
@@ -90,7 +92,9 @@ class _Library:
         lines = [f"{key} = {json.dumps(x)}" for key, x in fields.items() if x is not None]
         # Reactant.jl imports Python modules as it loads, through PythonCall.jl.
         send = self._request_with_gil if action == "load_reactant" else self._request
+        start = time.thread_time()
         reply = send("\n".join(lines).encode())
+        self._note_request(time.thread_time() - start)
         if not reply:
             raise HotloopError("Julia ran out of memory while compiling.")
         try:
@@ -181,6 +185,9 @@ def compile_program(
     **options: Option,
 ) -> NativeProgram:
     """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
+    if backend == "native" and recipe not in _WITHOUT_GRADIENTS:
+        _toolchain.find_enzyme()
+    _host.start(for_fuse=recipe == "graph")
     fields = {f"options.{name}": value for name, value in options.items()}
     fields |= {"recipe": recipe, "threads": threads, **_backend_fields(backend, device)}
     return NativeProgram(_library().request("compile", fields))

@@ -1,7 +1,6 @@
 """Finding, installing and precompiling, each in a cache folder of the test's own."""
 
 import os
-import platform
 import runpy
 import shutil
 import sys
@@ -52,23 +51,6 @@ def small_checkout(folder: Path) -> Path:
     shutil.copy(_toolchain.julia_package() / "Project.toml", folder / "julia")
     (folder / "julia" / "src" / "HotLoop.jl").write_text("module HotLoop end")
     return folder / "pyservice"
-
-
-@pytest.mark.parametrize(
-    ("system", "machine", "glibc", "message"),
-    [
-        ("win32", "AMD64", None, "win32-amd64.*WSL 2"),
-        ("darwin", "x86_64", None, "darwin-x86_64.*Apple silicon"),
-        ("linux", "x86_64", "glibc 2.31", "glibc 2.35 or later.*has glibc 2.31"),
-        ("linux", "x86_64", None, "another C library"),
-    ],
-)
-def test_an_unsupported_platform_is_told_so(monkeypatch, system, machine, glibc, message):
-    monkeypatch.setattr(sys, "platform", system)
-    monkeypatch.setattr(platform, "machine", lambda: machine)
-    monkeypatch.setattr(os, "confstr", lambda name: glibc)
-    with pytest.raises(hotloop.HotloopError, match=message):
-        _toolchain.find_enzyme()
 
 
 def test_hotloop_julia_beats_path_which_beats_the_private_julia(
@@ -230,10 +212,10 @@ def test_julia_alone_installs_enzyme_where_python_finds_it(julia, tmp_path):
 
 @pytest.mark.slow
 def test_another_python_gets_a_private_311_for_enzyme(tmp_path):
-    candidates = [sys.executable] if sys.version_info >= (3, 12) else []
-    candidates += Path.home().glob(".pyenv/versions/3.1[23]*/bin/python")
+    candidates = [sys.executable] if sys.version_info[:2] != (3, 11) else []
+    candidates += Path.home().glob(".pyenv/versions/3.1[0234]*/bin/python")
     if not candidates:
-        pytest.skip("needs Python 3.12 or 3.13")
+        pytest.skip("needs a Python other than 3.11")
     folder = tmp_path / "enzyme"
     folder.mkdir()
     (folder / "enzyme_call.so").symlink_to(_toolchain.find_enzyme().library)

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import HotloopError
-from . import _doctor, _embed, _serve, _similar, _train
+from . import _cache, _doctor, _embed, _serve, _similar, _train
 
 _COMMANDS = {
+    "cache": _cache,
     "doctor": _doctor,
     "embed": _embed,
     "serve": _serve,

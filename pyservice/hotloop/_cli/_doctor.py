@@ -28,8 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     _show("packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
     _show("platform", platform.platform())
     _show("cache", _toolchain.cache_folder())
-    enzyme = _toolchain.find_enzyme()
-    _show("enzyme", f"enzyme-ad {_toolchain.ENZYME_VERSION}, run by {enzyme.python}")
+    if obstacle := _toolchain.enzyme_obstacle():
+        _show("enzyme", f"none, so only hotloop.fuse can train here. {obstacle}")
+    else:
+        enzyme = _toolchain.find_enzyme()
+        _show("enzyme", f"enzyme-ad {_toolchain.ENZYME_VERSION}, run by {enzyme.python}")
     host = _host.start()
     _show("julia", host.julia)
     _show("host", f"{host.name}, because {host.reason}")
@@ -38,7 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     placement = _placement.read(arguments)
     backend = _backend.select(*placement)
     _show("back end", f"{backend.name} on {backend.device or 'its default device'}")
-    _show("self-check", f"ok: a gradient is within {_gradient_error(placement):.0e} of NumPy's")
+    if obstacle:
+        _show("self-check", "skipped: it takes a gradient by Enzyme")
+    else:
+        error = _gradient_error(placement)
+        _show("self-check", f"ok: a gradient is within {error:.0e} of NumPy's")
     return 0
 
 

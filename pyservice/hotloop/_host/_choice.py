@@ -4,7 +4,7 @@ import os
 
 from .. import _toolchain
 from .._errors import SetupError
-from . import _juliacall, _libjulia
+from . import _juliacall, _libjulia, _options
 from ._failures import UnavailableError
 from ._launcher import Launcher
 
@@ -15,6 +15,20 @@ def requested_host() -> str:
     if name not in ("auto", "juliacall", "libjulia"):
         raise SetupError(f"HOTLOOP_HOST is {name!r}. Use 'juliacall', 'libjulia' or 'auto'.")
     return name
+
+
+def quick_launcher(requested: str) -> Launcher | None:
+    """Return the host for a start on a quick depot, unless the start is to be a full one.
+
+    That host is libjulia: juliacall would first compile PythonCall.jl, and then much of HotLoop a
+    second time. Whoever has asked for juliacall in any way gets it, and the full start.
+    """
+    if requested == "juliacall" or (requested == "auto" and _options.names_julia()):
+        return None
+    launcher = _libjulia.launcher(
+        "it began with hotloop.fuse, which starts sooner so until `hotloop doctor` has been run"
+    )
+    return launcher if _toolchain.starts_quickly(launcher.julia) else None
 
 
 def choose(requested: str) -> Launcher:

@@ -46,6 +46,7 @@ def prepare(*, retry: bool) -> tuple[Julia, dict[str, str]]:
     project = Path(named.value) if named else folder / "project"
     variables = _variables(julia, project, own_depot=None if named else folder / "depot")
 
+    _toolchain.hold(folder, create=True)
     trial = folder / f"{_toolchain.digest(_preference.python(), _toolchain.processor())}.json"
     try:
         if not _has_passed(trial, project, retry):

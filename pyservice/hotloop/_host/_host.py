@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._errors import HotloopError
+from .._toolchain import announce
 
 FORKED = (
     "This process was forked from one that had started Julia, and Julia does not survive a fork. "
     'Use multiprocessing.get_context("spawn"), or fork before the first hotloop call.'
 )
 EXITING = "Python is exiting, and Julia has been shut down. Finish hotloop calls before exit."
+_SLOW_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -26,6 +28,8 @@ class Host:
     """The addresses of HotLoop's C functions."""
     check: Callable[[], None]
     """The host's own check before each call, such as that the calling thread may enter Julia."""
+    advises_doctor: bool = False
+    """Whether only a common fused step's code is precompiled, and the user has not been told."""
     refusal: str | None = None
     """The error message for calls after a fork or at exit, and `None` until then."""
 
@@ -34,3 +38,12 @@ class Host:
         if self.refusal is not None:
             raise HotloopError(self.refusal)
         self.check()
+
+    def note_request(self, seconds: float) -> None:
+        """If a request took long on the processor, say once how to spare later processes that."""
+        if self.advises_doctor and seconds > _SLOW_SECONDS:
+            self.advises_doctor = False
+            announce(
+                f"this program took {seconds:.0f} s to compile, since only a part of hotloop is "
+                "precompiled. Run `hotloop doctor` once, for a few minutes, to compile the rest."
+            )

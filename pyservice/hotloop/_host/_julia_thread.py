@@ -9,7 +9,6 @@ import ctypes
 import signal
 import sys
 import threading
-from pathlib import Path
 
 from .. import _toolchain
 from .._errors import SetupError
@@ -29,15 +28,17 @@ end
 class JuliaThread:
     """Starts Julia as `launcher` says, and loads the HotLoop that is compiled in `depot`."""
 
-    def __init__(self, launcher: Launcher, depot: Path) -> None:
+    def __init__(self, launcher: Launcher, depot: _toolchain.Depot) -> None:
         self.thread = threading.Thread(target=self._run, name="hotloop-julia", daemon=True)
         self.library: ctypes.CDLL | None = None
         """libjulia, once Julia and HotLoop are up."""
         self._launcher = launcher
         # HotLoop's extension for PythonCall is compiled against the code in juliacall's depots.
         theirs = [None] if launcher.name == "juliacall" else []
-        self._script = _load.script([*_toolchain.depot_path(depot, launcher.julia), *theirs])
-        if theirs and not _toolchain.has_extension(depot, "HotLoopPythonCallExt"):
+        depots = [*_toolchain.depot_path(depot.folder, launcher.julia), *theirs]
+        self._script = _load.script(depots, quick=depot.is_quick)
+        self._is_quick = depot.is_quick
+        if theirs and not _toolchain.has_extension(depot.folder, "HotLoopPythonCallExt"):
             _toolchain.announce("compiling HotLoop beside juliacall (once)")
         self._outcome: Host | Exception | None = None
         self._done = _signals.Latch()
@@ -80,4 +81,5 @@ class JuliaThread:
     def _host(self, functions: dict[str, int]) -> Host:
         name, reason, julia = self._launcher[:3]
         described = f"{julia.version} at {julia.executable} ({julia.origin})"
-        return Host(name, reason, described, functions, _faulthandler.keep_suspended)
+        check = _faulthandler.keep_suspended
+        return Host(name, reason, described, functions, check, advises_doctor=self._is_quick)

@@ -18,15 +18,23 @@ def is_compiled(depots: Sequence[str | None]) -> str:
     return _with_depots(depots, f"Base.isprecompiled({_ID})", "false")
 
 
-def script(depots: Sequence[str | None]) -> str:
+def script(depots: Sequence[str | None], *, quick: bool = False) -> str:
     """Return Julia code that loads HotLoop from `depots`. Pass its value to `functions`.
 
     A depot is a folder in which Julia keeps compiled packages. `None` stands for those that the
-    running Julia already has. Its own list is put back afterwards.
+    running Julia already has. Its own list is put back afterwards. With `quick`, the further
+    images of a quick depot are loaded too.
     """
     bridge = f"Base.invokelatest(getglobal, {MODULE}, :Bridge)"
     exports = f"Base.invokelatest(Base.invokelatest(getglobal, {bridge}, :exports))"
-    return _with_depots(depots, exports, f'"{_FAILED}" * sprint(showerror, error)')
+    code = f"{_load_quick_images()}; {exports}" if quick else exports
+    return _with_depots(depots, code, f'"{_FAILED}" * sprint(showerror, error)')
+
+
+def _load_quick_images() -> str:
+    path = f"push!(LOAD_PATH, {_string(_toolchain.quick_packages())})"
+    loader = "Base.invokelatest(getglobal, Base.require(Main, :HotLoopEngine), :load_planner)"
+    return f"{path}; Base.invokelatest({loader})"
 
 
 def _with_depots(depots: Sequence[str | None], code: str, on_error: str) -> str:

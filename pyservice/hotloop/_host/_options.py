@@ -64,6 +64,12 @@ def choice() -> Choice:
     return Choice(_toolchain.named_julia(*julia) if julia else _other_julia(fallback), project)
 
 
+def names_julia() -> bool:
+    """Return whether the options name an environment or a Julia."""
+    named = (read(x, name) for x in ("juliacall", "juliapkg") for name in ("project", "exe"))
+    return any(named) or _juliacall_program() is not None
+
+
 def _juliacall_program() -> Option | None:
     if program := read("juliacall", "exe"):
         return program

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _toolchain
 from .._errors import HotloopError, SetupError
 from . import _existing, _exit, _load
-from ._choice import choose, requested_host
+from ._choice import choose, quick_launcher, requested_host
 from ._host import EXITING, FORKED, Host
 from ._julia_thread import JuliaThread
 
@@ -18,14 +18,17 @@ _julia_thread: JuliaThread | None = None  # Set once we begin to load Julia, whi
 _refusal: str | None = None
 
 
-def start() -> Host:
-    """Return this process's host. The first call installs what is missing and starts Julia."""
+def start(*, for_fuse: bool = False) -> Host:
+    """Return this process's host. The first call installs what is missing and starts Julia.
+
+    With `for_fuse`, that call installs and compiles no more than a fused step needs.
+    """
     if _host is not None:
         return _host
     if _refusal is not None:
         raise HotloopError(_refusal)
     with _lock:
-        return _host or _start()
+        return _host or _start(for_fuse)
 
 
 def can_run() -> bool:
@@ -52,24 +55,37 @@ def julia() -> Any:
             f"because {host.reason}. Restart Python with HOTLOOP_HOST=juliacall, which tries "
             "juliacall again and shows its whole error."
         )
+    _offer_enzyme()
     import juliacall
 
     return juliacall.Main.seval(_load.MODULE)
 
 
-def _start() -> Host:
+def _start(for_fuse: bool) -> Host:
     global _host, _julia_thread
     if _julia_thread is None:
         requested = requested_host()
-        _toolchain.find_enzyme()
+        _toolchain.check_platform()
+        if not for_fuse:
+            _offer_enzyme()
         if _existing.is_running():
             _host = _existing.join(requested)
             return _host
         _existing.refuse_other_julia()
-        launcher = choose(requested)
-        _julia_thread = JuliaThread(launcher, _toolchain.precompile(launcher.julia))
+        if for_fuse and (launcher := quick_launcher(requested)):
+            depot = _toolchain.Depot(_toolchain.precompile_quickly(launcher.julia), is_quick=True)
+        else:
+            launcher = choose(requested)
+            depot = _toolchain.Depot(_toolchain.precompile(launcher.julia))
+        _julia_thread = JuliaThread(launcher, depot)
     _host = _julia_thread.wait()
     return _host
+
+
+def _offer_enzyme() -> None:
+    """Install Enzyme where it can run. Elsewhere, only a request for a gradient is refused."""
+    if _toolchain.enzyme_obstacle() is None:
+        _toolchain.find_enzyme()
 
 
 def _retire(refusal: str) -> None:

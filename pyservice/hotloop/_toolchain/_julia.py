@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import SetupError
+from . import _usage
 from ._folders import tools_folder
 from ._platform import check_platform, platform_name
 from ._probe import Julia, probe
@@ -74,4 +75,5 @@ def _private_julia() -> Julia:
 
 
 def _is_installed(source: _Source) -> bool:
+    _usage.hold(source.prefix)
     return (source.prefix / "complete").exists()

@@ -7,8 +7,7 @@ import sys
 
 from .._errors import SetupError
 
-_SUPPORTED = ("linux-x86_64", "linux-aarch64", "darwin-aarch64")
-_GLIBC = (2, 35)  # What Enzyme's x86-64 library links against, whatever its wheel's tag says.
+_SUPPORTED = ("linux-x86_64", "linux-aarch64", "darwin-x86_64", "darwin-aarch64")
 
 
 def platform_name() -> str:
@@ -18,26 +17,12 @@ def platform_name() -> str:
 
 
 def check_platform() -> None:
-    """Refuse a machine that Enzyme has no build for, before anything is downloaded."""
-    name = platform_name()
-    if name not in _SUPPORTED:
+    """Refuse a machine that hotloop can't run Julia on, before anything is downloaded."""
+    if (name := platform_name()) not in _SUPPORTED:
         raise SetupError(
-            f"hotloop does not run on {name}, because Enzyme has no build for it. It runs on Linux "
-            "(x86-64, aarch64) and on macOS with Apple silicon. On Windows, use WSL 2."
+            f"hotloop does not run on {name}. It runs on Linux and macOS, on x86-64 and aarch64. "
+            "On Windows, use WSL 2."
         )
-    if name == "linux-x86_64" and (found := _glibc()) < _GLIBC:
-        has = f"glibc {found[0]}.{found[1]}" if found else "another C library"
-        raise SetupError(
-            f"Enzyme needs glibc {_GLIBC[0]}.{_GLIBC[1]} or later, and this system has {has}. Use "
-            "a system or container such as Ubuntu 22.04 or Debian 12."
-        )
-
-
-def _glibc() -> tuple[int, ...]:
-    with contextlib.suppress(ValueError, OSError):
-        if version := os.confstr("CS_GNU_LIBC_VERSION"):
-            return tuple(int(part) for part in version.split()[1].split(".")[:2])
-    return ()
 
 
 def processor() -> str:

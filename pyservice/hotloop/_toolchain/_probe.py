@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import SetupError
+from . import _usage
 from ._folders import tools_folder
 from ._records import digest, file_state, read_record, write_record
 
@@ -45,6 +46,11 @@ class Julia(NamedTuple):
         return os.path.join(self.bindir, "julia")
 
     @property
+    def release(self) -> tuple[int, ...]:
+        """The first two numbers of its version."""
+        return tuple(int(part) for part in self.version.split(".")[:2])
+
+    @property
     def identity(self) -> str:
         """A cache key that changes when this Julia is upgraded in place."""
         return f"{self.version} {file_state(self.library)}"
@@ -56,6 +62,10 @@ def probe(executable: str | Path, origin: str, *, trust_cached_failure: bool = F
     The result is cached until the executable changes. A cached failure is used only with
     `trust_cached_failure`, so that a Julia that the user names is tried again after a repair.
     """
+    # The private Julia needs its mark even when it is reached through a variable or PATH.
+    for folder in Path(os.path.realpath(executable)).parents[1:2]:
+        if folder.parent == tools_folder().resolve():
+            _usage.hold(folder)
     key = digest(file_state(os.path.realpath(executable)), os.path.realpath(sys.executable))
     path = tools_folder() / "probes" / f"{key}.json"
     match read_record(path):
@@ -80,7 +90,7 @@ def _examine(executable: str, origin: str) -> Julia:
     if len(facts) != 3:
         raise SetupError(f"{executable} is not Julia.")
     julia = Julia(facts[0], facts[1], facts[2], origin)
-    if tuple(int(part) for part in julia.version.split(".")[:2]) < _OLDEST:
+    if julia.release < _OLDEST:
         raise SetupError(f"{executable} is Julia {julia.version}, and hotloop needs 1.10 or later.")
     embed = [sys.executable, "-c", _EMBED, julia.library, julia.bindir]
     _output(embed, f"Julia {julia.version} at {executable} does not start inside Python")

@@ -1,4 +1,4 @@
-"""Running one slow step of the set-up in a child process, with progress on stderr."""
+"""Running one slow step of the set-up in child processes, with progress on stderr."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from .._lock import to_completion
 from ._folders import cache_folder, julia_package, unwritable
 
 _LOG_BYTES = 4000
+_REPORT_SECONDS = 15
 
 
 class StepError(SetupError):
@@ -33,30 +34,36 @@ def announce(message: str) -> None:
 
 def run_step(
     title: str,
-    command: Sequence[str | Path],
-    *,
+    *commands: Sequence[str | Path],
     advice: str,
     variables: Mapping[str, str] | None = None,
 ) -> None:
-    """Run `command` with extra environment `variables`. Its output is shown only if it fails."""
+    """Run `commands` side by side, with extra environment `variables`.
+
+    Their latest line of output serves as progress. The rest is shown only if one of them fails.
+    """
     announce(title)
-    with tempfile.TemporaryFile() as log:
-        # In a session of its own, the child and all that it starts can be ended together.
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env={**os.environ, **(variables or {})},
-            start_new_session=True,
-        )
+    children: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryFile("a+b") as log:
         try:
-            _watch(child, log.fileno())
+            for command in commands:
+                # In a session of its own, a child and all that it starts can be ended together.
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env={**os.environ, **(variables or {})},
+                    start_new_session=True,
+                )
+                children.append(child)
+            status = _watch(children, log.fileno())
         except BaseException:
-            to_completion(_kill, child)
+            to_completion(_kill, children)
             raise
-        if child.returncode:
-            output = _tail(log.fileno()) or f"exit status {child.returncode}"
+        if status:
+            to_completion(_kill, children)
+            output = _tail(log.fileno()) or f"exit status {status}"
             log.seek(0)
             raise StepError(
                 f"hotloop failed while {title}:\n\n{output}\n\n{advice}",
@@ -64,32 +71,47 @@ def run_step(
             )
 
 
+def installer() -> Path:
+    """Return the script that installs Julia and Enzyme."""
+    return julia_package() / "deps" / "install.py"
+
+
 def run_installer(title: str, job: str, folder: Path, argument: str, *, advice: str) -> None:
     """Run a job of the installer that Julia users run too. It takes its own lock."""
-    script = julia_package() / "deps" / "install.py"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unwritable(cache_folder(), error) from error
-    run_step(title, [sys.executable, "-u", script, job, folder, argument], advice=advice)
+    run_step(title, [sys.executable, "-u", installer(), job, folder, argument], advice=advice)
 
 
-def _kill(child: "subprocess.Popen[bytes]") -> None:
-    """End the child and all that it started."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
+def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
+    """End the children that still run, and all that they started."""
+    for child in children:
+        if child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
 
 
-def _watch(child: "subprocess.Popen[bytes]", log: int) -> None:
+def _watch(children: "list[subprocess.Popen[bytes]]", log: int) -> int:
+    """Show progress until all have ended or one has failed. Return the failure's status, or 0."""
     from tqdm import tqdm
 
-    # disable=None leaves the ticking line out of log files.
     layout = "  [{elapsed}] {desc}"
+    # disable=None leaves the ticking line out of log files and notebooks, which get whole lines.
     hidden = True if sys.stderr is None else None
+    start, reports = time.monotonic(), 1
     with tqdm(bar_format=layout, leave=False, disable=hidden, dynamic_ncols=True) as line:
-        while child.poll() is None:
-            line.set_description_str("".join(_tail(log).splitlines()[-1:]).strip())
+        while True:
+            statuses = [child.poll() for child in children]
+            if any(statuses) or None not in statuses:
+                return next(filter(None, statuses), 0)
+            latest = "".join(_tail(log).splitlines()[-1:]).strip()
+            line.set_description_str(latest)
+            if line.disable and (seconds := time.monotonic() - start) > reports * _REPORT_SECONDS:
+                reports = int(seconds // _REPORT_SECONDS) + 1
+                announce(f"  [{tqdm.format_interval(seconds)}] {latest}".rstrip())
             time.sleep(0.05)
 
 

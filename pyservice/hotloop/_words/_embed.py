@@ -10,6 +10,7 @@ from typing import Any
 from hotloop._checkpoint import StrPath, as_path, require_writable
 from hotloop._errors import DivergenceError, InputError
 from hotloop._settings import check_threads, flag, real
+from hotloop._toolchain import find_enzyme
 from hotloop._words._corpus import open_corpus
 from hotloop._words._epochs import train
 from hotloop._words._model import load_model, new_model, require_same_settings, resumed_model
@@ -92,6 +93,7 @@ def embed(
     outputs = [as_path(path) for path in (output, store) if path is not None]
     _check_outputs(outputs, store, flag("resume", resume))
     source = open_corpus(corpus, settings, outputs)
+    find_enzyme()  # If this system can't have it, say so before Julia is installed.
 
     if resume and store is not None:
         model = load_model(store)
