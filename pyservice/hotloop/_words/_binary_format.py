@@ -21,7 +21,7 @@ from hotloop._words._records import LONGEST_RECORD, Records, require_count
 
 _CONTROL = rb"\0-\x08\x0e-\x19\x1c-\x1f"
 _HAS_CONTROL = re.compile(rb"[%s]" % _CONTROL)
-_REST_OF_PHRASE = re.compile(rb"[^ %s]{0,1000}+ " % _CONTROL)
+_REST_OF_PHRASE = re.compile(rb"[^ %s]{0,1000} " % _CONTROL)
 _NUMBER = re.compile(rb"[-+.,0-9eE]+|-?nan|-?inf")
 # The bits of 2^-50 and 2^20. Text that ends in a space reads as about 2^-62.
 _SMALLEST, _LARGEST = (127 - 50) << 23, (127 + 20) << 23
