@@ -187,9 +187,9 @@ def compile_program(
     """The program that `julia/src/bridge` builds for `options`. `None` leaves an option out."""
     if backend == "native" and recipe not in _WITHOUT_GRADIENTS:
         _toolchain.find_enzyme()
-    _host.start(for_fuse=recipe == "graph")
     fields = {f"options.{name}": value for name, value in options.items()}
     fields |= {"recipe": recipe, "threads": threads, **_backend_fields(backend, device)}
+    _host.start(for_fuse=recipe == "graph")
     return NativeProgram(_library().request("compile", fields))
 
 

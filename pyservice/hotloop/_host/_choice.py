@@ -25,9 +25,8 @@ def quick_launcher(requested: str) -> Launcher | None:
     """
     if requested == "juliacall" or (requested == "auto" and _options.names_julia()):
         return None
-    launcher = _libjulia.launcher(
-        "it began with hotloop.fuse, which starts sooner so until `hotloop doctor` has been run"
-    )
+    reason = "its first call was a fused step, and `hotloop doctor` has not been run yet"
+    launcher = _libjulia.launcher(reason) if requested == "auto" else choose(requested)
     return launcher if _toolchain.starts_quickly(launcher.julia) else None
 
 
