@@ -20,6 +20,8 @@ from hotloop._fuse.host.words import IS_SUPPORTED, Words, dict_at, find_attribut
 
 _MOST_WORDS = 32  # how far a search goes
 _MOST_AXES = 5  # torch keeps more elsewhere
+# With this flag of Python 3.14, attributes follow the object, after a word that counts them.
+_INLINE_VALUES = 1 << 2
 
 
 class TensorFields:
@@ -49,6 +51,8 @@ class TensorFields:
             self._in_autograd(_give_history),
         ]
         self._extras = [_found(dict_at(torch.Tensor)), torch.Tensor.__weakrefoffset__ // 8]
+        if torch.Tensor.__flags__ & _INLINE_VALUES:
+            self._extras.append(torch.Tensor.__basicsize__ // 8)
 
     def _in_autograd(self, change: Callable[[torch.Tensor], object]) -> int:
         return _changing(_once_learnt, lambda x: probed_word(x._cdata, self._autograd), change)
