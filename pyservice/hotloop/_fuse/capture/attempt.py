@@ -14,6 +14,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.change_watch import ChangeWatch
+from hotloop._fuse.capture.checkpoints import close_checkpoints
 from hotloop._fuse.capture.discovery import Evidence, for_effect, with_compared, without_shared
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.edits import GivenTree
@@ -275,6 +276,10 @@ def _call(
                 sys.settrace(line_tracer)
             request.interrupts.in_step = True
             return step()
+        except BaseException as error:
+            recorder.tracer.pause()
+            close_checkpoints(error)
+            raise
         finally:
             request.interrupts.in_step = False
             if line_tracer is not None:
