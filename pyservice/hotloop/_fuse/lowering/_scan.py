@@ -6,9 +6,10 @@ The cell is torch code. It runs once, on symbols, and torch's autograd derives i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import torch
+from typing_extensions import NamedTuple  # Python 3.10's own can't be generic.
 
 from ..graph import Graph, Value, loops
 from ._decompose import on_symbols, symbol_for
