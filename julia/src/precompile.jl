@@ -139,8 +139,9 @@ const WORKLOADS = Function[
 
 "Python sets the variable, and shows the latest line while it waits."
 function report(activity::String)::Nothing
-    haskey(ENV, "HOTLOOP_PROGRESS") && println(stderr, activity)
-    return nothing
+    haskey(ENV, "HOTLOOP_PROGRESS") || return nothing
+    println(stderr, activity)
+    return flush(stderr)
 end
 
 "Run workloads while a package is precompiled, so that it keeps all the code that they reach."

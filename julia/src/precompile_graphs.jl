@@ -105,6 +105,7 @@ function common_nodes(type::String)::Vector{String}
     push!(lines, "sum $type;$(length(lines));1 2;1;")
     startswith(type, "float") || return lines
     push!(lines, "uniform $type;18;2 2;;", "normal $type;18;2 2;;", "matmul $type;1 11;2 2;;")
+    push!(lines, "matmul $type;7 1;2 2;;", "add $type;$(length(lines) + 1) 12;2 2;;")
     push_steps!(lines, type, COMMON_STEPS)
     return push!(lines, "softmax $type;1;2 2;1;", "log_softmax $type;1;2 2;1;")
 end
@@ -121,13 +122,15 @@ function rehearsed_nodes(type::String)::Vector{String}
     return append!(lines, rehearsed_loop(type, length(lines)))
 end
 
-"Plan the graph of `nodes`, with each array in it as a result."
+"Plan the graph of `nodes`, with its arrays as results."
 function rehearse_graph(nodes::Vector{String})::Nothing
     ports = ["state 1 7;2 2", "hyper 2 2;", "data 3 3;2"]
     # A loop's body, which lies between its placeholders and its line, has no value outside it.
     body = findfirst(endswith(";;64 64;;"), nodes), findfirst(startswith("loop"), nodes)
     inside = body[1] === nothing ? (1:0) : (body[1]:body[2])
     arrays = filter(i -> !contains(nodes[i], "tuple") && !(i in inside), 4:length(nodes))
+    # A product is fused with the bias after it only if nothing else reads it.
+    filter!(i -> !(startswith(nodes[i], "matmul") && startswith(nodes[i + 1], "add")), arrays)
     append!(ports, String["final $i $i;$(split(nodes[i], ';')[3])" for i in arrays])
     push!(nodes, "equal bool;2 2;;;")
     request = """
