@@ -116,6 +116,8 @@ function rehearse_engine()::Nothing
     ]
     Engine.compile_kernels(kernels, width)
     precompile(Bridge.run, (Ptr{Int},))
+    # The search for a schedule is the one part of planning that needs optimised code.
+    precompile(Engine.best_schedule, (Vector{Engine.Instruction}, Int))
     precompile(Engine.compile_loops!, (Engine.Plan,))
     precompile(Engine.work_forever, (Ptr{Cvoid},))
     return nothing

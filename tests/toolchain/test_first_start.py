@@ -117,7 +117,7 @@ def test_a_quick_start_runs_optimised_kernels_and_still_serves_the_models(tmp_pa
     if shutil.which("nm"):
         functions = set(re.findall(r"julia_(\w+)_\d+", run("nm", planner).stdout))
         assert "compile_step" in functions
-        assert not functions & {"execute", "sweep", "perform", "take_steps", "work_forever"}
+        assert not functions & {"execute", "sweep", "perform", "take_steps", "best_schedule"}
 
     both = python(f"{EXAMPLE}\ngradient(); new_agent().update(3)", **variables)
     assert both.stderr.count("Run `hotloop doctor` once") == 1

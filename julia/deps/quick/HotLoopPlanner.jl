@@ -4,7 +4,7 @@ module HotLoopPlanner
 
 using HotLoop: HotLoop
 
-HotLoop.Engine.COMPILES_KERNELS[] = false
+HotLoop.Engine.IS_OPTIMISING[] = false
 HotLoop.run_workloads(HotLoop.rehearse_planner)
 
 end

@@ -14,7 +14,7 @@ Planning goes: `patterns` → `fusion` → `lower` → `place` → `parts` → `
 """
 module Engine
 
-using ..HotLoop: HotLoopError
+using ..HotLoop: HotLoopError, apart
 using ..IR: IR, Node, Port, Program, Shape, unreshaped
 
 include("machine.jl")

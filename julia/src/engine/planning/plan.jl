@@ -121,8 +121,11 @@ struct Plan
     lock::Threads.SpinLock
 end
 
-"False while the planner is precompiled without optimisation, which kernels must never be."
-const COMPILES_KERNELS = Ref(true)
+"""
+False while the planner is precompiled without optimisation. Plans then leave out the kernels and
+the search for a schedule, which would be many times slower so.
+"""
+const IS_OPTIMISING = Ref(true)
 
 function compile_kernels(types::Vector{DataType}, width::Int)::Nothing
     for type in types
@@ -144,7 +147,9 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     1 <= threads <= MAX_THREADS ||
         throw(HotLoopError("threads is $threads, but it must be from 1 to $MAX_THREADS."))
     code = compile_step(program, width)
-    parts = best_schedule(code.instructions, threads_allowed() ? threads : 1)
+    parts = IS_OPTIMISING[] ?
+        apart(best_schedule, code.instructions, threads_allowed() ? threads : 1)::Vector{Part} :
+        depth_first(code.instructions)
     arena_bytes = lay_out_arena!(parts, code.pinned)
     needed = arena_bytes + shadow_bytes(code.shadows)
     if needed > memory_limit()
@@ -154,7 +159,7 @@ function Plan(program::Program; threads::Int = default_threads(), width::Int = n
     foreach(instruction -> settle!(instruction.kernel), code.instructions)
     # Kernels are compiled now, and not in the middle of a step on some other thread.
     types = unique(DataType[typeof(instruction.kernel) for instruction in code.instructions])
-    COMPILES_KERNELS[] && compile_kernels(types, width)
+    IS_OPTIMISING[] && compile_kernels(types, width)
     most_scratch = maximum(i -> scratch_bytes(i.kernel)::Int, code.instructions; init = 0)
     scratch = round_up(most_scratch, CACHE_LINE)
     # Buffers that now share a block of the arena add dependencies.
