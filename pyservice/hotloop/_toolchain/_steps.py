@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -98,11 +99,13 @@ def _watch(children: "list[subprocess.Popen[bytes]]", log: int) -> int:
     """Show progress until all have ended or one has failed. Return the failure's status, or 0."""
     from tqdm import tqdm
 
+    # tqdm's own lock is one of `multiprocessing`, which would fix the user's start method.
+    progress = type("Progress", (tqdm,), {"_lock": threading.RLock()})
     layout = "  [{elapsed}] {desc}"
     # disable=None leaves the ticking line out of log files and notebooks, which get whole lines.
     hidden = True if sys.stderr is None else None
     start, reports = time.monotonic(), 1
-    with tqdm(bar_format=layout, leave=False, disable=hidden, dynamic_ncols=True) as line:
+    with progress(bar_format=layout, leave=False, disable=hidden, dynamic_ncols=True) as line:
         while True:
             statuses = [child.poll() for child in children]
             if any(statuses) or None not in statuses:
