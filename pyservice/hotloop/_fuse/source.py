@@ -69,8 +69,18 @@ def is_library(module: object) -> bool:
 
 def function_of(frame: FrameType) -> FunctionType | None:
     """A frame has no attribute for its function, but the collector sees it once it has ended."""
-    held = (x for x in gc.get_referents(frame) if type(x) is FunctionType)
-    return next((x for x in held if x.__code__ is frame.f_code), None)
+    held = gc.get_referents(frame)
+    if sys.version_info < (3, 11):
+        # Its frames hold only the function's code, globals and cells, so all memory is searched.
+        parts = set(map(id, held))
+        held = [
+            x
+            for x in gc.get_referrers(frame.f_code)
+            if type(x) is FunctionType
+            and x.__globals__ is frame.f_globals
+            and parts.issuperset(map(id, x.__closure__ or ()))
+        ]
+    return next((x for x in held if type(x) is FunctionType and x.__code__ is frame.f_code), None)
 
 
 def package_of(frame: FrameType) -> str:
