@@ -23,6 +23,8 @@ from hotloop._service.settings import Limits
 
 _MOST_HEADER_BYTES, _MOST_HEADERS, _MOST_PIPELINED = 2**16, 128, 32
 _OTHER_FILES = 256  # File descriptors for Julia, the libraries and the listener.
+# conda-forge's Pythons are built with headers that are too old to name Linux's option.
+_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 _LARGE_HEADERS = ApiError(
     431,
@@ -61,7 +63,7 @@ class Connection(HttpToolsProtocol):
         # Otherwise the kernel queues megabytes, and a slow reader can't be told from a stalled one.
         with contextlib.suppress(OSError):
             link = transport.get_extra_info("socket")
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * PIECE_BYTES)
+            link.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, 2 * PIECE_BYTES)
         if len(self.connections) > self.most_connections:
             self._make_room()
         self._timer = self.loop.call_later(1, self._tick)
