@@ -34,6 +34,8 @@ def test_examples_run_and_every_argument_is_described(public, tmp_path, monkeypa
     parts = [public, *filter(inspect.isroutine, members)]
     parts = [part for part in parts if callable(part)]
     text = "\n\n".join(map(inspect.getdoc, parts))
+    if ".export(" in text:
+        pytest.importorskip("jaxlib")  # Python 3.10 has none that is new enough.
     names = {"hotloop": hotloop, "np": np, "torch": torch, "gymnasium": gymnasium}
     examples = doctest.DocTestParser().get_doctest(text, names, public.__name__, None, None)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(examples)
