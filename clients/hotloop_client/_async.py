@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import httpx
+from typing_extensions import Self
 
 from hotloop_client import _files, _own_requests, _requests
 from hotloop_client._async_models import AsyncEmbedding, AsyncSAC

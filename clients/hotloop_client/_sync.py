@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import httpx
+from typing_extensions import Self
 
 from hotloop_client import _files, _own_requests, _requests
 from hotloop_client._exchange import Exchange, http_options

@@ -28,6 +28,23 @@ end
     end
 end
 
+# Stands in for Reactant's extension of this name, which warns so as it loads.
+module ReactantPythonCallExt
+    function warn()
+        @warn "Failed to import jax. Tracing jax functions won't be supported." exception = "trace"
+        @warn "Something else"
+    end
+end
+
+@testset "loading Reactant says nothing of a missing JAX, and passes other warnings on" begin
+    @test_logs (:warn, "Something else") (:warn, "Failed to import a driver") begin
+        HotLoop.without_import_warnings() do
+            ReactantPythonCallExt.warn()
+            @warn "Failed to import a driver"
+        end
+    end
+end
+
 @testset "Enzyme.jl is asked only for what can't be traced" begin
     asked = Any[]
     function by(f, args...; backend = :auto)

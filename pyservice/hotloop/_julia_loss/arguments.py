@@ -43,7 +43,7 @@ def as_arrays(programs: Programs, args: Sequence[object]) -> tuple[list[Array], 
             raise fault(error, name) from None
         dtype = precision if type(given) is float else array.dtype.name
         specs.append(spec_of(name, dtype, array.shape, given))
-        arrays.append(np.require(array, specs[-1].dtype, "CA"))
+        arrays.append(np.require(array, specs[-1].dtype, ["C", "A"]))
     return arrays, specs
 
 

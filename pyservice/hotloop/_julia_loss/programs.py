@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hotloop import _bridge
+from hotloop import _bridge, _toolchain
 from hotloop._arrays import Array
 from hotloop._errors import HotloopError, InputError
 
@@ -111,6 +111,8 @@ class Programs:
 
     def _compile(self, specs: tuple[Spec, ...], wrt: tuple[int, ...]) -> Program:
         names = [self.name_of(i) for i in range(len(specs) - bool(wrt))] + [WEIGHTS] * bool(wrt)
+        if wrt:
+            _toolchain.find_enzyme()
         reply = _request(
             "compile_loss",
             loss=self._number,

@@ -57,7 +57,7 @@ def _run(
     programs: Programs, specs: Sequence[Spec], wrt: tuple[int, ...], tensors: Sequence[Tensor]
 ) -> list[Tensor]:
     def run() -> list[Tensor]:
-        arrays = [np.require(as_array("an argument", x), None, "CA") for x in tensors]
+        arrays = [np.require(as_array("an argument", x), None, ["C", "A"]) for x in tensors]
         results = programs.get(specs, wrt).run(arrays)
         return [torch.from_numpy(x).to(tensors[0].device) for x in results]
 

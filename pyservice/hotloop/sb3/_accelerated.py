@@ -9,7 +9,7 @@ import pathlib
 import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
+from typing_extensions import Self
 
 from hotloop.sb3._compiled import Compiled
 from hotloop.sb3._known import is_known

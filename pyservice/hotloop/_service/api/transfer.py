@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import io
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -124,7 +125,8 @@ class BodyReader:
                     await writing
                     next_piece, writing = size, None
         except asyncio.CancelledError as error:
-            if task in self._last_progress or writing is not None or task.uncancel():
+            is_cancelled = task in self._last_progress or writing is not None
+            if is_cancelled or (sys.version_info >= (3, 11) and task.uncancel()):
                 raise
             reason = f"The body stalled: {PIECE_BYTES:,} bytes are due in each max_silence_seconds."
             raise ApiError(408, "timeout", reason) from error
