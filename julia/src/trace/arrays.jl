@@ -144,4 +144,8 @@ for (left, right) in ((TracedArray, TracedArray), (TracedArray, PlainArray), (Pl
         return applied(dot_node, :dot, NONE, 0, promoted(current_trace(), Any[x, y]))
     end
 end
+function LinearAlgebra.dot(x::TracedArray{T}, y::TracedArray{T}) where {T <: AbstractFloat}
+    t = current_trace()
+    return TracedFloat{T}(t, record!(dot_node, t, :dot, NONE, (id_of(t, x), id_of(t, y))))
+end
 LinearAlgebra.dot(x::TracedVector, a::TracedMatrix, y::TracedVector) = LinearAlgebra.dot(x, a * y)

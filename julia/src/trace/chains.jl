@@ -16,7 +16,7 @@ end
 "The entry that joins `parts`, of one element type, along `axis`."
 function join_entry!(t::Trace, axis::Int, parts::Vector{Id})::Entry
     if length(parts) < SMALLEST_BATCH
-        return new_entry!(nodes -> IR.concatenate(nodes, axis), t, :join, [axis], parts)
+        return new_entry!(nodes -> IR.concatenate(nodes, axis), t, :join, [axis], parts, NONE)
     end
     runs, shapes = Int[], Shape[]
     for (i, id) in enumerate(parts)

@@ -16,7 +16,7 @@ function on_gradient_path(t::Trace, pending::Vector{Id}, roots::Vector{Id})::Bit
     reached = BitSet(id for id in roots if is_pending(t, id))
     for id in Iterators.reverse(pending)
         id in reached || continue
-        if type_of(t, id) <: AbstractFloat && !(recipe_of(t, id).name in OPAQUE)
+        if is_float(t, id) && !(recipe_of(t, id).name in OPAQUE)
             foreach(x -> is_pending(t, x) && push!(reached, x), operands_of(t, id))
         end
     end

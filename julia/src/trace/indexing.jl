@@ -138,19 +138,51 @@ Base.@nospecializeinfer function Base.getindex(@nospecialize(x::TracedArray), @n
     return index_into(t, id_of(t, x)::Id, shape(x), Any[indices...])
 end
 
-# One element is read so often that its recipe is looked up without describing it first.
-function Base.getindex(x::TracedArray{T}, i::Int) where {T}
-    checkbounds(x, i)
+# An element, a row or a column is read so often that its recipe is found without describing it.
+
+"The recipe of a read of one position along some axes, and of all along those that are `whole`."
+struct Picker
+    whole::Vector{Int}
+end
+
+function built((; whole)::Picker, nodes::Vector{Node}, instances::Int)::Node
+    dims = length(whole) == 1 ? [length(nodes[1])] : IR.at_rank(nodes[1].dims, 2)
+    axes = AxisIndex[AxisIndex(all == 1 ? :all : :range, 1, 1) for all in whole]
+    return built(Indexer(dims, axes, dims[whole .== 1]), nodes, instances)
+end
+
+const LINEAR, ELEMENT, ROW, COLUMN = Picker([0]), Picker([0, 0]), Picker([0, 1]), Picker([1, 0])
+
+const Position = Union{Int, TracedInteger{Int32}, TracedInteger{Int64}}
+
+position!(t::Trace, i::TracedInteger, count::Int)::Id = checked_ids!(t, i, count)
+function position!(t::Trace, i::Int, count::Int)::Id
+    return 1 <= i <= count ? push_number!(t, i - 1) : throw(BoundsError(1:count, i))
+end
+
+function pick!(t::Trace, picker::Picker, x::TracedArray, positions::Vararg{Id, N})::Id where {N}
+    return record!(picker, t, :pick, picker.whole, (id_of(t, x), positions...))
+end
+
+function Base.getindex(x::TracedArray{T}, i::Position) where {T}
     t = current_trace()
-    operands = id_of(t, x), push_number!(t, i - 1)
-    return number_type(T)(t, record!(Element(), t, :element, NONE, operands))
+    return number_type(T)(t, pick!(t, LINEAR, x, position!(t, i, length(x))))
 end
 
-struct Element end
-
-function built(::Element, nodes::Vector{Node}, instances::Int)::Node
-    return built(Indexer([length(nodes[1])], [AxisIndex(:range, 1, 1)], Int[]), nodes, instances)
+function Base.getindex(x::TracedArray{T, 2}, i::Position, j::Position) where {T}
+    t, (rows, columns) = current_trace(), size(x)
+    return number_type(T)(t, pick!(t, ELEMENT, x, position!(t, i, rows), position!(t, j, columns)))
 end
 
-Base.view(x::TracedArray, indices...) = x[indices...]
+function Base.getindex(x::TracedArray{T, 2, E}, i::Position, ::Colon) where {T, E}
+    t, (rows, columns) = current_trace(), size(x)
+    return TracedArray{T, 1, E}(t, pick!(t, ROW, x, position!(t, i, rows)), (columns,))
+end
+
+function Base.getindex(x::TracedArray{T, 2, E}, ::Colon, j::Position) where {T, E}
+    t, (rows, columns) = current_trace(), size(x)
+    return TracedArray{T, 1, E}(t, pick!(t, COLUMN, x, position!(t, j, columns)), (rows,))
+end
+
+Base.view(x::TracedArray, indices::Vararg{Any, N}) where {N} = x[indices...]
 Base.collect(x::TracedArray{T}) where {T} = number_type(T)[x[i] for i in LinearIndices(x)]

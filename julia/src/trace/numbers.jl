@@ -57,11 +57,16 @@ for I in (:Int32, :Int64)
     end
 end
 
-function elementwise(::Type{F}, op::Symbol, operands::TracedNumber...) where {F}
+function elementwise(::Type{F}, op::Symbol, operands::Vararg{TracedNumber, N}) where {F, N}
     t = current_trace()
-    ids = map(x -> id_of(t, x), operands)
-    return F(t, record!(nodes -> IR.apply(op, nodes), t, op, NONE, ids))
+    ids = ntuple(i -> id_of(t, operands[i]), Val(N))
+    return F(t, record!(Elementwise(op), t, op, NONE, ids))
 end
+
+struct Elementwise
+    op::Symbol
+end
+(build::Elementwise)(nodes::Vector{Node})::Node = IR.apply(build.op, nodes)
 
 unary(op::Symbol, x::F) where {F} = elementwise(F, op, x)
 binary(op::Symbol, x::F, y::F) where {F <: TracedNumber} = elementwise(F, op, x, y)

@@ -9,7 +9,7 @@ function reduction_name(@nospecialize(op))::Symbol
 end
 
 "Whether a gradient may flow through an entry that is recorded now."
-is_differentiated(t::Trace, id::Id)::Bool = :gradient in t.scopes && type_of(t, id) <: AbstractFloat
+is_differentiated(t::Trace, id::Id)::Bool = :gradient in t.scopes && is_float(t, id)
 
 "A product by halves. Enzyme's rule for the reduction divides by each factor, which fails at zero."
 function product_along(x::Node, axis::Int)::Node

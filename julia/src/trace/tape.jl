@@ -176,6 +176,7 @@ end
 kind_of(t::Trace, id::Id)::IR.ArrayType = t.kinds[t.entries[id].kind]
 type_of(t::Trace, id::Id)::DataType = kind_of(t, id)[1]
 dims_of(t::Trace, id::Id)::Shape = kind_of(t, id)[2]
+is_float(t::Trace, id::Id)::Bool = type_of(t, id) === Float32 || type_of(t, id) === Float64
 recipe_of(t::Trace, id::Id)::Recipe = t.recipes[t.entries[id].recipe]
 is_constant(t::Trace, id::Id)::Bool = t.entries[id].recipe < NODE
 is_named(t::Trace, id::Id, name::Symbol)::Bool = t.entries[id].recipe > 0 &&
@@ -261,14 +262,16 @@ end
 
 const NONE = Int[]
 
+const Operands = Union{Vector{Id}, NTuple{1, Id}, NTuple{2, Id}, NTuple{3, Id}}
+
 "The entry for an operation, which is not on the tape yet."
-function new_entry!(
+Base.@nospecializeinfer function new_entry!(
     @nospecialize(build),
     t::Trace,
     name::Symbol,
     settings::Vector{Int},
-    operands,
-    runs::Vector{Int} = NONE,
+    operands::Operands,
+    runs::Vector{Int},
 )::Entry
     words, start = push!(empty!(t.key.list), objectid(name) % Int), length(t.operands)
     push!(words, length(settings))
@@ -287,6 +290,6 @@ function new_entry!(
 end
 
 "Record the operation `build` on `operands`, a tuple or vector of ids. See [`Recipe`](@ref)."
-function record!(@nospecialize(build), t::Trace, name::Symbol, settings::Vector{Int}, operands)::Id
-    return push_entry!(t, new_entry!(build, t, name, settings, operands))
+@inline function record!(build, t::Trace, name::Symbol, settings::Vector{Int}, operands::Operands)::Id
+    return push_entry!(t, new_entry!(build, t, name, settings, operands, NONE))
 end
