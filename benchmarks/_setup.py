@@ -32,11 +32,11 @@ class Setup(NamedTuple):
 
     def jax_forms(self) -> dict[str, dict[str, Any]]:
         """JAX's compiler options. On a GPU it is also given those that hotloop gives XLA."""
-        from hotloop._xla.clients import cuda_overrides
+        from hotloop._xla.clients import recording_options
 
         forms: dict[str, dict[str, Any]] = {"": {}}
         if self.device != "cpu":
-            forms[", loop in a command buffer"] = dict(cuda_overrides())
+            forms[", loop in a command buffer"] = dict(recording_options())
         return forms
 
     def torch_forms(self) -> dict[str, TorchForm]:

@@ -6,7 +6,7 @@ It reads them by `np.asarray` or an index, and writes them by assigning to an in
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -63,6 +63,8 @@ class Backend:
     name = "native"
     on_host = True
     """Whether programs work on NumPy's memory itself."""
+    build: Callable[..., _bridge.NativeProgram] = staticmethod(_bridge.compile_program)
+    """Makes the program of a fused step, for `load`."""
 
     def __init__(
         self, device: str | None = "cpu", *, movable: bool = False, tf32: bool = False

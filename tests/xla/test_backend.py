@@ -85,7 +85,7 @@ def test_xla_accepts_the_options_that_a_gpu_gets(monkeypatch):
     assert "WHILE" in dict(options.env_option_overrides)["xla_gpu_enable_command_buffer"]
     cpu._client.compile_and_load(modules.zeros(compiled.STATUS), [cpu.handle], options)
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=")
-    assert "xla_gpu_enable_command_buffer" not in dict(clients.cuda_overrides())
+    assert "xla_gpu_enable_command_buffer" not in dict(clients.recording_options())
 
 
 @pytest.mark.parametrize(("tf32", "precision"), [(False, "HIGHEST"), (True, "HIGH")])

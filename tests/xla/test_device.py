@@ -286,5 +286,5 @@ def test_writes_queued_on_a_busy_stream_are_waited_for():
 @needs_gpu
 def test_the_gpus_memory_is_not_preallocated():
     filled().update(1)
-    statistics = _backend.select(**HERE)._device.handle.memory_stats()
+    statistics = _backend.select(**HERE).xla_device.handle.memory_stats()
     assert statistics["pool_bytes"] < statistics["bytes_limit"] / 4

@@ -28,31 +28,32 @@ class Xla(Backend):
 
     name = "xla"
     on_host = False
+    build = staticmethod(store.build)
 
     def __init__(self, device: str, *, movable: bool = False, tf32: bool = False) -> None:
         super().__init__(device, movable=movable, tf32=tf32)
-        self._device, self._lock = open_device(device), threading.RLock()
+        self.xla_device, self._lock = open_device(device), threading.RLock()
 
     def compile(self, recipe: str, threads: int | None, **options: Option) -> XlaProgram:
-        if (stored := store.find(self._device, recipe, self._tf32, options)) is not None:
+        if (stored := store.find(self.xla_device, recipe, self._tf32, options)) is not None:
             return XlaProgram(stored, self._lock)
         return self.load(_bridge.compile_program(recipe, threads, **options))
 
     def load(self, program: _bridge.NativeProgram) -> XlaProgram:
-        return XlaProgram(compiled_for(program, self._device, self._tf32), self._lock)
+        return XlaProgram(compiled_for(program, self.xla_device, self._tf32), self._lock)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Resident:
         kind, cell = Type(shape, np.dtype(dtype)), Cell()
         if math.prod(shape) * kind.dtype.itemsize <= _MOST_SENT:
             return self.place(np.zeros(shape, dtype))
-        self._device.compile(modules.zeros(kind), [kind]).run([], [cell])
-        return Resident(self._device, self._lock, cell.buffer, kind)
+        self.xla_device.compile(modules.zeros(kind), [kind]).run([], [cell])
+        return Resident(self.xla_device, self._lock, cell.buffer, kind)
 
     def place(self, array: Array) -> Resident:
-        buffer = self._device.put(array)
-        return Resident(self._device, self._lock, buffer, Type(array.shape, array.dtype))
+        buffer = self.xla_device.put(array)
+        return Resident(self.xla_device, self._lock, buffer, Type(array.shape, array.dtype))
 
     def holds(self, *values: Any) -> bool:
-        return self._device.takes_tensors and all(
+        return self.xla_device.takes_tensors and all(
             is_tensor(x) and str(x.device) == self.device for x in values
         )

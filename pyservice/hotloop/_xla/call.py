@@ -130,9 +130,7 @@ class XlaCall:
         aliases = self._send_state()
         try:
             while self._done < steps and not self._failed:
-                # The short execution goes first, where its data needs no padding.
-                odd = (steps - self._done - 1) % compiled.source.capacity + 1
-                self._start, count = self._done, min(odd, compiled.chunk_steps)
+                self._start, count = self._done, compiled.next_steps(steps - self._done)
                 if looped:
                     self._send_steps(count)
                 began = time.perf_counter()
@@ -140,7 +138,8 @@ class XlaCall:
                     executable.run(arguments, results)
                 self._collect()
                 if looped and not self._failed:
-                    compiled.adapt_chunk(count, time.perf_counter() - began)
+                    compiled.adapt_chunk(count, seconds := time.perf_counter() - began)
+                    executable.note_time(count, seconds)
         finally:
             to_completion(self._finish, steps)
             del aliases

@@ -70,12 +70,13 @@ def cuda_client(index: int) -> Any:
     return client
 
 
-def compile_options(device_id: int, *, cuda: bool) -> Any:
+def compile_options(device_id: int, *, cuda: bool, recorded: bool = False) -> Any:
+    """With `recorded`, a GPU is to run whole loops as command buffers."""
     xla = jaxlib("xla_client")
     options = xla.CompileOptions()
     options.device_assignment = xla.DeviceAssignment.create(np.array([[device_id]], np.int32))
     if cuda:
-        options.env_option_overrides = cuda_overrides()
+        options.env_option_overrides = recording_options() if recorded else []
         if toolkit := importlib.import_module("jax._src.lib").cuda_path:  # ptxas and libdevice
             options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = toolkit
     elif "--xla_cpu_multi_thread_eigen=" not in os.environ.get("XLA_FLAGS", ""):
@@ -84,8 +85,8 @@ def compile_options(device_id: int, *, cuda: bool) -> Any:
     return options
 
 
-def cuda_overrides() -> list[tuple[str, str | int]]:
-    """Options for our own executables. One that `XLA_FLAGS` sets is left as the user has it."""
+def recording_options() -> list[tuple[str, str | int]]:
+    """The options that put loops in command buffers. One that `XLA_FLAGS` sets stays as it is."""
     wanted: dict[str, str | int] = {
         "xla_gpu_enable_command_buffer": COMMAND_BUFFERS,
         # A whole loop counts as one command, and by default fewer than five are not recorded.

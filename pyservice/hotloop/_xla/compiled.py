@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from hotloop import _bridge
 from hotloop._bridge import Port
 from hotloop._xla import modules
 from hotloop._xla.device import Device, Executable, Type
+from hotloop._xla.loops import compile_loop
 
 # The target length of one execution, as on the native engine. Ctrl-C is seen between two.
 _SLICE_SECONDS = 0.05
@@ -59,19 +60,32 @@ class CompiledProgram:
         """The executable of the "loop" or "once" module, compiled when it is first needed."""
         if form not in self._executables:
             results = [*map(self.types.__getitem__, self.results), STATUS]
-            self._compile(form, self.source.forms[form], results)
+            self.compile(form, lambda: self.source.forms[form], results, looped=form == "loop")
         return self._executables[form]
 
     def copier(self, kinds: tuple[Type, ...]) -> Executable:
         """An executable that copies arrays of these types into buffers that XLA owns."""
-        if kinds not in self._executables:
-            self._compile(kinds, modules.copies(kinds), list(kinds))
-        return self._executables[kinds]
+        return self.compile(kinds, lambda: modules.copies(kinds), kinds)
 
-    def _compile(self, key: object, module: str | bytes, results: list[Type]) -> None:
+    def compile(
+        self,
+        key: Hashable,
+        module: Callable[[], str | bytes],
+        results: Sequence[Type],
+        *,
+        looped: bool = False,
+    ) -> Executable:
+        """The executable that `key` stands for. `module` is called if there is none yet."""
         with self._compiling:
             if key not in self._executables:
-                self._executables[key] = self.device.compile(module, results)
+                make = compile_loop if looped else Device.compile
+                self._executables[key] = make(self.device, module(), results)
+            return self._executables[key]
+
+    def next_steps(self, left: int) -> int:
+        """How many of `left` steps the next execution should take."""
+        # The short execution goes first, where its data needs no padding.
+        return min((left - 1) % self.source.capacity + 1, self.chunk_steps)
 
     def adapt_chunk(self, steps: int, seconds: float) -> None:
         """Size later executions to last about 50 ms, given that `steps` steps took `seconds`."""

@@ -58,6 +58,8 @@ class Device:
         self.name, self.is_cuda, self._process = name, platform == "cuda", os.getpid()
         self.takes_tensors = self.is_cuda
         """Whether torch's tensors cross by DLPack. On the CPU, NumPy's view of one is quicker."""
+        self.records_loops = self.is_cuda
+        """Whether loops can be command buffers, as far as is known."""
         self.jax = clients.jaxlib("_jax")
         if self.is_cuda:
             self._client = clients.cuda_client(int(index))
@@ -108,12 +110,19 @@ class Device:
             raise self.failure(error) from error
         return array
 
+    def wait(self, buffer: Buffer) -> None:
+        """Wait for the execution that writes a buffer, and raise its error if it has one."""
+        try:
+            buffer.block_until_ready()
+        except self.jax.JaxRuntimeError as error:
+            raise self.failure(error) from error
+
     def peek(self, buffer: Buffer, kind: Type) -> Array:
         """A NumPy array of the buffer's values, which is valid until the buffer is donated."""
         if self.is_cuda:
             return self.view(buffer)
         self.guard()
-        buffer.block_until_ready()
+        self.wait(buffer)
         return np.asarray(_Memory(buffer, kind))
 
     def take(self, buffer: Buffer, kind: Type) -> Array:
@@ -121,10 +130,15 @@ class Device:
         array = self.peek(buffer, kind)
         return array.copy() if self.is_cuda else array
 
-    def compile(self, module: str | bytes, results: Sequence[Type]) -> Executable:
-        """Compile StableHLO text or a portable artifact, whose results have these types."""
+    def compile(
+        self, module: str | bytes, results: Sequence[Type], *, recorded: bool = False
+    ) -> Executable:
+        """Compile StableHLO text or a portable artifact, whose results have these types.
+
+        With `recorded`, a GPU is to run its loops as command buffers.
+        """
         self.guard()
-        options = clients.compile_options(self.handle.id, cuda=self.is_cuda)
+        options = clients.compile_options(self.handle.id, cuda=self.is_cuda, recorded=recorded)
         try:
             loaded = self._client.compile_and_load(module, [self.handle], options)
         except self.jax.JaxRuntimeError as error:
@@ -157,6 +171,9 @@ class Executable:
             collections.deque(map(setattr, results, itertools.repeat("buffer"), buffers), 0)
         except self._device.jax.JaxRuntimeError as error:
             raise self._device.failure(error) from error
+
+    def note_time(self, steps: int, seconds: float) -> None:
+        """Learn how long the latest execution took. Only a `Loop` has a use for that."""
 
 
 def cell_of(buffer: Buffer) -> Cell:

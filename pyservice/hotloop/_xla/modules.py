@@ -15,65 +15,66 @@ from hotloop._xla.device import Type
 _ELEMENTS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "f32", "float64": "f64"}
 
 
-def _text(kind: Type) -> str:
+def tensor_type(kind: Type) -> str:
     return f"tensor<{''.join(f'{n}x' for n in kind.shape)}{_ELEMENTS[kind.dtype.name]}>"
 
 
-def _listed(items: Iterable[object]) -> str:
+def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
 def _zeros(kind: Type) -> str:
     zero = {"b": "false", "i": "0", "f": "0.0"}[kind.dtype.kind]
-    return f"stablehlo.constant dense<{zero}> : {_text(kind)}"
+    return f"stablehlo.constant dense<{zero}> : {tensor_type(kind)}"
 
 
-def _function(parameters: Iterable[str], body: Iterable[str], results: Mapping[str, Type]) -> str:
-    types = _listed(map(_text, results.values()))
-    head = f"func.func @main({_listed(parameters)}) -> ({types}) {{"
-    return "\n".join([head, *body, f"return {_listed(results)} : {types}", "}", ""])
+def function(parameters: Iterable[str], body: Iterable[str], results: Mapping[str, Type]) -> str:
+    types = listed(map(tensor_type, results.values()))
+    head = f"func.func @main({listed(parameters)}) -> ({types}) {{"
+    return "\n".join([head, *body, f"return {listed(results)} : {types}", "}", ""])
 
 
-def _donated(result: int) -> str:
+def donated(result: int) -> str:
+    """The attribute of a parameter whose buffer becomes that of result number `result`."""
     return f" {{tf.aliasing_output = {result} : i32}}"
 
 
 def copies(kinds: Sequence[Type]) -> str:
     """A module that returns its arguments. They are not donated, so XLA copies them."""
     named = {f"%x{k}": kind for k, kind in enumerate(kinds)}
-    return _function([f"{name}: {_text(kind)}" for name, kind in named.items()], [], named)
+    return function([f"{name}: {tensor_type(kind)}" for name, kind in named.items()], [], named)
 
 
 def zeros(kind: Type) -> str:
     scalar = Type((), kind.dtype)
     body = [
         f"%zero = {_zeros(scalar)}",
-        f"%all = stablehlo.broadcast_in_dim %zero, dims = [] : ({_text(scalar)}) -> {_text(kind)}",
+        f"%all = stablehlo.broadcast_in_dim %zero, dims = [] : ({tensor_type(scalar)}) -> {tensor_type(kind)}",
     ]
-    return _function([], body, {"%all": kind})
+    return function([], body, {"%all": kind})
 
 
 def read_rows(table: Type, rows: Type) -> str:
     """A module that gathers `rows` from a matrix, given the `[row, column]` where each starts."""
-    starts = _text(Type((rows.shape[0], 2), np.dtype(np.int64)))
+    starts = tensor_type(Type((rows.shape[0], 2), np.dtype(np.int64)))
     gather = (
         '%rows = "stablehlo.gather"(%table, %starts) <{dimension_numbers = #stablehlo.gather<'
         "offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0, 1], "
         f"index_vector_dim = 1>, slice_sizes = array<i64: 1, {rows.shape[1]}>}}>"
-        f" : ({_text(table)}, {starts}) -> {_text(rows)}"
+        f" : ({tensor_type(table)}, {starts}) -> {tensor_type(rows)}"
     )
-    return _function([f"%table: {_text(table)}", f"%starts: {starts}"], [gather], {"%rows": rows})
+    return function([f"%table: {tensor_type(table)}", f"%starts: {starts}"], [gather], {"%rows": rows})
 
 
 def write_rows(table: Type, rows: Type) -> str:
     """A module that scatters `rows` into a matrix in place. One that starts outside is dropped."""
-    starts, one = _text(Type((rows.shape[0], 2), np.dtype(np.int64))), _text(Type((), table.dtype))
+    starts, one = tensor_type(Type((rows.shape[0], 2), np.dtype(np.int64))), tensor_type(Type((), table.dtype))
     scatter = (
         '%new = "stablehlo.scatter"(%table, %starts, %rows) <{scatter_dimension_numbers = '
         "#stablehlo.scatter<update_window_dims = [1], inserted_window_dims = [0], "
         "scatter_dims_to_operand_dims = [0, 1], index_vector_dim = 1>}> ({\n"
         f"^bb0(%was: {one}, %is: {one}):\nstablehlo.return %is : {one}\n"
-        f"}}) : ({_text(table)}, {starts}, {_text(rows)}) -> {_text(table)}"
+        f"}}) : ({tensor_type(table)}, {starts}, {tensor_type(rows)}) -> {tensor_type(table)}"
     )
-    given = [f"%table: {_text(table)}{_donated(0)}", f"%starts: {starts}", f"%rows: {_text(rows)}"]
-    return _function(given, [scatter], {"%new": table})
+    given = [f"%table: {tensor_type(table)}{donated(0)}", f"%starts: {starts}", f"%rows: {tensor_type(rows)}"]
+    return function(given, [scatter], {"%new": table})

@@ -16,6 +16,16 @@ from hotloop._xla.device import Buffer, Device
 _ALIGNMENT = 64
 
 
+def is_local(device: Device, tensor: Any) -> bool:
+    """Whether the tensor is in the device's memory. Any other is in the host's."""
+    return bool(tensor.is_cuda == device.is_cuda)
+
+
+def can_alias(device: Device, tensor: Any) -> bool:
+    """Whether XLA can read a contiguous tensor where it is."""
+    return is_local(device, tensor) and not tensor.data_ptr() % _ALIGNMENT
+
+
 def alias(device: Device, tensor: Any) -> Buffer:
     """A buffer on the tensor's memory, or on an aligned copy. Keep it until XLA has read it."""
     torch = sys.modules["torch"]
@@ -41,8 +51,20 @@ def view(device: Device, buffer: Buffer) -> Any:
     return sys.modules["torch"].from_dlpack(device.jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
+def overlay(device: Device, address: int, size: int, dtype: Any) -> Any:
+    """A vector on `size` bytes of the device's memory, which it doesn't keep alive.
+
+    Unlike a `view`, it doesn't stop XLA from donating the buffer that owns them.
+    """
+    torch = sys.modules["torch"]
+    storage = torch._C._construct_storage_from_data_pointer(
+        address, torch.device(device.name), size
+    )
+    return torch.empty(0, dtype=dtype, device=device.name).set_(storage)
+
+
 def synchronize(device: Device) -> None:
-    """Wait for torch to finish reading views."""
+    """Wait for the reads and writes that torch has queued."""
     if device.is_cuda:
         sys.modules["torch"].cuda.current_stream(device.name).synchronize()
 

@@ -14,6 +14,7 @@ from hotloop._fuse.binding.aliases import AliasPairs
 from hotloop._fuse.binding.counters import Counters
 from hotloop._fuse.binding.outputs import Output
 from hotloop._fuse.binding.slots import Slot
+from hotloop._fuse.capture.draws import Source
 from hotloop._fuse.capture.hints import Hints
 from hotloop._fuse.capture.result import Branch, NumberInput, Symbolic
 from hotloop._fuse.graph import Graph
@@ -51,7 +52,7 @@ class Interface:
     slots: tuple[Slot, ...]
     counters: Counters
     aliases: AliasPairs
-    generator: torch.Generator | None
+    generator: Source
     gpus: tuple[str, ...]
     float_dtype: torch.dtype  # in which `run` stacks Python's floats
     script: Script

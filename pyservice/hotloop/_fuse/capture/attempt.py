@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from hotloop._fuse import tree
+from hotloop._fuse.capture import kernels
 from hotloop._fuse.capture.change_watch import ChangeWatch
 from hotloop._fuse.capture.discovery import Evidence, for_effect, with_compared, without_shared
 from hotloop._fuse.capture.dispatch_mode import Recorder
@@ -200,7 +201,7 @@ def capture(
         optimisers=optimisers.finish(),
         operations=recorder.operations,
         draw_inputs=recorder.draws.inputs,
-        generator=next(iter(recorder.draws.generators), None),
+        generator=recorder.draws.source(),
         loses_history=loses_history,
         script=calls.finish(),
         branches=tuple(recorder.branches.taken),
@@ -247,9 +248,7 @@ def _configure_torch(undo: contextlib.ExitStack) -> None:
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # for torch.compile's modules
     undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-    # oneDNN dispatches one opaque operation for a whole layer.
-    undo.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-    torch._C._set_mkldnn_enabled(False)
+    undo.enter_context(kernels.plain())
 
 
 def _add_roots(walk: StateWalk, function: object, arguments: tree.Flat) -> None:

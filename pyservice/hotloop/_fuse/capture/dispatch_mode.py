@@ -50,7 +50,7 @@ _QUERIES = (
     "_has_same_storage_numel",
 )
 _READS = ("_local_scalar_dense", "is_nonzero", "item", "equal", "allclose")
-_COPYING = ("clone", "_to_copy")
+_COPYING = ("clone", "_to_copy", "_pin_memory")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _SHAPED_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _BATCH_NORM = "torch.nn.modules.batchnorm"  # whose cumulative average takes float() of its count
@@ -242,7 +242,7 @@ class Recorder(DispatchMode):
 
     def _record(self, operation: Operation) -> Any:
         (op, args, kwargs), name, memory = operation, operation.name, self.memory
-        if op.namespace == "profiler" or name in _QUERIES:
+        if op.namespace == "profiler" or name in _QUERIES or name == "record_stream":
             return operation.run()
         if _is_on_meta(operation):
             return operation.run()
@@ -300,7 +300,7 @@ class Recorder(DispatchMode):
         for tensor in operation.written():
             memory.back_up(tensor)
         if operation.is_random:
-            self.draws.use_generator(named.get("generator"))
+            self.draws.use_generator(operation)
         values = self._symbolic_arguments(operation)
         options = {key: self._symbolic(x) for key, x in operation.kwargs.items()}
         is_constant = (

@@ -7,7 +7,7 @@ operations draw from a copy. They give the very numbers that eager torch would d
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._ops import OpOverload
@@ -15,6 +15,9 @@ from torch._ops import OpOverload
 from hotloop._fuse.capture.aten import Operation
 from hotloop._fuse.dispatching import DispatchMode
 from hotloop._fuse.graph import Unsupported
+
+Source: TypeAlias = torch.Generator | tuple[torch.Generator, ...] | None
+"""A step's own generator, those of the devices that it draws on, or `None` for just the CPU's."""
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 USE_GIVEN_DRAWS = "draw.given"  # the port of a bool that turns the `given_draw` ports on
@@ -81,7 +84,7 @@ class PrivateDraws(DispatchMode):
         return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
     def _copy_for(self, operation: Operation) -> torch.Generator:
-        generator: Any = operation.named().get("generator") or _default_generator(operation)
+        generator: Any = operation.named().get("generator") or default_generator(operation)
         if generator._cdata not in self._copies:
             copy = self._copies[generator._cdata] = copy_of(generator)
             self._originals.append((generator, copy.get_state()))
@@ -89,10 +92,12 @@ class PrivateDraws(DispatchMode):
         return self._copies[generator._cdata]
 
 
-def _default_generator(operation: Operation) -> torch.Generator:
+def default_generator(operation: Operation) -> torch.Generator:
+    """Return the generator of the device on which the operation draws."""
     devices = [operation.kwargs.get("device"), *(x.device for x in operation.tensors())]
     device = next(filter(None, devices), torch.device("cpu"))
     if device.type != "cuda":
         return torch.default_generator
+    torch.cuda.init()  # type: ignore[no-untyped-call]  # which makes the generators
     index = torch.cuda.current_device() if device.index is None else device.index
     return torch.cuda.default_generators[index]

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hotloop._fuse.capture import dynamic_indices, packing, recurrent
+from hotloop._fuse.capture import dynamic_indices, kernels, packing, recurrent
 from hotloop._fuse.capture.aten import tensors_in
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.capture.expansions import expanded
@@ -143,6 +143,9 @@ class FunctionMode(TorchFunctionMode):
             return self._one_hot(*args, **kwargs)
         elif func is torch.nn.functional.embedding and kwargs.get("sparse"):
             return _sparse_embedding(*args, **kwargs)
+        if name not in ("__get__", "__set__") and not kernels.are_plain():
+            with kernels.plain():  # the step has chosen kernels itself, as by `sdpa_kernel`
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _record(self, func: Any, *args: Any, **kwargs: Any) -> Any:

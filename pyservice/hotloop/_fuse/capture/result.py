@@ -12,6 +12,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.capture.discovery import Evidence
+from hotloop._fuse.capture.draws import Source
 from hotloop._fuse.capture.hints import Hints, Locations
 from hotloop._fuse.capture.memory import Memory
 from hotloop._fuse.graph import Graph
@@ -112,7 +113,7 @@ class Capture:
     optimisers: OptimiserTrace
     operations: Counter[str]
     draw_inputs: Mapping[str, torch.Tensor]  # zeros for the ports that only `verify` fills
-    generator: torch.Generator | None  # that it draws from, unless that is torch's default
+    generator: Source
     # Whether it returns a tensor with a gradient history, and runs no backward pass.
     loses_history: bool
     script: ScriptTrace

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
+from hotloop._fuse.capture.aten import Operation
+from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, Source, default_generator, given_draw
 from hotloop._fuse.graph import Graph, Value, ops
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import RefusalError
@@ -27,11 +28,23 @@ class StepDraws:
         self._graph, self._walk, self.are_inputs = graph, walk, are_inputs
         self.private = PrivateDraws()
         self.generators: set[torch.Generator | None] = set()
+        self._defaults: dict[torch.Generator, None] = {}  # of the devices drawn on, in order
         self.inputs: dict[str, torch.Tensor] = {}
         self._uses_given_draws: Value | None = None
 
-    def use_generator(self, generator: torch.Generator | None) -> None:
-        if generator is not None:  # each dispatch wraps it anew
+    def source(self) -> Source:
+        """Return what seeds the program's draws."""
+        if (given := next(iter(self.generators), None)) is not None:
+            return given
+        if self._defaults.keys() <= {torch.default_generator}:
+            return None
+        return tuple(self._defaults)
+
+    def use_generator(self, operation: Operation) -> None:
+        generator = operation.named().get("generator")
+        if generator is None:
+            self._defaults[default_generator(operation)] = None
+        else:  # each dispatch wraps it anew
             known = (x for x, _ in self._walk.seen.values() if isinstance(x, torch.Generator))
             generator = next((x for x in known if x._cdata == generator._cdata), None)  # type: ignore[attr-defined]
             if generator is None:

@@ -10,8 +10,9 @@ nodes and drops those that change nothing. `_encode` writes the graph as text fo
     program = graph.compile()
 """
 
+from ._encode import Encoded, compiled
 from ._graph import Graph
 from ._sparse import Sparse
 from ._value import DTYPES, Shape, Unsupported, Value
 
-__all__ = ["DTYPES", "Graph", "Shape", "Sparse", "Unsupported", "Value"]
+__all__ = ["DTYPES", "Encoded", "Graph", "Shape", "Sparse", "Unsupported", "Value", "compiled"]

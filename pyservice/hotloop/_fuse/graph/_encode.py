@@ -1,16 +1,19 @@
 """A graph as the text that `julia/src/bridge/graph.jl` reads, where axes are column-major."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hotloop._arrays import Array
-from hotloop._bridge import NativeProgram, compile_program
+from hotloop._bridge import NativeProgram
 
 from ._attributes import encoded, words
 from ._value import Value
+
+Build = Callable[..., NativeProgram]
+"""`compile_program`, or a back end's stand-in for it."""
 
 
 class Port(NamedTuple):
@@ -104,8 +107,8 @@ def encode(
 
 
 @functools.lru_cache(maxsize=64)
-def compiled(structure: Structure, threads: int | None) -> NativeProgram:
+def compiled(structure: Structure, threads: int | None, build: Build) -> NativeProgram:
     """Compile a program. Julia knows ports and checks by number, so it never gets users' text."""
     nodes, ports, checks, names, messages = structure
-    numbered = compile_program("graph", threads, nodes=nodes, ports=ports, checks=checks)
+    numbered = build("graph", threads, nodes=nodes, ports=ports, checks=checks)
     return numbered.renamed(names, messages)

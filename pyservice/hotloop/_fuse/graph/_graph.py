@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from hotloop._arrays import Array
-from hotloop._bridge import NativeProgram
+from hotloop._bridge import NativeProgram, compile_program
 from hotloop._errors import HotloopError
 
 from . import _optimisers, ops
 from ._attributes import InputName, Number
-from ._encode import Encoded, Port, Structure, compiled, encode, reachable
+from ._encode import Build, Encoded, Port, Structure, compiled, encode, reachable
 from ._sparse import Sparse
 from ._value import DTYPES, Results, Shape, Unsupported, Value, require_dtype
 
@@ -60,7 +60,7 @@ class Graph:
         """
         if 0 in shape:
             op, args, attrs = "empty", (), ()
-        return self._intern(Value, op, args, shape, dtype, attrs)
+        return self.intern(Value, op, args, shape, dtype, attrs)
 
     def results(
         self,
@@ -70,10 +70,10 @@ class Graph:
         attrs: tuple[Any, ...] = (),
     ) -> list[Value]:
         """Add an operation with several results, which have the shapes and dtypes of `like`."""
-        node = self._intern(Results, op, args, (), like[0].dtype, attrs)
+        node = self.intern(Results, op, args, (), like[0].dtype, attrs)
         return [self.node("result", (node,), x.shape, x.dtype, (i,)) for i, x in enumerate(like, 1)]
 
-    def _intern(
+    def intern(
         self,
         kind: type[Value],
         op: str,
@@ -240,9 +240,22 @@ class Graph:
         needed = reachable([*values, *self._checks, *written])
         return {value.attrs[0] for value in needed if value.op == "input"} & self._ports.keys()
 
+    @property
+    def ports(self) -> Mapping[str, Port]:
+        return self._ports
+
+    @property
+    def checks(self) -> Mapping[Value, str]:
+        """Each check's flag and message."""
+        return self._checks
+
+    def encoded(self, ports: Mapping[str, Port], checks: Mapping[Value, str]) -> Encoded:
+        """A program of this graph's values, with these ports and checks."""
+        return encode(ports, checks, self._numbers)
+
     def _encoding(self) -> Encoded:
         if self._encoded is None:
-            self._encoded = encode(self._ports, self._checks, self._numbers)
+            self._encoded = self.encoded(self._ports, self._checks)
         return self._encoded
 
     def key(self) -> Structure:
@@ -253,9 +266,9 @@ class Graph:
         """The arrays to bind to the ports that hold the numbers."""
         return dict(self._encoding().numbers)
 
-    def compile(self, threads: int | None = None) -> NativeProgram:
+    def compile(self, threads: int | None = None, build: Build = compile_program) -> NativeProgram:
         """Compile the step for at most `threads` threads, or find it in the cache."""
-        return compiled(self.key(), threads)
+        return compiled(self.key(), threads, build)
 
 
 def _array(number: float, dtype: torch.dtype) -> Array:

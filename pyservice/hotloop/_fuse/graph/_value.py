@@ -61,6 +61,10 @@ class Value:
         self.graph, self.serial, self.op, self.args = graph, serial, op, args
         self.shape, self.dtype, self.attrs = shape, dtype, attrs
 
+    def with_args(self, args: tuple[Value, ...]) -> Value:
+        """The same operation, on other arguments of the same shapes."""
+        return self.graph.intern(type(self), self.op, args, self.shape, self.dtype, self.attrs)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

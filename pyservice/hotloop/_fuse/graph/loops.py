@@ -53,6 +53,5 @@ def substitute(roots: Sequence[Value], replaced: Mapping[Value, Value]) -> list[
     new = dict(replaced)
     for value in dependents(roots, list(replaced)):
         if value not in new:
-            args = tuple(new.get(arg, arg) for arg in value.args)
-            new[value] = value.graph.node(value.op, args, value.shape, value.dtype, value.attrs)
+            new[value] = value.with_args(tuple(new.get(arg, arg) for arg in value.args))
     return [new.get(root, root) for root in roots]

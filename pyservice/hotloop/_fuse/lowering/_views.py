@@ -11,6 +11,7 @@ from ._strided import read_strided, write_strided, write_window
 from ._table import Dims, Number, axes_of, axis_of, is_exactly, like, lowers, makes, result_type
 
 
+@lowers("_pin_memory")
 @lowers("alias", "detach", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive")
 @lowers("view_of", "resolve_conj", "resolve_neg", "_conj", "alias_copy", "detach_copy")
 def identity(x: Value, **_: Any) -> Value:

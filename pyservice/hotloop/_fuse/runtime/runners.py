@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 import torch
 
-from hotloop import _backend
 from hotloop._bridge import Failure, NativeProgram, RawCall
 from hotloop._errors import HotloopError
 from hotloop._fuse.graph import DTYPES
+from hotloop._fuse.runtime.xla_runners import PagingRunner
+from hotloop._xla.tensor_call import TensorCall
 
 _PER_STEP = ("data", "output")
 
@@ -62,43 +63,4 @@ class NativeRunner(RawCall):
             self.complete = self.done == steps
 
 
-class CopyingRunner:
-    """For XLA, which copies the state in and back once per call."""
-
-    def __init__(self, program: _backend.Program, fixed: Mapping[str, torch.Tensor]) -> None:
-        self._ports, self._call = program.ports, program.bind(fixed)
-        self.done, self.complete = 0, False
-
-    def reset(self) -> None:
-        self.done = 0
-
-    def run(self, steps: int, tensors: dict[str, torch.Tensor]) -> Failure | None:
-        bound = {}
-        for name in tensors.keys() & self._ports.keys():
-            role, _, shape = self._ports[name]
-            tensor = tensors[name].detach()
-            shape = (steps, *shape) if role in _PER_STEP else shape
-            bound[name] = tensor.as_strided((tensor.numel(),), (1,)).view(shape)
-        self.done, self.complete = 0, False
-        try:
-            return self._take(steps, bound)
-        except KeyboardInterrupt:
-            if 0 < self.done < steps:
-                self._take(1, bound)
-            raise
-        finally:
-            self._call.unbind(*bound)
-
-    def _take(self, steps: int, bound: dict[str, torch.Tensor]) -> Failure | None:
-        start = self.done
-        for name, tensor in bound.items():
-            per_step = self._ports[name].role in _PER_STEP
-            self._call[name] = tensor[start : start + steps] if per_step else tensor
-        self._call.run(0)  # so that an early interrupt doesn't find the last call's count
-        try:
-            return self._call.run(steps)
-        finally:
-            self.done, self.complete = start + self._call.done, self._call.done == steps
-
-
-Runner: TypeAlias = NativeRunner | CopyingRunner
+Runner: TypeAlias = NativeRunner | TensorCall | PagingRunner

@@ -15,8 +15,9 @@ from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.runtime.gradients import FreshGradient, GradientPool
 from hotloop._fuse.runtime.matching import Matcher
-from hotloop._fuse.runtime.runners import CopyingRunner, NativeRunner, Runner
+from hotloop._fuse.runtime.runners import NativeRunner, Runner
 from hotloop._fuse.runtime.seeds import Seeds
+from hotloop._fuse.runtime.xla_runners import XlaStep
 
 
 class Variant:
@@ -25,7 +26,10 @@ class Variant:
     def __init__(self, step: BoundStep, backend: _backend.Backend, threads: int | None) -> None:
         self.interface = interface = step.interface
         self.preconditions, self.report, self.hints = step.preconditions, step.report, step.hints
-        self.program, self.backend = step.graph.compile(threads), backend
+        self.program, self.backend = step.graph.compile(threads, backend.build), backend
+        self._on_xla = None
+        if not backend.on_host:
+            self._on_xla = XlaStep(backend, step.graph, self.program, interface.storages)
         self.states = {name for name, port in self.program.ports.items() if port.role == "state"}
         self.static = AddressRanges(interface.storages.values())
         self.written = AddressRanges(interface.storages[port] for port in interface.written)
@@ -82,9 +86,9 @@ class Variant:
         )
 
     def new_runner(self, fixed: Mapping[str, torch.Tensor]) -> Runner:
-        if self.backend.on_host:
+        if self._on_xla is None:
             return NativeRunner(self.program, fixed)
-        return CopyingRunner(self.backend.load(self.program), fixed)
+        return self._on_xla.runner(fixed)
 
     def seeds(self, steps: int, into: torch.Tensor | None = None) -> Seeds | None:
         """Draw the seeds of `steps` steps, if the program needs any, perhaps `into` a tensor."""
