@@ -1,9 +1,9 @@
-"""Wraps a program in a `@main` that leaves its arguments alone, and packs its small results.
+"""Wraps a program in a `@main` that leaves its arguments alone, and has few of them.
 
-Each result of an execution costs a buffer, and then a copy of its own to the tensor that it is for.
-So small results are laid end to end in a few *packs*, whose buffers serve every execution.
+Each argument and result of an execution costs a microsecond or more, and each transfer far more.
+So small arrays are laid end to end in a few *packs*, whose buffers serve every execution.
 
-    @main(inputs..., steps if looped, packs...) -> (packs..., other results...)
+    @main(input packs..., other inputs..., result packs...) -> (result packs..., other results...)
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from hotloop._xla.compiled import STATUS, CompiledProgram
 from hotloop._xla.device import Type
 from hotloop._xla.modules import donated, function, listed, tensor_type
 
-STATUS_NAME = ""  # no port has this name
+STATUS_NAME, STEPS_NAME = "status", "steps"  # no port has these names
 _INT32 = Type((), np.dtype(np.int32))
 
 
 class Pack(NamedTuple):
-    """Results in one vector. One for the host holds the bits of any dtype of its own size."""
+    """Arrays in one vector. One for the host holds the bits of any dtype of its own size."""
 
     names: tuple[str, ...]
     dtype: np.dtype[np.generic]
@@ -37,8 +37,10 @@ class Layout(NamedTuple):
 
     looped: bool
     """Whether it takes a number of steps. If not it takes one, and ports have no axis of steps."""
+    staged: tuple[Pack, ...]
+    """The packs of inputs, among which is a loop's number of steps."""
     packs: tuple[Pack, ...]
-    """The first starts with the status."""
+    """The packs of results. The first starts with the status."""
     apart: tuple[str, ...]
     """The results that are in no pack."""
     carried: tuple[str, ...]
@@ -46,9 +48,9 @@ class Layout(NamedTuple):
 
 
 def types_of(program: CompiledProgram, looped: bool) -> dict[str, Type]:
-    """The type of each port, and of the status."""
+    """The type of each port, of the status, and of the number of steps."""
     single = {name: Type(x.shape, x.dtype) for name, x in program.source.ports.items()}
-    return {**(program.types if looped else single), STATUS_NAME: STATUS}
+    return {**(program.types if looped else single), STATUS_NAME: STATUS, STEPS_NAME: _INT32}
 
 
 def size_of(kind: Type) -> int:
@@ -57,6 +59,11 @@ def size_of(kind: Type) -> int:
 
 def type_of(pack: Pack, types: dict[str, Type]) -> Type:
     return Type((sum(size_of(types[name]) for name in pack.names),), pack.dtype)
+
+
+def offsets_in(pack: Pack, types: dict[str, Type]) -> dict[str, int]:
+    ends = itertools.accumulate((size_of(types[name]) for name in pack.names), initial=0)
+    return dict(zip(pack.names, ends, strict=False))
 
 
 def result_types(program: CompiledProgram, layout: Layout) -> list[Type]:
@@ -80,6 +87,13 @@ class _Lines(list[str]):
             value = self.emit(f"stablehlo.bitcast_convert {value}", [flat], cast)
         return value, cast
 
+    def part(self, pack: str, whole: Type, start: int, kind: Type) -> str:
+        cut, flat = Type((size_of(kind),), whole.dtype), Type((size_of(kind),), kind.dtype)
+        value = self.emit(f"stablehlo.slice {pack} [{start}:{start + cut.shape[0]}]", [whole], cut)
+        if cut != flat:
+            value = self.emit(f"stablehlo.bitcast_convert {value}", [cut], flat)
+        return self.emit(f"stablehlo.reshape {value}", [flat], kind)
+
     def joined(self, parts: Sequence[tuple[str, Type]], result: Type) -> str:
         values, kinds = zip(*parts, strict=True)
         return self.emit(f"stablehlo.concatenate {listed(values)}, dim = 0", kinds, result)
@@ -98,19 +112,22 @@ def _types(kinds: Sequence[Type]) -> str:
 def module(program: CompiledProgram, layout: Layout) -> str:
     """The module of one layout. It calls the `@main` or the `@step` of `julia/src/xla`."""
     types, lines = types_of(program, layout.looped), _Lines()
-    given = {f"%in{k}": types[name] for k, name in enumerate(program.inputs)}
-    donations = {
-        f"%in{program.inputs.index(name)}": len(layout.packs) + layout.apart.index(name)
-        for name in layout.carried
-    }
-    values = {name: f"%out#{k}" for k, name in enumerate([*program.results, STATUS_NAME])}
-    returned = [types[name] for name in program.results]
+    given, values = {}, {}
+    for k, pack in enumerate(layout.staged):
+        given[f"%staged{k}"] = kind = type_of(pack, types)
+        for name, start in offsets_in(pack, types).items():
+            values[name] = lines.part(f"%staged{k}", kind, start, types[name])
+    for k, name in enumerate([x for x in program.inputs if x not in values]):
+        values[name], given[f"%in{k}"] = f"%in{k}", types[name]
+    donations = {values[x]: len(layout.packs) + layout.apart.index(x) for x in layout.carried}
+    passed = {values[name]: types[name] for name in program.inputs}
     if layout.looped:
-        given["%steps"] = _INT32
-        callee, passed, last = "loop", dict(given), STATUS
+        callee, last, passed[values[STEPS_NAME]] = "loop", STATUS, _INT32
     else:
         lines.append("%is_last = stablehlo.constant dense<true> : tensor<i1>")
-        callee, passed, last = "step", {**given, "%is_last": Type((), np.dtype(bool))}, _INT32
+        callee, last, passed["%is_last"] = "step", _INT32, Type((), np.dtype(bool))
+    values = {name: f"%out#{k}" for k, name in enumerate([*program.results, STATUS_NAME])}
+    returned = [types[name] for name in program.results]
     signature = f"({_types([*passed.values()])}) -> ({_types([*returned, last])})"
     lines.append(f"%out:{len(values)} = func.call @{callee}({listed(passed)}) : {signature}")
     if not layout.looped:

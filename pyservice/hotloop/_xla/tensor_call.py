@@ -27,14 +27,17 @@ class _Form:
     ) -> None:
         self.inputs = inputs = Inputs(program, looped, fixed, given)
         self.results = results = Results(program, looped, fixed, given)
-        self.layout = layout = results.layout
+        # A large state is copied once, and then updated in place by all of a run's executions.
+        states = (x for x in results.apart if program.source.ports[x].role == "state")
+        carried = {name: results.apart[name] for name in states if looped}
+        self.layout = layout = packing.Layout(
+            looped, inputs.layout, results.layout, tuple(results.apart), tuple(carried)
+        )
         kinds = packing.result_types(program, layout)
         self.executable = program.compile(
             layout, lambda: packing.module(program, layout), kinds, looped=looped
         )
-        # A large state is copied once, and then updated in place by all of a run's executions.
-        carried = {name: results.apart[name] for name in layout.carried}
-        self.arguments = [*(inputs.cells | carried).values(), *results.packs]
+        self.arguments = [*inputs.packs, *(inputs.cells | carried).values(), *results.packs]
         self._copier: Executable | None = None
         if carried:
             self._copier = program.copier(tuple(program.types[name] for name in carried))

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 from collections import deque
-from collections.abc import Iterable, Mapping
-from itertools import starmap
+from collections.abc import Container, Iterable, Mapping
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +22,17 @@ from hotloop._arrays import Array, address_of, torch_dtype
 from hotloop._errors import HotloopError
 from hotloop._xla import packing, tensors
 from hotloop._xla.compiled import CompiledProgram
-from hotloop._xla.device import Cell, Device, Type, cell_of
-from hotloop._xla.packing import STATUS_NAME, Layout, Pack, size_of
+from hotloop._xla.device import Buffer, Cell, Device, Type, cell_of
+from hotloop._xla.packing import STATUS_NAME, STEPS_NAME, Pack, size_of
 
 Tensors = Mapping[str, torch.Tensor]
 """By port. Each is dense, and counts in the order of its memory, whatever its shape."""
 
 # Above these many bytes, handing over a buffer costs less than one more copy does.
 _MOST_STAGED, _MOST_PACKED = 2**16, 2**20
+_TINY = 2**14  # the same, for a buffer that needs no importing
 _ALIGNMENT = 256
 _BITS = {1: np.dtype(bool), 4: np.dtype(np.int32), 8: np.dtype(np.int64)}
-_STEPS = Type((), np.dtype(np.int32))
 
 
 class _Piece(NamedTuple):
@@ -51,8 +52,12 @@ def window(tensor: torch.Tensor, start: int, count: int) -> torch.Tensor:
     return tensor.detach().as_strided((count,), (1,), tensor.storage_offset() + start)
 
 
-def _move_all(moves: Iterable[tuple[int, int, int]]) -> None:
-    deque(starmap(ctypes.memmove, moves), 0)
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _assign_all(targets: list[memoryview], sources: list[memoryview]) -> None:
+    deque(map(operator.setitem, targets, repeat(slice(None)), sources), 0)
 
 
 def _nbytes(kind: Type) -> int:
@@ -71,6 +76,16 @@ class _Side:
         port = self._ports[name]
         size = math.prod(port.shape)
         return _Piece(name, size, port.is_per_step, port.dtype.itemsize, address, vector)
+
+    def _host_pieces(self, pack: Pack, address: int) -> list[_Piece]:
+        """The ports in a pack that starts at `address`."""
+        offsets, itemsize = packing.offsets_in(pack, self._types).items(), pack.dtype.itemsize
+        return [self._piece(x, address + at * itemsize) for x, at in offsets if x in self._ports]
+
+    def _staying(self, pieces: list[_Piece]) -> tuple[list[memoryview], list[memoryview]]:
+        """The caller's memory and ours, for those pieces on the host whose tensors are fixed."""
+        spans = self._spans([x for x in pieces if x.name in self._fixed], self._fixed, 0, 1)
+        return [_memory(x, n) for x, _, n in spans], [_memory(x, n) for _, x, n in spans]
 
     def _by_address(self, tensor: torch.Tensor) -> bool:
         """Whether it is copied as the host's memory, and not by torch."""
@@ -96,62 +111,69 @@ class _Side:
 
 
 class Inputs(_Side):
-    """`cells` has a buffer for each input after `send`. `fixed` tensors never move."""
+    """After `send`, `packs` and `cells` have a buffer for each argument."""
 
     def __init__(
         self, program: CompiledProgram, looped: bool, fixed: Tensors, given: Tensors
     ) -> None:
         super().__init__(program, looped, fixed)
         device, bound = self._device, {**fixed, **given}
-        self.cells = {name: Cell() for name in program.inputs}
+        self.cells: dict[str, Cell] = {}
         self._large: list[_Piece] = []
         self._local: list[_Piece] = []
-        from_host = {STATUS_NAME: _STEPS} if looped else {}
+        self._padded: dict[str, tuple[torch.Tensor, Buffer]] = {}
+        groups = {_BITS[4]: [STEPS_NAME]} if looped else {}
         for name in program.inputs:
             kind, tensor = self._types[name], bound[name]
-            if name in fixed and tensors.can_alias(device, tensor):
-                self.cells[name] = self._lasting(window(tensor, 0, size_of(kind)), kind)
-            elif _nbytes(kind) > _MOST_STAGED:
-                self._large.append(self._piece(name))
-            elif self._by_address(tensor):
-                from_host[name] = kind
-            else:
-                vector = torch.empty(size_of(kind), dtype=tensor.dtype, device=device.name)
-                self.cells[name] = self._lasting(vector, kind)
+            is_kept = name in fixed and tensors.can_alias(device, tensor)
+            if self._by_address(tensor) and _nbytes(kind) <= (_TINY if is_kept else _MOST_STAGED):
+                groups.setdefault(_BITS[kind.dtype.itemsize], []).append(name)
+            elif is_kept:
+                self.cells[name] = cell_of(self._lasting(window(tensor, 0, size_of(kind)), kind))
+            elif _nbytes(kind) <= _MOST_STAGED:
+                vector, buffer = self._staging(kind)
+                self.cells[name] = cell_of(buffer)
                 self._local.append(self._piece(name, vector=vector))
-        self._stage(from_host)
+            else:
+                self.cells[name] = Cell()
+                self._large.append(self._piece(name))
+        self.layout = tuple(Pack(tuple(names), dtype, True) for dtype, names in groups.items())
+        self._stage_packs()
 
-    def _lasting(self, vector: torch.Tensor, kind: Type) -> Cell:
+    def _lasting(self, vector: torch.Tensor, kind: Type) -> Buffer:
         """A buffer that shows later writes to `vector`."""
         buffer = tensors.alias(self._device, vector.view(kind.shape))
         if buffer.unsafe_buffer_pointer() != vector.data_ptr():
-            raise HotloopError("XLA copied a tensor that it should share. This is a fault.")
-        return cell_of(buffer)
+            raise HotloopError("XLA copied a tensor it should share. This is a fault in hotloop.")
+        return buffer
 
-    def _stage(self, kinds: dict[str, Type]) -> None:
-        """Lay out the host's small inputs in one block, which has a twin on the device."""
-        offsets, end = {}, 0
-        for name, kind in kinds.items():
-            offsets[name], end = end, end + -(-_nbytes(kind) // _ALIGNMENT) * _ALIGNMENT
-        self._block = self._twin = torch.zeros(end, dtype=torch.uint8, device="cpu")
+    def _staging(self, kind: Type) -> tuple[torch.Tensor, Buffer]:
+        vector = torch.empty(size_of(kind), dtype=torch_dtype(kind.dtype), device=self._device.name)
+        return vector, self._lasting(vector, kind)
+
+    def _stage_packs(self) -> None:
+        """Lay out the packs in one block of the host's, which has a twin on the device."""
+        kinds = [packing.type_of(x, self._types) for x in self.layout]
+        starts = [0, *accumulate(-(-_nbytes(x) // _ALIGNMENT) * _ALIGNMENT for x in kinds)]
+        self._block = self._twin = torch.zeros(starts[-1], dtype=torch.uint8, device="cpu")
         if self._device.takes_tensors:
-            self._twin = torch.zeros(end, dtype=torch.uint8, device=self._device.name)
+            self._twin = torch.zeros(starts[-1], dtype=torch.uint8, device=self._device.name)
         self._bytes: Array = self._block.numpy()
         self._sent = self._bytes.tobytes()
-        pieces = []
-        for name, kind in kinds.items():
-            part = self._twin[offsets[name] : offsets[name] + _nbytes(kind)]
-            self.cells[name] = self._lasting(part.view(torch_dtype(kind.dtype)), kind)
-            if name != STATUS_NAME:
-                pieces.append(self._piece(name, self._block.data_ptr() + offsets[name]))
         self._steps = self._bytes[:4].view(np.int32)  # in a loop's block, their number comes first
+        self.packs, pieces = [], []
+        for pack, kind, start in zip(self.layout, kinds, starts, strict=False):
+            part = self._twin[start : start + _nbytes(kind)].view(torch_dtype(kind.dtype))
+            self.packs.append(cell_of(self._lasting(part, kind)))
+            pieces += self._host_pieces(pack, self._block.data_ptr() + start)
         self._moving = [x for x in pieces if x.name not in self._fixed]
-        self._staying = self._spans([x for x in pieces if x.name in self._fixed], self._fixed, 0, 1)
+        self._theirs, self._ours = self._staying(pieces)
 
-    def send(self, given: Tensors, start: int, count: int, skipped: Iterable[str] = ()) -> None:
-        """Give the cells their values for `count` steps from `start`, but for the `skipped`."""
-        spans = self._staying + self._spans(self._moving, given, start, count)
-        _move_all([(ours, theirs, size) for theirs, ours, size in spans])
+    def send(self, given: Tensors, start: int, count: int, carried: Container[str]) -> None:
+        """Set the values for `count` steps from `start`. XLA keeps `carried` states after 0."""
+        _assign_all(self._ours, self._theirs)
+        for theirs, ours, size in self._spans(self._moving, given, start, count):
+            ctypes.memmove(ours, theirs, size)
         if self._looped:
             self._steps[0] = count
         if self._twin is not self._block and (content := self._bytes.tobytes()) != self._sent:
@@ -160,24 +182,27 @@ class Inputs(_Side):
             self._sent = content
         if self._local:
             sources = [self._rows(x, given, start, count) for x in self._local]
-            _copy_all([x.vector for x in self._local], sources)
+            torch._foreach_copy_(_cut([x.vector for x in self._local], sources), sources)
         for piece in self._large:
-            if not start or (self._ports[piece.name].role != "hyper" and piece.name not in skipped):
-                tensor = self._whole(piece, given, start, count)
-                self.cells[piece.name].buffer = tensors.alias(self._device, tensor)
+            if not start or (self._ports[piece.name].role != "hyper" and piece.name not in carried):
+                self.cells[piece.name].buffer = self._buffer(piece, given, start, count)
         # A lasting buffer carries no event, so XLA wouldn't wait for torch's writes to it.
         tensors.synchronize(self._device)
 
-    def _whole(self, piece: _Piece, given: Tensors, start: int, count: int) -> torch.Tensor:
+    def _buffer(self, piece: _Piece, given: Tensors, start: int, count: int) -> Buffer:
         """A large input on the device. The loop never reads the rows after its `count` steps."""
-        kind, rows = self._types[piece.name], self._rows(piece, given, start, count)
-        if tensors.can_alias(self._device, rows):
-            tensor = given.get(piece.name, rows)
-            if tensor.numel() - start * piece.size * piece.is_per_step >= size_of(kind):
-                return window(rows, 0, size_of(kind)).view(kind.shape)
-        whole = torch.empty(size_of(kind), dtype=rows.dtype, device=self._device.name)
-        whole[: len(rows)] = rows
-        return whole.view(kind.shape)
+        device, kind = self._device, self._types[piece.name]
+        rows = self._rows(piece, given, start, count)
+        if not piece.is_per_step:
+            return tensors.alias(device, rows.to(device.name).view(kind.shape))
+        has_room = given[piece.name].numel() - start * piece.size >= size_of(kind)
+        if has_room and tensors.can_alias(device, rows):
+            return tensors.alias(device, window(rows, 0, size_of(kind)).view(kind.shape))
+        if piece.name not in self._padded:
+            self._padded[piece.name] = self._staging(kind)
+        vector, buffer = self._padded[piece.name]
+        vector[: len(rows)] = rows
+        return buffer
 
     def release(self) -> None:
         """Let go of the caller's large tensors."""
@@ -185,10 +210,6 @@ class Inputs(_Side):
             self.cells[piece.name].buffer = None
         if self._large:
             self._device.jax.collect_garbage()  # jaxlib releases aliased arrays only then
-
-
-def _copy_all(ours: list[torch.Tensor | None], theirs: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(_cut(ours, theirs), theirs)
 
 
 def _cut(ours: Iterable[torch.Tensor | None], theirs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -213,9 +234,7 @@ class Results(_Side):
             else:
                 key = _BITS[dtype.itemsize] if for_host else dtype, for_host
                 groups.setdefault(key, []).append(name)
-        packs = tuple(Pack(tuple(names), *key) for key, names in groups.items())
-        carried = tuple(x for x in apart if looped and self._ports[x].role == "state")
-        self.layout = Layout(looped, packs, tuple(apart), carried)
+        self.layout = packs = tuple(Pack(tuple(names), *key) for key, names in groups.items())
         self._kinds = [packing.type_of(x, self._types) for x in packs]
         self.packs = [cell_of(self._device.put(np.zeros(*x[:2]))) for x in self._kinds]
         self.apart = {name: Cell() for name in apart}
@@ -226,32 +245,26 @@ class Results(_Side):
         self._landings, pieces = [], []
         for pack, cell, kind in zip(packs, self.packs, self._kinds, strict=True):
             if pack.for_host:
-                self._landings.append((landing := np.zeros(*kind[:2]), cell, kind))
-                base, itemsize = address_of(landing), kind.dtype.itemsize
-                pieces += [self._piece(x, base + at * itemsize) for x, at in self._offsets(pack)]
+                self._landings.append((landing := np.zeros(*kind[:2]), cell))
+                pieces += self._host_pieces(pack, address_of(landing))
         self._moving = [x for x in pieces if x.name not in fixed]
-        self._staying = self._spans([x for x in pieces if x.name in fixed], fixed, 0, 1)
+        self._theirs, self._ours = self._staying(pieces)
         self._windows = {x: window(t, 0, t.numel()) for x, t in fixed.items() if x in self._ports}
-
-    def _offsets(self, pack: Pack) -> list[tuple[str, int]]:
-        offsets, at = [], 0
-        for name in pack.names:
-            offsets += [(name, at)] * (name != STATUS_NAME)
-            at += size_of(self._types[name])
-        return offsets
 
     def status(self) -> tuple[int, int]:
         """Wait for the execution. Return the steps that it did, and the failed check's number."""
-        for landing, cell, kind in self._landings:
-            landing[:] = self._device.peek(cell.buffer, kind)
+        for landing, cell in self._landings:
+            self._device.read_into(landing, cell.buffer)
         done, failed = self._landings[0][0][:2].tolist()
         return done, failed
 
     def deliver(self, given: Tensors, start: int, count: int) -> None:
         """After `status`, copy out all but what `finish` does. It is safe to repeat."""
-        _move_all(self._staying + self._spans(self._moving, given, start, count))
+        _assign_all(self._theirs, self._ours)
+        for span in self._spans(self._moving, given, start, count):
+            ctypes.memmove(*span)
         if len(self._landings) < len(self.packs):
-            for pack, cell, kind in zip(self.layout.packs, self.packs, self._kinds, strict=True):
+            for pack, cell, kind in zip(self.layout, self.packs, self._kinds, strict=True):
                 if not pack.for_host:
                     self._copy(self._overlay(pack, cell, kind), given, start, count)
         if self.apart:
@@ -270,7 +283,7 @@ class Results(_Side):
             whole = tensors.overlay(self._device, address, _nbytes(kind), torch_dtype(kind.dtype))
             pieces = [
                 self._piece(name, vector=whole[at : at + size_of(self._types[name])])
-                for name, at in self._offsets(pack)
+                for name, at in packing.offsets_in(pack, self._types).items()
             ]
             self._overlays[cell] = address, pieces
         return self._overlays[cell][1]
