@@ -73,8 +73,7 @@ def _is_simple(variant: Variant) -> bool:
     outputs = [*interface.results, *interface.host_outputs.values()]
     made = [*outputs, *(x for slot in variant.other_stores for x in slot.outputs)]
     return (
-        isinstance(variant.runner, NativeRunner)
-        and not (variant.matcher.binds_slots or any(x.carried for x in variant.other_stores))
+        not (variant.matcher.binds_slots or any(x.carried for x in variant.other_stores))
         and all(len(x.ports) < 2 and x.dtype != torch.uint8 for x in made)
         and all(port in ports for x in made for port in x.ports)
         and not any(x.formula and HOST in x.formula.sources for x in outputs)
@@ -93,23 +92,31 @@ def _require_like(code: Function, leaves: Sequence[Any], start: int) -> None:
 
 def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take | None:
     """The first `matched` leaves have been checked already."""
-    assert isinstance(variant.runner, NativeRunner)
+    interface, code = variant.interface, Function("leaves, numbers")
     # With a call of its own, an address that stays the same needs binding only once.
-    interface, runner, code = variant.interface, variant.runner.twin(), Function("leaves, numbers")
+    runner = variant.runner.twin() if isinstance(variant.runner, NativeRunner) else None
+    bound_once: dict[str, torch.Tensor] = {}  # for XLA, which takes tensors and not addresses
+    if runner is None:
+        code.add(f"given = {code(bound_once)}.copy()")
     words = variant.program.words
     if variant.preconditions.modes[5]:  # torch function modes
         code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
 
     unbound = words.keys() - variant.fixed.keys()
 
-    def bind(port: str, address: str) -> None:
+    def bind(port: str, address: str, tensor: str) -> None:
         unbound.discard(port)
-        code.add(f"{code(runner.words)}[{words[port]}] = {address}")
+        if runner is None:
+            code.add(f"given[{code(port)}] = {tensor}")
+        else:
+            code.add(f"{code(runner.words)}[{words[port]}] = {address}")
 
     def bind_once(port: str, tensor: torch.Tensor) -> None:
         unbound.discard(port)
-        code(tensor)  # keeps it alive
-        runner.words[words[port]] = tensor.data_ptr()
+        bound_once[port] = tensor
+        if runner is not None:
+            code(tensor)  # keeps it alive
+            runner.words[words[port]] = tensor.data_ptr()
 
     _require_like(code, leaves, matched)
     for index, argument in interface.arguments.items():
@@ -117,7 +124,7 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
         if edges := variant.written.edges_for(leaves[index].nbytes):
             code.require(f"not {code(bisect)}({code(edges)}, address) & 1")
         if argument.port in words:
-            bind(argument.port, "address")
+            bind(argument.port, "address", f"leaves[{index}]")
     for buffer, read in variant.formulas:
         code.add(f"{code(buffer)}[()] = {expression(code, read)}")
     for port, tensor in variant.step_numbers.items():
@@ -131,11 +138,12 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
         if made.formula is not None:
             return expression(code, made.formula.read)
         layout = tuple(made.shape), made.strides, made.dtype
+        new = empty if made.device.type == "cpu" else functools.partial(_empty_on, made.device)
         if made.number is not None:
-            bind_once(made.ports[0], kept := empty(*layout))
-            return f"{code(kept.numpy())}.item()"
-        code.add(f"{name} = {code(empty)}({', '.join(map(code, layout))})")
-        bind(made.ports[0], f"{name}.data_ptr()")
+            bind_once(made.ports[0], kept := new(*layout))
+            return f"{code(kept.numpy() if kept.is_cpu else kept)}.item()"
+        code.add(f"{name} = {code(new)}({', '.join(map(code, layout))})")
+        bind(made.ports[0], f"{name}.data_ptr()", name)
         return name
 
     results = [allocate(x, f"result{i}") for i, x in enumerate(interface.results)]
@@ -147,10 +155,11 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
     if variant.gradients:
         bound = f"{code([None])}[0]"
         code.add(f"buffers, is_new = {code(variant.pool.take)}()")
-        code.enter(f"if (addresses := buffers.addresses) is not {bound}:")
+        is_moved = f"(addresses := buffers.addresses) is not {bound}"
+        code.enter(f"if {is_moved} or {runner is None}:")
         code.add(f"{bound} = None")
         for index, port in enumerate(variant.pool.ports):
-            bind(port, f"addresses[{index}]")
+            bind(port, f"addresses[{index}]", f"buffers.tensors[{index}]")
         code.add(f"{bound} = addresses")
         code.leave()
     if (rng := variant.program.ports.get("rng")) is not None:
@@ -164,14 +173,23 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
     return None if unbound else code.finish()
 
 
-def _write_step(code: Function, variant: Variant, runner: RawCall, writes: list[str]) -> None:
+def _empty_on(device: torch.device, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _write_step(
+    code: Function, variant: Variant, runner: RawCall | None, writes: list[str]
+) -> None:
     """Run the program, and then do what `Invocation._write_back` does, `to_completion`."""
     seeds = ["seeds.keep_only(0)"] * ("rng" in variant.program.ports)
-    if not writes and not seeds:
-        code.add(f"failure = {code(runner.once)}()")
+    if runner is None:
+        once, done = f"{code(variant.runner.run)}(1, given)", f"{code(variant.runner)}.done"
     else:
-        done = f"{code(runner.words)}[{runner.DONE}]"
-        code.add(f"{done} = 0", "try:", f" failure = {code(runner.once)}()")
+        once, done = f"{code(runner.once)}()", f"{code(runner.words)}[{runner.DONE}]"
+    if not writes and not seeds:
+        code.add(f"failure = {once}")
+    else:
+        code.add(f"{done} = 0", "try:", f" failure = {once}")
         code.add(f" if {done}:", *(f"  {x}" for x in writes or ["pass"]))
         code.add("except BaseException:", f" if {done}:", *(f"  {x}" for x in writes or ["pass"]))
         code.add(*(f" else: {x}" for x in seeds), " raise")
