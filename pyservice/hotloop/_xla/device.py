@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import itertools
 import operator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hotloop._arrays import Array, address_of
+from hotloop._arrays import Array
 from hotloop._errors import HotloopError
 from hotloop._xla import clients
 
@@ -125,14 +124,6 @@ class Device:
         self.guard()
         self.wait(buffer)
         return np.asarray(_Memory(buffer, kind))
-
-    def read_into(self, array: Array, buffer: Buffer) -> None:
-        """Copy a buffer to a contiguous array of its type. The buffer can still be donated."""
-        if self.is_cuda:
-            array[...] = self.view(buffer)
-        else:
-            self.wait(buffer)
-            ctypes.memmove(address_of(array), buffer.unsafe_buffer_pointer(), array.nbytes)
 
     def take(self, buffer: Buffer, kind: Type) -> Array:
         """A writable array from a finished buffer that nothing else uses."""

@@ -25,7 +25,7 @@ _INT32 = Type((), np.dtype(np.int32))
 
 
 class Pack(NamedTuple):
-    """Arrays in one vector. One for the host holds the bits of any dtype of its own size."""
+    """Arrays in one vector. It may hold the bits of other dtypes of its own size."""
 
     names: tuple[str, ...]
     dtype: np.dtype[np.generic]

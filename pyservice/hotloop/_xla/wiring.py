@@ -12,8 +12,8 @@ import math
 import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
-from itertools import accumulate, repeat
-from typing import NamedTuple
+from itertools import accumulate, repeat, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 # Above these many bytes, handing over a buffer costs less than one more copy does.
 _MOST_STAGED, _MOST_PACKED = 2**16, 2**20
-_TINY = 2**14  # the same, for a buffer that needs no importing
+_TINY = 2**8  # the same, for a buffer that needs no importing
 _ALIGNMENT = 256
 _BITS = {1: np.dtype(bool), 4: np.dtype(np.int32), 8: np.dtype(np.int64)}
 
@@ -87,6 +87,10 @@ class _Side:
         spans = self._spans([x for x in pieces if x.name in self._fixed], self._fixed, 0, 1)
         return [_memory(x, n) for x, _, n in spans], [_memory(x, n) for _, x, n in spans]
 
+    def _pack_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Each pack is a transfer on a GPU, so there all dtypes of one size share one."""
+        return _BITS[dtype.itemsize] if self._device.takes_tensors else dtype
+
     def _by_address(self, tensor: torch.Tensor) -> bool:
         """Whether it is copied as the host's memory, and not by torch."""
         return not (self._device.takes_tensors and tensors.is_local(self._device, tensor))
@@ -127,7 +131,7 @@ class Inputs(_Side):
             kind, tensor = self._types[name], bound[name]
             is_kept = name in fixed and tensors.can_alias(device, tensor)
             if self._by_address(tensor) and _nbytes(kind) <= (_TINY if is_kept else _MOST_STAGED):
-                groups.setdefault(_BITS[kind.dtype.itemsize], []).append(name)
+                groups.setdefault(self._pack_dtype(kind.dtype), []).append(name)
             elif is_kept:
                 self.cells[name] = cell_of(self._lasting(window(tensor, 0, size_of(kind)), kind))
             elif _nbytes(kind) <= _MOST_STAGED:
@@ -232,41 +236,46 @@ class Results(_Side):
             if _nbytes(self._types[name]) > _MOST_PACKED:
                 apart.append(name)
             else:
-                key = _BITS[dtype.itemsize] if for_host else dtype, for_host
+                key = self._pack_dtype(dtype) if for_host else dtype, for_host
                 groups.setdefault(key, []).append(name)
         self.layout = packs = tuple(Pack(tuple(names), *key) for key, names in groups.items())
         self._kinds = [packing.type_of(x, self._types) for x in packs]
         self.packs = [cell_of(self._device.put(np.zeros(*x[:2]))) for x in self._kinds]
         self.apart = {name: Cell() for name in apart}
         self.cells = [*self.packs, *self.apart.values()]
-        self._overlays: dict[Cell, tuple[int, list[_Piece]]] = {}
-
-        # The host's packs are copied to arrays that stay, so most addresses are known ahead.
-        self._landings, pieces = [], []
-        for pack, cell, kind in zip(packs, self.packs, self._kinds, strict=True):
-            if pack.for_host:
-                self._landings.append((landing := np.zeros(*kind[:2]), cell))
-                pieces += self._host_pieces(pack, address_of(landing))
-        self._moving = [x for x in pieces if x.name not in fixed]
-        self._theirs, self._ours = self._staying(pieces)
         self._windows = {x: window(t, 0, t.numel()) for x, t in fixed.items() if x in self._ports}
+        triples = list(zip(packs, self.packs, self._kinds, strict=True))
+        self._for_host = [x for x in triples if x[0].for_host]
+        self._for_device = [x for x in triples if not x[0].for_host]
+        self._overlays: dict[Cell, tuple[int, list[_Piece]]] = {}
+        # A GPU's packs are first copied to these arrays. The CPU's are read where they are.
+        self._landings = [np.zeros(*x[2][:2]) for x in self._for_host if self._device.takes_tensors]
+        self._addresses: list[int] = []
 
-    def status(self) -> tuple[int, int]:
+    def status(self) -> list[int]:
         """Wait for the execution. Return the steps that it did, and the failed check's number."""
-        for landing, cell in self._landings:
-            self._device.read_into(landing, cell.buffer)
-        done, failed = self._landings[0][0][:2].tolist()
-        return done, failed
+        if self._landings:
+            for landing, (_, cell, kind) in zip(self._landings, self._for_host, strict=True):
+                landing[:] = self._device.peek(cell.buffer, kind)
+            addresses = list(map(address_of, self._landings))
+        else:
+            self._device.wait(self.packs[0].buffer)
+            addresses = [cell.buffer.unsafe_buffer_pointer() for cell in self.packs]
+        if addresses != self._addresses:  # being donated, the packs seldom move
+            self._addresses, pieces = [], []
+            for (pack, _, _), address in zip(self._for_host, addresses, strict=True):
+                pieces += self._host_pieces(pack, address)
+            self._moving = [x for x in pieces if x.name not in self._fixed]
+            self._theirs, self._ours = self._staying(pieces)
+            self._status, self._addresses = _memory(addresses[0], 8).cast("i"), addresses
+        return self._status.tolist()
 
     def deliver(self, given: Tensors, start: int, count: int) -> None:
         """After `status`, copy out all but what `finish` does. It is safe to repeat."""
         _assign_all(self._theirs, self._ours)
-        for span in self._spans(self._moving, given, start, count):
-            ctypes.memmove(*span)
-        if len(self._landings) < len(self.packs):
-            for pack, cell, kind in zip(self.layout, self.packs, self._kinds, strict=True):
-                if not pack.for_host:
-                    self._copy(self._overlay(pack, cell, kind), given, start, count)
+        deque(starmap(ctypes.memmove, self._spans(self._moving, given, start, count)), 0)
+        for pack, cell, kind in self._for_device:
+            self._copy(self._overlay(pack, cell, kind), given, start, count)
         if self.apart:
             self._copy_apart(True, given, start, count)
         tensors.synchronize(self._device)
