@@ -10,10 +10,10 @@ A program as StableHLO, for Python's XLA back end. Each of `"mains"` makes a mod
 """
 function xla_functions(program::Program; tf32::Bool, cpu::Bool)::Options
     capacity = XLA.capacity_of(program, XLA_MOST_STEPS, XLA_STEP_BYTES)
-    mains = Options("loop" => XLA.main_function(program, XLA.JAXLIB, capacity))
+    mains = Options("loop" => XLA.main_function(program, XLA.JAXLIB, capacity; gpu = !cpu))
     if !any(IR.is_per_step, program.ports)
         mains["once"] = XLA.main_function(program, XLA.JAXLIB, 1; looped = false)
     end
-    step = XLA.step_function(program; tf32, cpu)
+    step = XLA.step_function(program; tf32, cpu, gpu = !cpu)
     return Options("capacity" => capacity, "mains" => mains, "step" => step)
 end

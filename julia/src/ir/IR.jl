@@ -14,7 +14,7 @@ This module has the data structures and the passes. What each operation means is
 | `rewrite`, `verify`, `interpret` | Passes, the verifier, and the reference interpreter |
 | `loop_motion`, `loop_slices` | Move products out of loops, and divide a loop by its batch |
 | `gradient` | Extracts the function that Enzyme differentiates |
-| `print`, `branches`, `norms`, `atomic` | Graphs to StableHLO |
+| `print`, `branches`, `norms`, `twins`, `atomic` | Graphs to StableHLO |
 | `parse`, `parse_loop`, `parse_convolution` | Enzyme's StableHLO to graphs |
 """
 module IR
@@ -38,6 +38,7 @@ include("gradient.jl")
 include("print.jl")
 include("branches.jl")
 include("norms.jl")
+include("twins.jl")
 include("atomic.jl")
 include("parse.jl")
 include("parse_loop.jl")

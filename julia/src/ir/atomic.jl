@@ -53,10 +53,9 @@ function atomic_stablehlo(program::Program, options::PrintOptions)::String
         port.role === :final && takes_a_product(port.node, needed) || return port.node
         return when(is_last, port.node, constant(graph, port.node.type, 0, port.node.dims))
     end
-    body = Body(
-        Node[Node[port.node for port in inputs]; is_last],
-        with_joined_norms(Node[results; verdict]),
-    )
+    values = with_joined_norms(Node[results; verdict])
+    options.batch_twins && (values = with_batched_twins(decompose(has_stablehlo, values)))
+    body = Body(Node[Node[port.node for port in inputs]; is_last], values)
     shapes = Shape[port.dims for port in inputs]
     append!(push!(shapes, Int[]), Shape[port.dims for port in written])
     return stablehlo(body, push!(shapes, Int[]), options)

@@ -21,6 +21,7 @@ module XLA
 using ..IR: IR, Port, Program, Shape
 
 include("text.jl")
+include("bundles.jl")
 include("loop.jl")
 
 end

@@ -10,11 +10,6 @@ How arrays cross into and out of `@main`.
 is_input(port::Port)::Bool = !IR.is_output(port)
 is_result(port::Port)::Bool = port.role === :state || IR.is_output(port)
 
-"The size of a port's array on the device, with room for `capacity` steps if it is per step."
-function device_dims(port::Port, capacity::Int)::Shape
-    return IR.is_per_step(port) ? Int[port.dims; capacity] : port.dims
-end
-
 "The steps, up to `most_steps`, whose data and outputs fit in `most_bytes`. It is at least 1."
 function capacity_of(program::Program, most_steps::Int, most_bytes::Int)::Int
     ports = filter(IR.is_per_step, program.ports)
@@ -24,11 +19,18 @@ end
 
 """
 The private function `@step`, followed by the objectives of any gradients that are not yet derived.
-Products are in full precision unless `tf32`. With `cpu`, the text is tuned for XLA's CPU kernels.
+Products are in full precision unless `tf32`. With `cpu`, the text is tuned for XLA's CPU kernels,
+and with `gpu` for a GPU's, which needs the gradients derived.
 """
-function step_function(program::Program; tf32::Bool = false, cpu::Bool = false)::String
+function step_function(
+    program::Program;
+    tf32::Bool = false,
+    cpu::Bool = false,
+    gpu::Bool = false,
+)::String
     precision = tf32 ? :tf32 : :full
-    options = IR.PrintOptions(; entry = "step", precision, for_xla = true, copy_transposes = cpu)
+    tuning = (; copy_transposes = cpu, batch_twins = gpu)
+    options = IR.PrintOptions(; entry = "step", precision, for_xla = true, tuning...)
     return IR.atomic_stablehlo(program, options)
 end
 
@@ -46,14 +48,6 @@ function call_step!(lines::Lines, ports::Vector{Port}, inputs::Vector{Tensor}, i
 end
 
 """
-The size in which the loop carries a result. A step computes with trailing axes of size 1 dropped,
-and XLA would not update a state in place if the loop carried it in any other shape.
-"""
-function carried_dims(port::Port, capacity::Int)::Shape
-    return port.role === :output ? device_dims(port, capacity) : IR.trimmed(port.dims)
-end
-
-"""
 Write the loop, given an array for each input port and `nothing` for the others. Returns the
 results, the steps that were tried, and the failed check's number.
 """
@@ -63,55 +57,64 @@ function repeat_step!(
     arrays::Vector{Union{Tensor, Nothing}},
     steps::Tensor,
     capacity::Int,
+    bundles::Vector{Bundle},
 )
     written = findall(is_result, ports)
     none, one = constant!(lines, Int32(0)), constant!(lines, Int32(1))
-    initial = Tensor[]
-    for i in written
-        dims = carried_dims(ports[i], capacity)
-        if ports[i].role === :state
-            push!(initial, reshape!(lines, arrays[i], dims))
-        else
-            push!(initial, constant!(lines, zero(ports[i].node.type), dims))
+    initial = map(bundles) do bundle
+        (; role, node), dims = ports[bundle[1]], bundle_dims(ports[bundle])
+        role === :state && return join!(lines, ports[bundle], Tensor[arrays[i] for i in bundle])
+        return constant!(lines, zero(node.type), role === :output ? Int[dims; capacity] : dims)
+    end
+    function by_port(carried::Vector{Tensor})::Vector{Union{Tensor, Nothing}}
+        current = copy(arrays)
+        for (bundle, x) in zip(bundles, carried)
+            current[bundle] = split!(lines, ports[bundle], x)
         end
+        return current
     end
 
-    # The loop carries the results, then the failed check's number, then the steps tried so far.
+    # The loop carries the bundles, then the failed check's number, then the steps tried so far.
     function goes_on(carried::Vector{Tensor})::Tensor
         has_more = compare!(lines, "LT", carried[end], steps)
         return binary!(lines, "and", has_more, compare!(lines, "EQ", carried[end - 1], none))
     end
     function take_step(carried::Vector{Tensor})::Vector{Tensor}
-        index, current = carried[end], copy(arrays)
-        current[written] = carried[1:(end - 2)]
+        index, current = carried[end], by_port(carried)
         tried = binary!(lines, "add", index, one)
         inputs = Tensor[
             port.role === :data ? read_slice!(lines, x, index) : x
             for (port, x) in zip(ports, current) if is_input(port)
         ]
         results, failed = call_step!(lines, ports, inputs, compare!(lines, "EQ", tried, steps))
+        current[written] = results
         next = Tensor[]
-        for (port, old, new) in zip(ports[written], carried, results)
-            if port.role === :output
-                push!(next, write_slice!(lines, old, index, new))
-            else
-                push!(next, reshape!(lines, new, old.dims))
-            end
+        for (bundle, old) in zip(bundles, carried)
+            new = join!(lines, ports[bundle], Tensor[current[i] for i in bundle])
+            is_output = ports[bundle[1]].role === :output
+            push!(next, is_output ? write_slice!(lines, old, index, new) : new)
         end
         return push!(next, failed, tried)
     end
 
-    final = while!(lines, push!(initial, none, none), goes_on, take_step)
-    return final[1:(end - 2)], final[end], final[end - 1]
+    final = while!(lines, Tensor[initial; none; none], goes_on, take_step)
+    return Vector{Tensor}(by_port(final)[written]), final[end], final[end - 1]
 end
 
 """
 The function `@main`, which calls the `@step` of [`step_function`](@ref) up to `capacity` times.
 
 With `looped = false` it takes no `steps`, and calls `@step` once. That spares a single call the
-cost of a loop, and needs a program without per-step ports.
+cost of a loop, and needs a program without per-step ports. With `gpu`, the loop carries short
+arrays in bundles.
 """
-function main_function(program::Program, convention::Convention, capacity::Int; looped::Bool = true)
+function main_function(
+    program::Program,
+    convention::Convention,
+    capacity::Int;
+    looped::Bool = true,
+    gpu::Bool = false,
+)
     lines, ports = Lines(), program.ports
     crossing(dims::Shape)::Shape = convention === REACTANT ? [prod(dims)] : dims
     parameters = String[]
@@ -133,7 +136,8 @@ function main_function(program::Program, convention::Convention, capacity::Int; 
     one = constant!(lines, Int32(1))
     if looped
         steps = parameter!(Int32, Int[], "")
-        results, tried, failed = repeat_step!(lines, ports, arrays, steps, capacity)
+        bundles = bundles_of(ports, gpu)
+        results, tried, failed = repeat_step!(lines, ports, arrays, steps, capacity, bundles)
     else
         inputs = Tensor[x for x in arrays if x !== nothing]
         results, failed = call_step!(lines, ports, inputs, constant!(lines, true))
@@ -145,7 +149,7 @@ function main_function(program::Program, convention::Convention, capacity::Int; 
         for (x, port) in zip(results, filter(is_result, ports))
     ]
     finished = binary!(lines, "subtract", tried, binary!(lines, "minimum", failed, one))
-    push!(returned, pair!(lines, finished, failed))
+    push!(returned, concatenate!(lines, [finished, failed]))
     return """
     func.func @main($(join(parameters, ", "))) -> ($(types_of(returned))) {
     $(String(take!(lines.io)))  return $(names_of(returned)) : $(types_of(returned))

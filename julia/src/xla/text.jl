@@ -50,10 +50,19 @@ function reshape!(lines::Lines, x::Tensor, dims::Shape)::Tensor
     return x.dims == dims ? x : emit!(lines, "stablehlo.reshape $(x.name)", [x], x.type, dims)
 end
 
-"The vector `[a, b]` of two scalars."
-function pair!(lines::Lines, a::Tensor, b::Tensor)::Tensor
-    args = Tensor[reshape!(lines, a, [1]), reshape!(lines, b, [1])]
-    return emit!(lines, "stablehlo.concatenate $(names_of(args)), dim = 0", args, a.type, [2])
+"A vector of the elements of all of `arrays`."
+function concatenate!(lines::Lines, arrays::Vector{Tensor})::Tensor
+    args = Tensor[reshape!(lines, x, [prod(x.dims)]) for x in arrays]
+    operation = "stablehlo.concatenate $(names_of(args)), dim = 0"
+    return emit!(lines, operation, args, args[1].type, [sum(x -> x.dims[1], args)])
+end
+
+"`array[(start + 1):stop, ..]`."
+function rows!(lines::Lines, array::Tensor, start::Int, stop::Int)::Tensor
+    others = array.dims[2:end]
+    ranges = String[String["0:$n" for n in reverse(others)]; "$start:$stop"]
+    operation = "stablehlo.slice $(array.name) [$(join(ranges, ", "))]"
+    return emit!(lines, operation, [array], array.type, Int[stop - start; others])
 end
 
 "The indices at which slice `index` of `array`'s last axis starts."
