@@ -88,6 +88,7 @@ def test_the_wheel_works_without_writing_to_its_install(installed, tmp_path):
 def test_all_brings_every_extra_and_the_versions_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    assert extras["all"] == [f"hotloop[{','.join(sorted(set(extras) - {'all', 'cuda', 'dev'}))}]"]
+    wanted = set(extras) - {"all", "cuda", "cuda12", "cuda13", "dev"}
+    assert extras["all"] == [f"hotloop[{','.join(sorted(wanted))}]"]
     julia = tomllib.loads((ROOT / "julia" / "Project.toml").read_text())
     assert julia["version"] == project["version"]

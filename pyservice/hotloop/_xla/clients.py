@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._errors import SetupError
+from hotloop._xla import cuda_versions
 
 # XLA's defaults, with the loop itself and its branches. XLA drops those that a driver lacks.
 COMMAND_BUFFERS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
@@ -47,6 +48,8 @@ def cuda_client(index: int) -> Any:
     xla = jaxlib("xla_client")
     missing = f"device is 'cuda:{index}', but XLA can't use that GPU"
     advice = "Check nvidia-smi, or use device='cpu'."
+    if (mismatch := cuda_versions.mismatch()) is not None:
+        advice = f"A likely cause: {mismatch}"
     try:
         # A process can load the plug-in only once, so JAX must be the one that does. This finds
         # plug-ins and starts none.
@@ -58,7 +61,7 @@ def cuda_client(index: int) -> Any:
     if not xla.pjrt_plugin_loaded("cuda"):
         raise SetupError(
             f"{missing}: JAX's CUDA plug-in is not installed, or found no driver or GPU. In a "
-            f'clone of hotloop, run: pip install ".[cuda]". {advice}'
+            f'clone of hotloop, run: pip install ".[cuda12]" or ".[cuda13]", as torch has. {advice}'
         )
     try:
         if not xla.pjrt_plugin_initialized("cuda"):
