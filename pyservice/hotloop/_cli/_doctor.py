@@ -11,6 +11,7 @@ import hotloop
 
 from .. import _backend, _bridge, _host, _toolchain
 from .._errors import SetupError
+from .._xla import cuda_versions
 from . import _placement
 
 _PACKAGES = ("numpy", "juliacall", "torch", "jax", "jaxlib", "stable-baselines3")
@@ -26,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     _show("hotloop", _version("hotloop"))
     _show("python", f"{platform.python_version()} at {sys.executable}")
     _show("packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    _show("cuda", cuda_versions.summary())
     _show("platform", platform.platform())
     _show("cache", _toolchain.cache_folder())
     enzyme = _toolchain.find_enzyme()
