@@ -13,7 +13,7 @@ QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test
 	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
 
 .PHONY: check check-julia check-fuse check-models test-fuse test-others
-.PHONY: demo test test-julia test-python test-slow test-long test-libjulia test-juliacall bench lint format
+.PHONY: demo test test-julia test-python test-slow test-long test-libjulia test-juliacall bench kernels lint format
 
 demo: $(VENV)/.train
 	$(BIN)/python examples/demo.py
@@ -66,10 +66,15 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks shapes --peers jax --write
 	$(BIN)/python -m benchmarks.start --write
 	$(BIN)/python -m benchmarks.costs --write
+	$(BIN)/python -m benchmarks.xla_calls --write
 	$(BIN)/python -m benchmarks.operations --write
 	$(BIN)/python -m benchmarks.libraries --write
 	$(BIN)/python -m benchmarks.learn --write
 	$(BIN)/python -m benchmarks.scaling --write
+
+# Compiles for an H100, with no GPU. The plug-in has a folder of its own, so that no test loads it.
+kernels: $(VENV)/.cuda-compiler
+	PYTHONPATH=$(VENV)/cuda-compiler $(BIN)/python -m benchmarks.gpu_kernels --write
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -94,6 +99,12 @@ $(VENV)/.train: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]" --editable clients
 	touch $@ $(VENV)/.train
+
+$(VENV)/.cuda-compiler: $(VENV)/.dev
+	version=$$($(BIN)/python -c "import jaxlib.version as v; print(v.__version__)") && \
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/cuda-compiler \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+	touch $@
 
 # SBX brings many packages that nothing else needs.
 $(VENV)/.bench: $(VENV)/.dev

@@ -22,7 +22,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--cores", type=int, help="hold every contender to this many")
     parser.add_argument("--write", action="store_true", help="put the results in the docs")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
-    parser.add_argument("--no-native", action="store_true", help="leave out what needs Julia")
+    parser.add_argument("--no-native", action="store_true", help="leave out the native engine")
     parser.add_argument("--check", action="store_true", help="check and run each, but time none")
     args = parser.parse_args()
     args.native = args.device == "cpu" and not args.no_native
@@ -30,7 +30,6 @@ def parse() -> argparse.Namespace:
     args.names = [name for group in groups for name in group]
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    args.names = [name for name in args.names if args.native or not WORKLOADS[name].needs_julia]
     if args.rounds < 1 or (args.cores is not None and args.cores < 1):
         parser.error("--rounds and --cores must be at least 1")
     is_table = args.workload in ([], ["shapes"], ["zoo"])
@@ -43,14 +42,10 @@ def main() -> None:
     args = parse()
     if args.cores:  # before any library counts them
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
-    import jax
-
     from benchmarks import _peak, _publish, _report
 
-    jax.config.update("jax_platforms", args.device)
-    if args.device == "cuda":  # every contender in full float32, which is torch's default
-        jax.config.update("jax_default_matmul_precision", "highest")
     setup, results = Setup(args.device, args.native, frozenset(args.peers)), {}
+    setup.configure()
     for name in args.names:
         print(f"{name}: compiling, checking and timing", file=sys.stderr, flush=True)
         contenders = WORKLOADS[name].build(setup)
@@ -62,7 +57,7 @@ def main() -> None:
         return
     peak = _peak.gigaflops() if setup.native else math.inf
     setting = _report.setting(setup, args.rounds, peak)
-    is_zoo = set(args.names) <= set(GROUPS["zoo"])
+    is_zoo = setup.native and set(args.names) <= set(GROUPS["zoo"])
     print((_report.zoo if is_zoo else _report.table)(results, peak), setting, sep="\n\n")
     if args.write and is_zoo:
         _publish.zoo(results, peak, setting)

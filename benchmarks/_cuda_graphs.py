@@ -13,6 +13,11 @@ def finished(result: Any, device: str) -> Any:
     return result
 
 
+def timed(run: Callable[[], object], device: str, as_graph: bool) -> Callable[[], object]:
+    """`run`, as one CUDA graph or as it is, and waited for."""
+    return graphed(run, device) if as_graph else lambda: finished(run(), device)
+
+
 def graphed(work: Callable[[], object], device: str, replays: int = 1) -> Callable[[], None]:
     """A function that does `work` `replays` times, and waits. On the CPU nothing is captured."""
     graphs: list[torch.cuda.CUDAGraph] = []

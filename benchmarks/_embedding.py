@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import hotloop
-from benchmarks._cuda_graphs import finished, graphed
-from benchmarks._measure import Contender, Workload
+from benchmarks._cuda_graphs import finished, graphed, timed
+from benchmarks._measure import Contender, Workload, lowered
 from benchmarks._setup import Setup, TorchForm
 
 LR = 0.025
@@ -35,7 +35,8 @@ def gradient(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Work
         name: repeated(partial(hotloop.embedding_grad, *_placed(arrays, where), **where), steps)
         for name, where in setup.backends().items()
     }
-    contenders["JAX"] = repeated(_jax_gradient(arrays), steps)
+    call, module = _jax_gradient(arrays)
+    contenders["JAX"] = repeated(call, steps)._replace(module=module)
     for name, form in setup.torch_forms().items():
         call, count = _torch_gradient(arrays, setup.device, form), steps // 4
         graph = Contender(graphed(call, setup.device, count), count, call)
@@ -48,16 +49,11 @@ def sgd(setup: Setup, vocab: int, dim: int, batch: int, steps: int) -> Workload:
     arrays = _problem(vocab, dim, (steps, batch))
     contenders = {name: _hotloop_sgd(arrays, where) for name, where in setup.backends().items()}
     for suffix, options in setup.jax_forms().items():
-        run = _jax_sgd(arrays, options)
-        contenders[f"JAX{suffix}"] = Contender(run, steps, run)
+        contenders[f"JAX{suffix}"] = _jax_sgd(arrays, options)
     for name, form in setup.torch_forms().items():
         run = _torch_sgd(arrays, setup.device, form)
-        contenders[name] = Contender(_timed(run, setup.device, form.graphed), steps, run)
+        contenders[name] = Contender(timed(run, setup.device, form.graphed), steps, run)
     return contenders
-
-
-def _timed(run: Callable[[], object], device: str, as_graph: bool) -> Callable[[], object]:
-    return graphed(run, device) if as_graph else lambda: finished(run(), device)
 
 
 def _placed(arrays: Arrays, where: dict[str, str]) -> Sequence[Any]:
@@ -85,7 +81,7 @@ def _jax_loss(centers: jax.Array, contexts: jax.Array, labels: jax.Array) -> jax
     return (jax.nn.softplus(z) - labels * z).mean()
 
 
-def _jax_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
+def _jax_gradient(arrays: Arrays) -> tuple[Callable[[], Sequence[Any]], Callable[[], str]]:
     @jax.jit
     def gradient(center: Any, context: Any, i: Any, j: Any, labels: Any) -> Any:
         differentiated = jax.value_and_grad(lambda a, b: _jax_loss(a[i], b[j], labels), (0, 1))
@@ -93,10 +89,10 @@ def _jax_gradient(arrays: Arrays) -> Callable[[], Sequence[Any]]:
         return loss, *grads
 
     placed = jax.device_put(arrays)
-    return lambda: jax.block_until_ready(gradient(*placed))
+    return lambda: jax.block_until_ready(gradient(*placed)), partial(lowered, gradient, *placed)
 
 
-def _jax_sgd(arrays: Arrays, options: dict[str, Any]) -> Callable[[], Sequence[Any]]:
+def _jax_sgd(arrays: Arrays, options: dict[str, Any]) -> Contender:
     def step(tables: Any, pairs: Any) -> Any:
         (center, context), (i, j, labels) = tables, pairs
         loss, (a, b) = jax.value_and_grad(_jax_loss, (0, 1))(center[i], context[j], labels)
@@ -111,7 +107,7 @@ def _jax_sgd(arrays: Arrays, options: dict[str, Any]) -> Callable[[], Sequence[A
         tables, losses = jax.block_until_ready(loop(tables, pairs))
         return losses, *tables
 
-    return run
+    return Contender(run, len(pairs[0]), run, module=lambda: lowered(loop, tables, pairs))
 
 
 def _torch_gradient(arrays: Arrays, device: str, form: TorchForm) -> Callable[[], Sequence[Any]]:

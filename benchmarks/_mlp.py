@@ -1,6 +1,6 @@
 """Regression with Adam: a torch update through `hotloop.fuse`, beside JAX and torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import hotloop
 from benchmarks import _inductor, _work
-from benchmarks._measure import Contender, Workload
+from benchmarks._cuda_graphs import timed
+from benchmarks._measure import Contender, Workload, lowered, of_losses
 from benchmarks._sac_problem import CHECKED_STEPS, Layers, random_layers
 from benchmarks._setup import Setup, TorchForm
 
@@ -29,31 +30,32 @@ def workload(
     rng = np.random.default_rng(0)
     layers = random_layers(rng, *widths)
     data = [rng.standard_normal((steps, batch, n), np.float32) for n in (widths[0], widths[-1])]
-    xs, ys = map(torch.tensor, data)
+    xs, ys = (torch.tensor(x, device=setup.device) for x in data)
     module, function = _ACTIVATIONS[activation]
+    new_update, few = partial(torch_update, layers, module, device=setup.device), steps // 2
 
-    updates = {name: torch_update(layers, module) for name in setup.backends()}
-    runs = {}
+    def singly(update: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Tensor]:
+        return lambda: torch.stack(list(map(update, xs[:few], ys)))
+
+    updates, contenders = {name: new_update() for name in setup.backends()}, {}
     for name, where in setup.backends().items():
         fused = hotloop.fuse(updates[name], backend=where.get("backend", "auto"))
-        runs[name] = (partial(fused.run, xs, ys), steps)
-    runs |= {
-        "JAX": (_jax_run(layers, function, data, transposed=True), steps),
-        "JAX, weights as torch has them": (
-            _jax_run(layers, function, data, transposed=False),
-            steps,
-        ),
-    }
+        contenders[name] = of_losses(partial(fused.run, xs, ys), steps, CHECKED_STEPS)
+    if not setup.native:
+        run = singly(hotloop.fuse(new_update(), backend="xla"))
+        contenders["hotloop on XLA, single calls"] = of_losses(run, few, CHECKED_STEPS)
+    for suffix, options in setup.jax_forms().items():
+        for name, transposed in ("JAX", True), ("JAX, weights as torch has them", False):
+            contenders[name + suffix] = jax_contender(layers, function, data, transposed, options)
     for name, form in setup.torch_forms().items():
-        update, few = torch_update(layers, module, form, fused=True), steps // 2
-        runs[name] = (lambda f=update, n=few: torch.stack(list(map(f, xs[:n], ys))), few)
-    contenders = {
-        name: Contender(run, count, lambda run=run: [run()[:CHECKED_STEPS]])
-        for name, (run, count) in runs.items()
-    }
-    if "inductor" in setup.peers:
+        run = singly(new_update(form, fused=True, capturable=form.graphed and xs.is_cuda))
+        checked = of_losses(run, few, CHECKED_STEPS)
+        contenders[name] = checked._replace(run=timed(run, setup.device, form.graphed))
+    if setup.native and "inductor" in setup.peers:
         build = partial(_inductor.regression, layers, activation, LR, xs, ys)
         contenders |= _inductor.at_each_thread_count(build)
+    if not setup.native:
+        return contenders
     flops = partial(_work.flops, updates["hotloop"], xs[0], ys[0])
     return contenders | {"hotloop": contenders["hotloop"]._replace(flops=flops)}
 
@@ -62,6 +64,7 @@ def torch_update(
     layers: Layers,
     activation: type[nn.Module] = nn.ReLU,
     form: TorchForm = _EAGER,
+    device: str = "cpu",
     **adam_options: bool,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """One update, as it is usually written."""
@@ -71,7 +74,7 @@ def torch_update(
         linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
         model.extend([linear, activation()])
     del model[-1]
-    optimizer = torch.optim.Adam(model.parameters(), LR, **adam_options)
+    optimizer = torch.optim.Adam(model.to(device).parameters(), LR, **adam_options)
     loss_of = form.loss(lambda x, y: nn.functional.mse_loss(model(x), y))
 
     def update(x: Tensor, y: Tensor) -> Tensor:
@@ -84,29 +87,40 @@ def torch_update(
     return update
 
 
-def _jax_run(
-    layers: Layers, activation: Callable[..., Any], data: list[np.ndarray], transposed: bool
-) -> Callable[[], jax.Array]:
-    """`transposed` stores weights `[in, out]`. Which is faster depends on the size."""
+def jax_contender(
+    layers: Layers,
+    activation: Callable[..., Any],
+    data: list[np.ndarray],
+    transposed: bool,
+    options: dict[str, Any],
+    tables: Sequence[np.ndarray] = (),
+) -> Contender:
+    """`transposed` stores weights `[in, out]`. Which is faster depends on the size.
+
+    With `tables`, the data are the ids of their rows that make up each batch.
+    """
     adam = optax.adam(LR)
     params = jax.tree.map(lambda x: jnp.array(x.T if transposed else x), layers)
-    state, placed = (params, adam.init(params)), jax.device_put(data)
+    state, placed = (params, adam.init(params)), jax.device_put((tables, data))
 
     def loss_of(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         for index, (weight, bias) in enumerate(params):
             x = (activation(x) if index else x) @ (weight if transposed else weight.T) + bias
         return ((x - y) ** 2).mean()
 
-    def step(state: Any, batch: Any) -> Any:
+    def step(tables: Any, state: Any, batch: Any) -> Any:
+        batch = [table[batch[0]] for table in tables] or batch
         loss, grads = jax.value_and_grad(loss_of)(state[0], *batch)
         updates, moments = adam.update(grads, state[1])
         return (optax.apply_updates(state[0], updates), moments), loss
 
-    loop = jax.jit(partial(jax.lax.scan, step), donate_argnums=0)
+    @partial(jax.jit, donate_argnums=0, compiler_options=options)
+    def loop(state: Any, tables: Any, batches: Any) -> Any:
+        return jax.lax.scan(partial(step, tables), state, batches)
 
     def run() -> jax.Array:
         nonlocal state
-        state, losses = jax.block_until_ready(loop(state, placed))
+        state, losses = jax.block_until_ready(loop(state, *placed))
         return losses
 
-    return run
+    return of_losses(run, len(data[0]), CHECKED_STEPS, module=lambda: lowered(loop, state, *placed))

@@ -19,6 +19,9 @@ def workload(setup: Setup, **sizes: int) -> Workload:
         contenders["hotloop"] = contenders["hotloop"]._replace(flops=flops)
     if setup.native and "torch" in setup.peers:
         contenders["hotloop.fuse on the torch code"] = _sac_torch.fused_contender(problem)
+    for name, where in {} if setup.native else setup.backends().items():
+        fused = _sac_torch.fused_contender(problem, **where)
+        contenders[name.replace("hotloop", "hotloop.fuse on the torch code,")] = fused
     for suffix, options in setup.jax_forms().items():
         contenders[f"JAX{suffix}"] = _sac_jax.contender(problem, False, options)
         contenders[f"JAX, critics under vmap{suffix}"] = _sac_jax.contender(problem, True, options)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks import _sac_problem as sac
-from benchmarks._measure import Contender
+from benchmarks._measure import Contender, lowered
 
 _ADAM = optax.adam(sac.LR)
 
@@ -59,7 +59,10 @@ def contender(problem: sac.Problem, vmapped: bool, options: dict[str, Any]) -> C
     def answer() -> list[jax.Array]:
         return [x[: sac.CHECKED_STEPS] for x in replay((problem.indices, problem.noise))]
 
-    return Contender(run, len(problem.indices), answer)
+    def module() -> str:
+        return lowered(loop, state, transitions, (problem.indices, problem.noise))
+
+    return Contender(run, len(problem.indices), answer, module=module)
 
 
 def _network(layers: Any, x: jax.Array) -> jax.Array:

@@ -38,17 +38,20 @@ def contender(problem: sac.Problem, steps: int, device: str, form: TorchForm) ->
     return Contender(graphed(step, device, steps) if form.graphed else run, steps, answer)
 
 
-def fused_contender(problem: sac.Problem) -> Contender:
+def fused_contender(problem: sac.Problem, backend: str = "auto", device: str = "cpu") -> Contender:
     """The same torch code through `hotloop.fuse`."""
-    agent, (steps, batch) = _Agent(problem, capturable=False), problem.indices.shape
-    given = [torch.tensor(x[: sac.CHECKED_STEPS]) for x in (problem.indices, problem.noise)]
+    with torch.device(device):
+        agent, (steps, batch) = _Agent(problem, capturable=False), problem.indices.shape
+        given = [torch.tensor(x[: sac.CHECKED_STEPS]) for x in (problem.indices, problem.noise)]
     shape = problem.noise.shape[1:]
-    fused = hotloop.fuse(
-        lambda: agent.update(torch.randint(sac.ROWS, (batch,)), torch.randn(shape))
-    )
-    return Contender(
-        lambda: fused.run(steps=steps), steps, lambda: hotloop.fuse(agent.update).run(*given)
-    )
+
+    @hotloop.fuse(backend=backend)
+    def fused() -> tuple[Tensor, Tensor, Tensor]:
+        indices = torch.randint(sac.ROWS, (batch,), device=device)
+        return agent.update(indices, torch.randn(shape, device=device))
+
+    checked = hotloop.fuse(agent.update, backend=backend)
+    return Contender(lambda: fused.run(steps=steps), steps, lambda: checked.run(*given))
 
 
 def flops(problem: sac.Problem) -> int:

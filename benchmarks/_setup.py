@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 PEERS = ("jax", "torch", "compile", "inductor", "sb3", "sbx", "xla")
+NO_LOOP_GRAPH = ", loop in no command buffer"
 
 
 class TorchForm(NamedTuple):
@@ -25,9 +26,21 @@ class Setup(NamedTuple):
     peers: frozenset[str] = frozenset(PEERS)
     """JAX always takes part."""
 
+    def configure(self) -> None:
+        """Put JAX on the device, and on a GPU have every library compute in full float32."""
+        import jax
+        import torch
+
+        jax.config.update("jax_platforms", self.device)
+        if self.device != "cpu":
+            jax.config.update("jax_default_matmul_precision", "highest")
+            torch.backends.cudnn.allow_tf32 = False
+
     def backends(self) -> dict[str, dict[str, str]]:
         """hotloop's contenders, with the arguments that choose each."""
         xla = {"hotloop on XLA": {"backend": "xla", "device": self.device}}
+        if self.device != "cpu":
+            xla[f"hotloop on XLA{NO_LOOP_GRAPH}"] = xla["hotloop on XLA"]
         return {"hotloop": {}, **(xla if "xla" in self.peers else {})} if self.native else xla
 
     def jax_forms(self) -> dict[str, dict[str, Any]]:

@@ -2,24 +2,34 @@
 
 import importlib
 import itertools
+import os
 from typing import NamedTuple
+from unittest import mock
 
-from benchmarks._measure import Workload
-from benchmarks._setup import Setup
+from benchmarks._measure import Contender, Workload
+from benchmarks._setup import NO_LOOP_GRAPH, Setup
 
 
 class Recipe(NamedTuple):
     builder: str
     sizes: dict[str, object]
 
-    @property
-    def needs_julia(self) -> bool:
-        """`fuse` builds its programs as it runs, so they can't be exported ahead."""
-        return self.builder in ("_mlp.workload", "_zoo.workload")
-
     def build(self, setup: Setup) -> Workload:
         module, name = self.builder.split(".")
-        return getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
+        built = getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
+        if setup.device == "cpu":
+            return built
+        return {
+            name: _with_loop_graphs(x, "off" if NO_LOOP_GRAPH in name else "on")
+            for name, x in built.items()
+        }
+
+
+def _with_loop_graphs(contender: Contender, setting: str) -> Contender:
+    """Fix hotloop's choice, which it would otherwise make by timing both ways as it runs."""
+    fixed = mock.patch.dict(os.environ, HOTLOOP_LOOP_GRAPHS=setting)
+    answer = contender.answer and fixed(contender.answer)
+    return contender._replace(run=fixed(contender.run), answer=answer)
 
 
 def _steps_for(products: int) -> int:

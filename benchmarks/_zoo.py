@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 
 import hotloop
 from benchmarks import _work
-from benchmarks._measure import Contender, Workload
+from benchmarks._cuda_graphs import timed
+from benchmarks._measure import Contender, Workload, lowered, of_losses
 from benchmarks._sac_problem import CHECKED_STEPS
 from benchmarks._setup import Setup
 
@@ -37,6 +39,10 @@ class Model(NamedTuple):
     """`data` in the layout that JAX is fastest with, if that differs."""
     largest_norm: float | None = None
 
+    def to(self, device: str) -> "Model":
+        self.module.to(device)
+        return self._replace(data=tuple(x.to(device) for x in self.data))
+
     def step(self, *batch: Tensor) -> Tensor:
         loss = self.loss(*batch)
         self.optimizer.zero_grad()
@@ -55,24 +61,38 @@ def workload(setup: Setup, model: str, steps: int, **options: object) -> Workloa
         torch.manual_seed(0)
         return getattr(importlib.import_module(f"benchmarks._zoo_{file}"), name)(steps, **options)
 
-    ours, eager, few = build(), build(), max(CHECKED_STEPS, steps // 4)
     # Neither library's start-up counts towards a model's first call.
-    hotloop.fuse(torch.sin)(torch.ones(1))
+    if setup.native:
+        hotloop.fuse(torch.sin)(torch.ones(1))
     jax.jit(jnp.sin)(1.0)
-    runs: dict[str, tuple[Callable[[], Any], int]] = {
-        "hotloop": (partial(hotloop.fuse(ours.step).run, *ours.data), steps),
-        "JAX": (_jax_run(ours, scans=True), steps),
-        "JAX, a jitted step": (_jax_run(ours, scans=False), steps),
-    }
-    if "torch" in setup.peers:
-        batches = [x[:few] for x in eager.data]
-        runs["torch eager"] = (lambda: torch.stack(list(map(eager.step, *batches))), few)
-    contenders = {
-        name: Contender(run, count, lambda run=run: [run()[:CHECKED_STEPS]])
-        for name, (run, count) in runs.items()
-    }
-    flops = partial(_work.flops, ours.step, *(x[0] for x in ours.data))
-    return contenders | {"hotloop": contenders["hotloop"]._replace(flops=flops)}
+    contenders, start = {}, build()
+    for name, where in ({"hotloop": {}} if setup.native else setup.backends()).items():
+        ours = build().to(setup.device)
+        run = partial(hotloop.fuse(ours.step, backend=where.get("backend", "auto")).run, *ours.data)
+        flops = partial(_work.flops, ours.step, *(x[0] for x in ours.data))
+        contenders[name] = of_losses(run, steps, CHECKED_STEPS, flops=None if where else flops)
+    for suffix, compiler_options in setup.jax_forms().items():
+        contenders[f"JAX{suffix}"] = _jax_contender(start, True, compiler_options)
+    contenders["JAX, a jitted step"] = _jax_contender(start, False, {})
+    for name, form in setup.torch_forms().items():
+        if not form.compiled:
+            few = max(CHECKED_STEPS, steps // 4)
+            contenders[name] = _torch_contender(build(), few, setup.device, form.graphed)
+    return contenders
+
+
+def _torch_contender(model: Model, steps: int, device: str, as_graph: bool) -> Contender:
+    model = model.to(device)
+    for group in model.optimizer.param_groups if as_graph and device != "cpu" else ():
+        group.update(fused=True, capturable=True)
+    batches = [x[:steps] for x in model.data]
+
+    def run() -> Tensor:
+        # A distribution's checks wait for the GPU, which nothing in a graph may do.
+        with mock.patch.object(torch.distributions.Distribution, "_validate_args", not as_graph):
+            return torch.stack(list(map(model.step, *batches)))
+
+    return of_losses(run, steps, CHECKED_STEPS)._replace(run=timed(run, device, as_graph))
 
 
 def _in_jax_layout(module: nn.Module) -> dict[str, np.ndarray]:
@@ -88,7 +108,7 @@ def _in_jax_layout(module: nn.Module) -> dict[str, np.ndarray]:
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.RNNBase)
 
 
-def _jax_run(model: Model, scans: bool) -> Callable[[], Any]:
+def _jax_contender(model: Model, scans: bool, options: dict[str, Any]) -> Contender:
     """All steps in one `scan`, or a loop over a jitted step, which is faster for convolutions."""
     precision = partial(jax.enable_x64, model.data[0].dtype == torch.float64)
     named = model.module.named_buffers()
@@ -116,7 +136,8 @@ def _jax_run(model: Model, scans: bool) -> Callable[[], Any]:
         changes, moments = model.jax_optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, changes), buffers, moments), loss
 
-    jitted = jax.jit(partial(jax.lax.scan, step) if scans else step, donate_argnums=0)
+    function = partial(jax.lax.scan, step) if scans else step
+    jitted = jax.jit(function, donate_argnums=0, compiler_options=options)
 
     def run() -> np.ndarray:
         nonlocal state
@@ -128,7 +149,11 @@ def _jax_run(model: Model, scans: bool) -> Callable[[], Any]:
             jax.block_until_ready(state)
         return np.ravel(losses)
 
-    return run
+    def module() -> str:
+        with precision():
+            return lowered(jitted, state, batches)
+
+    return of_losses(run, len(data[0]), CHECKED_STEPS, module=module if scans else None)
 
 
 def layers(activation: type[nn.Module], *widths: int) -> nn.Sequential:

@@ -55,7 +55,8 @@ def transformer(steps: int, length: int = 32, symbols: int = 65) -> Model:
     )
 
     def loss(text: Tensor, following: Tensor) -> Tensor:
-        x = net["blocks"](net["symbols"](text) + net["places"](torch.arange(length)))
+        places = torch.arange(length, device=text.device)
+        x = net["blocks"](net["symbols"](text) + net["places"](places))
         return cross_entropy(net["head"](net["norm"](x)).view(-1, symbols), following.view(-1))
 
     def jax_loss(p: Params, text: Array, following: Array) -> Array:

@@ -11,7 +11,7 @@ from hotloop._fuse.lowering import lower
 aten = torch.ops.aten
 
 
-def run(graph, arrays=None, steps=1, seed=0, backend="native"):
+def run(graph, arrays=None, steps=1, seed=0, backend="auto"):
     """The failure, if any, and every port's array after a run."""
     program, arrays = graph.compile(), {**graph.numbers(), **(arrays or {})}
     arrays["rng"] = np.stack([np.full(steps, seed), np.arange(steps) * graph.draws], 1)

@@ -81,7 +81,7 @@ def test_xla_accepts_the_options_that_a_gpu_gets(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
     assert clients.cuda_options(3).items() >= {"preallocate": False, "visible_devices": [3]}.items()
-    options, cpu = clients.compile_options(0, cuda=True), device.open_device("cpu")
+    options, cpu = clients.compile_options(0, cuda=True, recorded=True), device.open_device("cpu")
     assert "WHILE" in dict(options.env_option_overrides)["xla_gpu_enable_command_buffer"]
     cpu._client.compile_and_load(modules.zeros(compiled.STATUS), [cpu.handle], options)
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=")

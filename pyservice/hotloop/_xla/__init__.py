@@ -7,5 +7,8 @@ between calls, and is updated in place by donating its buffers.
 - `clients`, `device`, `tensors`: jaxlib's clients, buffers and executables, and DLPack to torch.
 - `resident`, `modules`: arrays that stay on a device, and the small modules that index them.
 - `compiled`, `call`, `backend`: a program's executables, running them, and the models' interface.
+- `loops`: whether a GPU runs a loop as a CUDA graph.
+- `packing`, `wiring`, `tensor_call`: running a program on a caller's torch tensors, for `fuse`.
+- `cuda_versions`: finds a torch and a plug-in that are for different versions of CUDA.
 - `archive`, `exported`, `store`: programs as files, which run on a machine without Julia.
 """

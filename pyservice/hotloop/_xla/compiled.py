@@ -11,9 +11,8 @@ import numpy as np
 
 from hotloop import _bridge
 from hotloop._bridge import Port
-from hotloop._xla import modules
+from hotloop._xla import loops, modules
 from hotloop._xla.device import Device, Executable, Type
-from hotloop._xla.loops import compile_loop
 
 # The target length of one execution, as on the native engine. Ctrl-C is seen between two.
 _SLICE_SECONDS = 0.05
@@ -51,6 +50,7 @@ class CompiledProgram:
             name: Type((source.capacity, *x.shape) if x.is_per_step else x.shape, x.dtype)
             for name, x in ports.items()
         }
+        self._result_types = [*map(self.types.__getitem__, self.results), STATUS]
         self.chunk_steps = 1
         """How many steps to run in one execution."""
         self._executables: dict[object, Executable] = {}
@@ -58,10 +58,8 @@ class CompiledProgram:
 
     def executable(self, form: str) -> Executable:
         """The executable of the "loop" or "once" module, compiled when it is first needed."""
-        if form not in self._executables:
-            results = [*map(self.types.__getitem__, self.results), STATUS]
-            self.compile(form, lambda: self.source.forms[form], results, looped=form == "loop")
-        return self._executables[form]
+        module, results = self.source.forms[form], self._result_types
+        return self.compile(form, lambda: module, results, looped=form == "loop")
 
     def copier(self, kinds: tuple[Type, ...]) -> Executable:
         """An executable that copies arrays of these types into buffers that XLA owns."""
@@ -76,11 +74,13 @@ class CompiledProgram:
         looped: bool = False,
     ) -> Executable:
         """The executable that `key` stands for. `module` is called if there is none yet."""
-        with self._compiling:
-            if key not in self._executables:
-                make = compile_loop if looped else Device.compile
-                self._executables[key] = make(self.device, module(), results)
-            return self._executables[key]
+        key = key, loops.setting() if looped else None
+        if key not in self._executables:
+            with self._compiling:
+                if key not in self._executables:
+                    make = loops.compile_loop if looped else Device.compile
+                    self._executables[key] = make(self.device, module(), results)
+        return self._executables[key]
 
     def next_steps(self, left: int) -> int:
         """How many of `left` steps the next execution should take."""

@@ -59,7 +59,7 @@ class Device:
         self.takes_tensors = self.is_cuda
         """Whether torch's tensors cross by DLPack. On the CPU, NumPy's view of one is quicker."""
         self.records_loops = self.is_cuda
-        """Whether loops can be command buffers, as far as is known."""
+        """Whether loops may be command buffers."""
         self.jax = clients.jaxlib("_jax")
         if self.is_cuda:
             self._client = clients.cuda_client(int(index))

@@ -26,14 +26,18 @@ _SAMPLES = 5  # timed executions of each, at one number of steps
 _MOST_TRIALS = 200
 
 
+def setting() -> str:
+    chosen = os.environ.get(SETTING) or "auto"
+    if chosen not in ("auto", "on", "off"):
+        raise InputError(f"{SETTING} is {chosen!r}, but it must be 'auto', 'on' or 'off'.")
+    return chosen
+
+
 def compile_loop(device: Device, module: str | bytes, results: Sequence[Type]) -> Executable:
     """Compile a module whose `@main` is a program's loop."""
-    setting = os.environ.get(SETTING) or "auto"
-    if setting not in ("auto", "on", "off"):
-        raise InputError(f"{SETTING} is {setting!r}, but it must be 'auto', 'on' or 'off'.")
-    if setting == "off" or not device.records_loops:
+    if setting() == "off" or not device.records_loops:
         return device.compile(module, results)
-    if setting == "on":
+    if setting() == "on":
         return device.compile(module, results, recorded=True)
     return Loop(device, module, results)
 

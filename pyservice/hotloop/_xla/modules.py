@@ -49,7 +49,8 @@ def zeros(kind: Type) -> str:
     scalar = Type((), kind.dtype)
     body = [
         f"%zero = {_zeros(scalar)}",
-        f"%all = stablehlo.broadcast_in_dim %zero, dims = [] : ({tensor_type(scalar)}) -> {tensor_type(kind)}",
+        "%all = stablehlo.broadcast_in_dim %zero, dims = []"
+        f" : ({tensor_type(scalar)}) -> {tensor_type(kind)}",
     ]
     return function([], body, {"%all": kind})
 
@@ -63,12 +64,17 @@ def read_rows(table: Type, rows: Type) -> str:
         f"index_vector_dim = 1>, slice_sizes = array<i64: 1, {rows.shape[1]}>}}>"
         f" : ({tensor_type(table)}, {starts}) -> {tensor_type(rows)}"
     )
-    return function([f"%table: {tensor_type(table)}", f"%starts: {starts}"], [gather], {"%rows": rows})
+    return function(
+        [f"%table: {tensor_type(table)}", f"%starts: {starts}"], [gather], {"%rows": rows}
+    )
 
 
 def write_rows(table: Type, rows: Type) -> str:
     """A module that scatters `rows` into a matrix in place. One that starts outside is dropped."""
-    starts, one = tensor_type(Type((rows.shape[0], 2), np.dtype(np.int64))), tensor_type(Type((), table.dtype))
+    starts, one = (
+        tensor_type(Type((rows.shape[0], 2), np.dtype(np.int64))),
+        tensor_type(Type((), table.dtype)),
+    )
     scatter = (
         '%new = "stablehlo.scatter"(%table, %starts, %rows) <{scatter_dimension_numbers = '
         "#stablehlo.scatter<update_window_dims = [1], inserted_window_dims = [0], "
@@ -76,5 +82,9 @@ def write_rows(table: Type, rows: Type) -> str:
         f"^bb0(%was: {one}, %is: {one}):\nstablehlo.return %is : {one}\n"
         f"}}) : ({tensor_type(table)}, {starts}, {tensor_type(rows)}) -> {tensor_type(table)}"
     )
-    given = [f"%table: {tensor_type(table)}{donated(0)}", f"%starts: {starts}", f"%rows: {tensor_type(rows)}"]
+    given = [
+        f"%table: {tensor_type(table)}{donated(0)}",
+        f"%starts: {starts}",
+        f"%rows: {tensor_type(rows)}",
+    ]
     return function(given, [scatter], {"%new": table})

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import hotloop
 from hotloop._fuse.graph import Graph
 from support import fuse_ops_cases as cases
+from support.backends import FUSE_BACKENDS, marks_on
 from support.fuse_ops import aten, call, evaluate
 
 pytestmark = pytest.mark.host_independent
@@ -21,6 +22,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-10}
 # Long formulas get the dtype that shows a small slip in them. Moving elements needs only one.
 ONE_DTYPE = {"layers": [torch.float64], "losses": [torch.float64]}
 ONE_DTYPE |= {group: [torch.float32] for group in ("order", "layout", "forms")}
+# Sorts and scans have the most StableHLO of their own. `make test-long` runs every group on XLA.
+ON_XLA_IN_CI = ("xla as on a gpu", "order")
 
 
 def values_and_gradients(function, args):
@@ -49,32 +52,28 @@ def step_of(group, dtype):
 
 
 @functools.cache
-def outcomes(group, dtype, backend="native"):
+def outcomes(group, dtype, where):
     """For each case of a group, its pairs of results. One program holds them all, to save time."""
-    expected, actual = (
-        step_of(group, dtype)(),
-        hotloop.fuse(step_of(group, dtype), backend=backend)(),
-    )
+    fused = hotloop.fuse(step_of(group, dtype))
+    expected, actual = step_of(group, dtype)(), fused()
+    assert fused._cache.latest.backend.name == where.split()[0]
     return {name: list(zip(actual[name], each, strict=True)) for name, each in expected.items()}
 
 
 @pytest.mark.parametrize(
-    ("group", "dtype", "name"),
+    ("fuse_backend", "group", "dtype", "name"),
     [
-        (group, dtype, name)
+        pytest.param(x, group, dtype, name, marks=marks_on(x, (x, group) == ON_XLA_IN_CI))
+        for x in FUSE_BACKENDS
         for group in cases.GROUPS
         for dtype in ONE_DTYPE.get(group, TOLERANCES)
         for name in cases.GROUPS[group]
     ],
     ids=str,
+    indirect=["fuse_backend"],
 )
-def test_operation_matches_eager(group, dtype, name):
-    compare(outcomes(group, dtype)[name], dtype, name)
-
-
-@pytest.mark.parametrize("name", cases.GROUPS["order"])
-def test_sorts_and_scans_match_eager_on_xla(name):
-    compare(outcomes("order", torch.float32, "xla")[name], torch.float32, name)
+def test_operation_matches_eager(fuse_backend, group, dtype, name):
+    compare(outcomes(group, dtype, fuse_backend)[name], dtype, name)
 
 
 def compare(outcome, dtype, name):
@@ -142,6 +141,20 @@ def test_cuda_cells_match_the_cpu_ones(kind):
         d_b = d_a
     expected += torch.autograd.grad(expected, [*leaves, b], [grad] * len(expected))
     values = {str(i): x for i, x in enumerate([*results, d_a, d_bias, d_state, d_b])}
+    torch.testing.assert_close([x[0] for x in evaluate(graph, values).values()], expected)
+
+
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_cudas_rms_norm_matches_the_cpus(has_weight):
+    graph, (x, grad), weight = Graph(), torch.randn(2, 3, 4, 5), torch.randn(4, 5)
+    leaves = [x.requires_grad_(), weight.requires_grad_()][: 1 + has_weight]
+    weight = weight if has_weight else None
+    expected = [torch.rms_norm(x, [4, 5], weight)]
+    expected += torch.autograd.grad(expected, leaves, grad)
+    y, scale = call(graph, aten._fused_rms_norm.default, x, [4, 5], weight, None)
+    backward = aten._fused_rms_norm_backward.default
+    grads = call(graph, backward, grad, x, [4, 5], scale, weight, [True, has_weight])
+    values = {str(i): x for i, x in enumerate([y, *grads[: len(leaves)]])}
     torch.testing.assert_close([x[0] for x in evaluate(graph, values).values()], expected)
 
 

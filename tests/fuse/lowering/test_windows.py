@@ -68,7 +68,10 @@ def random_cases(kind, count):
     return cases
 
 
-@pytest.mark.parametrize(("backend", "count"), [("native", 40), ("xla", 6)])
+ALL_ON_XLA = pytest.param("xla", 40, marks=[pytest.mark.slow, pytest.mark.long])
+
+
+@pytest.mark.parametrize(("backend", "count"), [("native", 40), ("xla", 6), ALL_ON_XLA])
 @pytest.mark.parametrize("kind", [convolution, pool])
 def test_values_and_gradients_match_eager(kind, backend, count):
     cases = random_cases(kind, count)

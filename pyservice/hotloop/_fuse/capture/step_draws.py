@@ -12,7 +12,13 @@ from typing import Any
 import torch
 
 from hotloop._fuse.capture.aten import Operation
-from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, Source, default_generator, given_draw
+from hotloop._fuse.capture.draws import (
+    USE_GIVEN_DRAWS,
+    PrivateDraws,
+    Source,
+    default_generator,
+    given_draw,
+)
 from hotloop._fuse.graph import Graph, Value, ops
 from hotloop._fuse.host.walk import StateWalk
 from hotloop._fuse.refusal import RefusalError
