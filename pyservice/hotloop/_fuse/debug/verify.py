@@ -11,6 +11,7 @@ So is a step with host calls, since the eager one has made none of them (`replay
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -20,6 +21,7 @@ from hotloop._bridge import Failure
 from hotloop._errors import HotloopError
 from hotloop._fuse import tree
 from hotloop._fuse.cache import Lookup, VariantCache
+from hotloop._fuse.capture import kernels
 from hotloop._fuse.capture.aten import Operation, tensors_in
 from hotloop._fuse.capture.draws import USE_GIVEN_DRAWS, PrivateDraws, given_draw
 from hotloop._fuse.capture.interrupts import Interrupts
@@ -165,6 +167,11 @@ class _Verification:
 
     def take(self) -> None:
         """Take the eager step, and raise unless the program agrees with it."""
+        # cuDNN rounds to TF32, and it and fused attention draw where no dispatch mode can see.
+        with kernels.plain() if self._variant.interface.gpus else contextlib.nullcontext():
+            self._take()
+
+    def _take(self) -> None:
         given = self._arguments.with_tensors(lambda x: x.detach().clone())
         self._before = Checkpoint(self._walk, self._written)
         start = self._named({port: x.clone() for port, x in self._states.items()})
