@@ -77,8 +77,11 @@ def compile_and_count(device: Any, module: str) -> Counts:
 
     with tempfile.TemporaryDirectory() as folder, mlir.make_ir_context():
         options = clients.compile_options(0, cuda=True, recorded=True)
-        # Autotuning picks among kernels by running them.
-        options.env_option_overrides += [("xla_gpu_autotune_level", 0), ("xla_dump_to", folder)]
+        options.env_option_overrides += [
+            ("xla_dump_to", folder),
+            ("xla_gpu_autotune_level", 0),  # which picks among kernels by running them
+            ("xla_gpu_disable_gpuasm_optimizations", True),  # which take time, and change no count
+        ]
         devices = clients.jaxlib("xla_client").DeviceList((device,))
         device.client.compile(ir.Module.parse(module), devices, options)
         thunks, hlo, final = (

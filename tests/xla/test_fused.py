@@ -95,10 +95,10 @@ def test_large_tensors_go_apart_and_a_failed_step_stores_nothing(monkeypatch):
 
     def checked(model, x, y):
         loss = (model(x) - y).square().mean()
-        assert loss.isfinite()
+        torch._assert_async(loss.isfinite())
         return loss
 
-    twins, (xs, ys) = Twins(lambda: training(mlp(4, 8, 1), checked), backend="xla"), placed(1100)
+    twins, (xs, ys) = Twins(lambda: training(mlp(4, 8, 1), checked), backend="xla"), placed(12)
     twins.exercise(xs[:9], ys[:9])
     twins(xs[0], ys[0])
     ys[3, 0] = torch.inf
@@ -155,7 +155,8 @@ def test_twin_networks_share_their_products():
 
 def on_host(tensor):
     """A copy that XLA can't read in place: it is on the CPU, and isn't aligned."""
-    return torch.empty(tensor.numel() + 4, dtype=tensor.dtype)[4:].view_as(tensor).copy_(tensor)
+    shifted = torch.empty(tensor.numel() + 4, dtype=tensor.dtype).numpy()[4:]
+    return torch.from_numpy(shifted).view_as(tensor).copy_(tensor)
 
 
 # `b` is a large buffer on the host, `i` one of its rows, and `j` several. `w` is on the device.

@@ -59,7 +59,7 @@ def test_a_gpus_draws_follow_its_generator_however_steps_form_calls(cuda):
 def test_a_step_that_draws_on_both_follows_both_and_gives_back_unused_seeds(cuda):
     @hotloop.fuse
     def draw(x):
-        assert x > 0
+        torch._assert_async(x > 0)
         return torch.rand(2) + torch.randn(2)
 
     def drawn(cpu, gpu):
@@ -69,7 +69,7 @@ def test_a_step_that_draws_on_both_follows_both_and_gives_back_unused_seeds(cuda
     first = drawn(1, 1)
     assert not (first == drawn(1, 2)).any() and not (first == drawn(2, 1)).any()
     torch.manual_seed(1), cuda.manual_seed(1)
-    with pytest.raises(hotloop.InputError, match="assertion"):
+    with pytest.raises(hotloop.InputError, match="step 2"):
         draw.run(torch.tensor([1.0, 1, -1, 1]))
     assert_same(draw(torch.ones(())), first[2])
 

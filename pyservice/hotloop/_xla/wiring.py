@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
 from itertools import accumulate, repeat, starmap
@@ -57,7 +56,7 @@ def _memory(address: int, size: int) -> memoryview:
 
 
 def _assign_all(targets: list[memoryview], sources: list[memoryview]) -> None:
-    deque(map(operator.setitem, targets, repeat(slice(None)), sources), 0)
+    deque(map(memoryview.__setitem__, targets, repeat(slice(None)), sources), 0)
 
 
 def _nbytes(kind: Type) -> int:

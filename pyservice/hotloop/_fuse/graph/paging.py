@@ -8,7 +8,7 @@ the caller then copies the page back.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from ._encode import Encoded, Port, reachable
 from ._graph import Graph
 from ._value import Value
 
+Gather = Callable[[Value, Value], Value]
 _SCATTERS = ("scatter", "scatter_add")
 _SPARSITY = 8  # a table is paged if it has this many elements for each that a step touches
 
@@ -59,10 +60,17 @@ class _Uses(NamedTuple):
     """The gathers from those, and the scatters."""
 
 
-def split(graph: Graph, candidates: Collection[str]) -> Split | None:
-    """Page those of the ports `candidates` that can be, or return `None` if none can."""
-    ports, checks = graph.ports, graph.checks
-    values = reachable([*checks, *(x.update for x in ports.values() if x.is_written)])
+def split(graph: Graph, candidates: Collection[str], gather: Gather) -> Split | None:
+    """Page those of the ports `candidates` that can be, or return `None` if none can.
+
+    `gather` reads rows of a view, such as some columns of a table, from the table itself.
+    """
+    new = dict[Value, Value]()
+    for value in _needed(graph.ports, graph.checks):
+        args = tuple(new[x] for x in value.args)
+        new[value] = gather(*args) if value.op == "gather" else value.with_args(args)
+    ports, checks = _replaced(graph.ports, graph.checks, new)
+    values = _needed(ports, checks)
     found = {name: _uses(ports, values, name) for name in candidates}
     paged = {name: uses for name, uses in found.items() if uses is not None}
     # A table that decides which rows are touched must be there before any page is.
@@ -87,17 +95,26 @@ def split(graph: Graph, candidates: Collection[str]) -> Split | None:
             finder[name] = Port("data" if role == "data" else "hyper", value, value)
 
     new = pages.rebuilt(values)
-    for name, (role, value, update) in ports.items():
-        if name not in paged:
-            step[name] = Port(role, new.get(value, value), new.get(update, update))
+    new_ports, new_checks = _replaced(ports, checks, new)
+    step |= {name: port for name, port in new_ports.items() if name not in paged}
     for table in (x for x in tables if x.is_written):
         rows = pages.rows_of(table, new[ports[table.port].update])
         step[table.new_page] = Port("output", rows, rows)
     changes = any(ports[name].is_written for name in (*read, *paged))
-    new_checks = {new[flag]: message for flag, message in checks.items()}
     return Split(
         graph.encoded(finder, {}), graph.encoded(step, new_checks), tuple(tables), not changes
     )
+
+
+def _needed(ports: Mapping[str, Port], checks: Mapping[Value, str]) -> list[Value]:
+    return reachable([*checks, *(x.update for x in ports.values() if x.is_written)])
+
+
+def _replaced(
+    ports: Mapping[str, Port], checks: Mapping[Value, str], new: Mapping[Value, Value]
+) -> tuple[dict[str, Port], dict[Value, str]]:
+    new_ports = {name: Port(x.role, *(new.get(y, y) for y in x[1:])) for name, x in ports.items()}
+    return new_ports, {new[flag]: message for flag, message in checks.items()}
 
 
 def _inputs(roots: Iterable[Value]) -> set[str]:

@@ -28,13 +28,14 @@ from ._lower import Write, lower
 from ._scan import Cell, Operands, Scan, gradients
 from ._strided import read_strided, write_strided
 from ._table import Weak as weak
-from ._through_views import scatter_through
+from ._through_views import gather_rows, scatter_through
 
 __all__ = [
     "Cell",
     "Operands",
     "Scan",
     "Write",
+    "gather_rows",
     "gradients",
     "lower",
     "read_strided",

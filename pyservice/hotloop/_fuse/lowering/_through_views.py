@@ -124,8 +124,11 @@ def _copies(x: Value, layout: _Layout, shape: Sequence[int]) -> bool:
     return not keeps_axes and layout.runs != _dense(x).runs
 
 
-def gather_rows(table: Value, ids: Value) -> Value:
-    """`ops.gather`, but straight from the base of a view that it would have to copy or wait for."""
+def gather_rows(table: Value, ids: Value, *, always: bool = False) -> Value:
+    """`ops.gather`, but straight from the base of a view that it would have to copy or wait for.
+
+    With `always`, it is from the base of any view that allows it.
+    """
     count, views, base = table.shape[0], [], table
     if not _is_sparse(table, ids.size * math.prod(table.shape[1:])):
         return ops.gather(table, ids)
@@ -139,7 +142,7 @@ def gather_rows(table: Value, ids: Value) -> Value:
             return ops.gather(table, ids)
         layout = moved
     is_copied |= _copies(table, layout, (count, table.size // count))
-    if layout == _dense(base) or not (is_copied or base.op in _SCATTERS):
+    if layout == _dense(base) or not (always or is_copied or base.op in _SCATTERS):
         return ops.gather(table, ids)
     nearest = where(ids < 0, 0, where(ids < count, ids, count - 1))
     if (found := _rows(base, layout, count, nearest)) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ import torch
 from hotloop._backend import Backend
 from hotloop._bridge import Failure, NativeProgram, Port
 from hotloop._fuse.graph import Encoded, Graph, compiled, paging
+from hotloop._fuse.lowering import gather_rows
 from hotloop._lock import to_completion
 from hotloop._xla import tensors as crossing
 from hotloop._xla.backend import Xla
@@ -36,7 +38,8 @@ class XlaStep:
             if x.nbytes >= LARGE
             and (graph.ports[name].is_written or not crossing.can_alias(backend.xla_device, x))
         ]
-        self.split = paging.split(graph, costly) if costly else None
+        gather = functools.partial(gather_rows, always=True)
+        self.split = paging.split(graph, costly, gather) if costly else None
 
     def runner(self, fixed: Tensors) -> TensorCall | PagingRunner:
         if self.split is None:
