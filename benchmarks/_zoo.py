@@ -55,11 +55,12 @@ class Model(NamedTuple):
 
 def workload(setup: Setup, model: str, steps: int, **options: object) -> Workload:
     """Contenders with the same weights and batches. They answer with their first few losses."""
-    file, name = model.split(".")
+    file, function = model.split(".")
 
     def build() -> Model:
         torch.manual_seed(0)
-        return getattr(importlib.import_module(f"benchmarks._zoo_{file}"), name)(steps, **options)
+        module = importlib.import_module(f"benchmarks._zoo_{file}")
+        return getattr(module, function)(steps, **options)
 
     # Neither library's start-up counts towards a model's first call.
     if setup.native:

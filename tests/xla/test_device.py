@@ -4,7 +4,6 @@ Nothing here uses the native engine, so with exported programs it runs without J
 """
 
 import os
-import signal
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ import hotloop
 from hotloop import _backend
 from hotloop._arrays import as_array
 from hotloop._xla.device import Device, open_device
+from support.interrupts import interrupt_often
 from support.sac_data import ACT, BATCH, BUSY, CAPACITY, OBS, new_agent, transitions, whole_state
 from support.sac_reference import Reference
 
@@ -165,17 +165,7 @@ def test_a_step_that_diverges_stores_nothing():
 def test_interrupts_at_any_moment_leave_whole_steps():
     agent, expected = filled(), filled()
     agent.update(1)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-4, 5e-3, 100):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay, 1)  # again, if a finaliser ate it
-                while True:
-                    agent.update(2)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    interrupt_often(lambda: agent.update(2), 5e-3)
     expected.update(agent.updates)
     assert whole_state(agent) == whole_state(expected)
 

@@ -4,11 +4,9 @@ Nothing here uses the native engine, so with exported programs it runs without J
 """
 
 import os
-import signal
 from collections import Counter
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,6 +18,7 @@ from hotloop._xla import tensors, wiring
 from hotloop._xla.device import Device, Executable
 from support.backends import as_on_a_gpu
 from support.fusing import Twins, assert_close, assert_same, batches, mlp, state_of
+from support.interrupts import interrupt_often
 
 pytestmark = pytest.mark.host_independent
 
@@ -124,18 +123,11 @@ def test_interrupts_at_any_moment_leave_whole_steps():
 
     for _ in range(10):
         work()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-4, 2e-3, 100):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay, 1)  # again, if a finaliser ate it
-                while True:
-                    work()
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            assert s.near.tolist() == [s.host.item()] * 5
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+
+    def check():
+        assert s.near.tolist() == [s.host.item()] * 5
+
+    interrupt_often(work, 2e-3, check)
 
 
 def test_twin_networks_share_their_products():
