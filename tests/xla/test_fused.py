@@ -155,6 +155,7 @@ def on_host(tensor):
 PAGED = {
     "read": "seen = b[j].to(w.device).sum(0) + b[j, 3:5].sum().to(w.device) + w",
     "bytes": "seen = images[j].to(w.device).float().mean(0) + w",
+    "rounded": "k = (x.tanh() * 500).long(); seen = (b[k].sum(0) + k).to(w.device) + w",
     "by a state": "k = (at + j) % len(b); at.add_(1); seen = b[k].to(w.device).sum(0) + w",
     "written": "b[i, :3] = x[:3]; b[j, 11] += 1; b.index_add_(0, j % 9, x.expand(4, 12)); "
     "seen = b[j].to(w.device).sum(0) + w",

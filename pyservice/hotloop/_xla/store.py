@@ -69,7 +69,7 @@ def _find(
     return CompiledProgram(archive.read(path)[0], device)
 
 
-class _PrintedProgram(_bridge.NativeProgram):
+class PrintedProgram(_bridge.NativeProgram):
     """A fused step's program as Julia printed it for XLA. The native engine can't run it."""
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
@@ -101,7 +101,7 @@ def build(recipe: str, threads: int | None, **options: Any) -> _bridge.NativePro
         _require_recording(folder, "program for this fused step")
         _print(path, _bridge.compile_program(recipe, threads, **options))
     try:
-        return _PrintedProgram(json.loads(path.read_text()))
+        return PrintedProgram(json.loads(path.read_text()))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise SetupError(f"{path} is damaged ({error!r}). Delete it, and record it.") from error
 

@@ -49,6 +49,8 @@ class Split(NamedTuple):
     finder: Encoded
     step: Encoded
     tables: tuple[Table, ...]
+    decided: tuple[str, ...]
+    """The ports of other integers that the first program puts out, and the second takes."""
     looks_ahead: bool
     """Whether the pages of many steps can be read before any is taken."""
 
@@ -94,6 +96,10 @@ def split(graph: Graph, candidates: Collection[str], gather: Gather) -> Split | 
         if name in read:
             finder[name] = Port("data" if role == "data" else "hyper", value, value)
 
+    decided = {
+        f"decided.{i}": value for i, value in enumerate(_inexact(x.value for x in finder.values()))
+    }
+    step |= {name: pages.given(value) for name, value in decided.items()}
     new = pages.rebuilt(values)
     new_ports, new_checks = _replaced(ports, checks, new)
     step |= {name: port for name, port in new_ports.items() if name not in paged}
@@ -101,9 +107,24 @@ def split(graph: Graph, candidates: Collection[str], gather: Gather) -> Split | 
         rows = pages.rows_of(table, new[ports[table.port].update])
         step[table.new_page] = Port("output", rows, rows)
     changes = any(ports[name].is_written for name in (*read, *paged))
-    return Split(
-        graph.encoded(finder, {}), graph.encoded(step, new_checks), tuple(tables), not changes
-    )
+    encoded = graph.encoded(step, new_checks)
+    used = {name: x for name, x in decided.items() if name in encoded.structure.names}
+    finder |= {name: Port("output", x, x) for name, x in used.items()}
+    return Split(graph.encoded(finder, {}), encoded, tuple(tables), tuple(used), not changes)
+
+
+def _inexact(ids: Iterable[Value]) -> list[Value]:
+    """The integers behind `ids` that come from floats.
+
+    Two programs may round differently, so they would not always agree on these.
+    """
+    rounded = set[Value]()
+    values = reachable(ids)
+    for value in values:
+        if value.args and (value.is_float or not rounded.isdisjoint(value.args)):
+            rounded.add(value)
+    integers = (torch.int32, torch.int64)
+    return [x for x in values if x in rounded and type(x) is Value and x.dtype in integers]
 
 
 def _needed(ports: Mapping[str, Port], checks: Mapping[Value, str]) -> list[Value]:
@@ -180,6 +201,11 @@ class _Pages:
             ids = graph.placeholder((table.rows,), torch.int64)
             self._places[table], ports[table.ids] = ops.first_position(ids), Port("data", ids, ids)
         return ports
+
+    def given(self, value: Value) -> Port:
+        """Return a port that takes the place of `value`."""
+        self._new[value] = given = value.graph.placeholder(value.shape, value.dtype)
+        return Port("data", given, given)
 
     def rebuilt(self, values: list[Value]) -> dict[Value, Value]:
         new = self._new

@@ -1,18 +1,15 @@
-"""Runs a program on torch's memory, on either back end."""
+"""Runs a program on torch's memory, on the native engine."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import torch
 
 from hotloop._bridge import Failure, NativeProgram, RawCall
 from hotloop._errors import HotloopError
 from hotloop._fuse.graph import DTYPES
-from hotloop._fuse.runtime.xla_runners import PagingRunner
-from hotloop._xla.tensor_call import TensorCall
 
 _PER_STEP = ("data", "output")
 
@@ -61,6 +58,3 @@ class NativeRunner(RawCall):
             raise
         finally:
             self.complete = self.done == steps
-
-
-Runner: TypeAlias = NativeRunner | TensorCall | PagingRunner

@@ -15,9 +15,9 @@ from hotloop._fuse.host.replay import Replay
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.runtime.gradients import FreshGradient, GradientPool
 from hotloop._fuse.runtime.matching import Matcher
-from hotloop._fuse.runtime.runners import NativeRunner, Runner
+from hotloop._fuse.runtime.runners import NativeRunner
 from hotloop._fuse.runtime.seeds import Seeds
-from hotloop._fuse.runtime.xla_runners import XlaStep
+from hotloop._fuse.runtime.xla_runners import Runner, XlaStep
 
 
 class Variant:

@@ -5,22 +5,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import torch
 
+from hotloop._arrays import torch_dtype
 from hotloop._backend import Backend
 from hotloop._bridge import Failure, NativeProgram, Port
 from hotloop._fuse.graph import Encoded, Graph, compiled, paging
 from hotloop._fuse.lowering import gather_rows
+from hotloop._fuse.runtime.runners import NativeRunner
 from hotloop._lock import to_completion
 from hotloop._xla import tensors as crossing
 from hotloop._xla.backend import Xla
+from hotloop._xla.store import PrintedProgram
 from hotloop._xla.tensor_call import TensorCall
 from hotloop._xla.wiring import Tensors, window
 
 # Copying this many bytes takes about as long as paging them does for one step.
 LARGE = 2**20
-_MOST_PAGED_AT_ONCE = 2**24  # bytes
+_MOST_PAGED_AT_ONCE = 2**22  # bytes, as many as an execution takes
 
 
 class XlaStep:
@@ -53,7 +57,9 @@ class PagingRunner:
     def __init__(self, step: XlaStep, split: paging.Split, fixed: Tensors) -> None:
         self._step, self._split, self._fixed = step, split, fixed
         self._ports = step.program.ports
-        self._calls: tuple[TensorCall, TensorCall] | None = None
+        self._kept = {x: _matrix(x, fixed) for x in split.tables if x.port in fixed}
+        self._calls: tuple[NativeRunner | TensorCall, TensorCall] | None = None
+        self._decided: list[tuple[str, int, torch.dtype]] = []
         self._whole: TensorCall | None = None
         sizes = [(x, self._ports[x.port]) for x in split.tables]
         self._table_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for _, x in sizes)
@@ -87,12 +93,14 @@ class PagingRunner:
             self.done, self.complete = self._whole.done, self._whole.complete
 
     def _run_paged(self, steps: int, tensors: Tensors) -> Failure | None:
+        finder, step = self._calls or self._load(tensors)
         given, matrices = dict(tensors), {}
         for table in self._split.tables:
-            whole = tensors[table.port] if table.port in tensors else self._fixed[table.port]
-            matrices[table] = window(whole, 0, whole.numel()).view(-1, table.width)
-            given[table.ids] = whole.new_empty(steps * table.rows, dtype=torch.int64)
-        finder, step = self._calls or self._load(given)
+            is_given = table.port in tensors
+            matrices[table] = matrix = _matrix(table, tensors) if is_given else self._kept[table]
+            given[table.ids] = matrix.new_empty(steps * table.rows, dtype=torch.int64)
+        for name, size, dtype in self._decided:
+            given[name] = torch.empty(steps * size, dtype=dtype, device="cpu")
         finder.run(steps, given)
         for table, matrix in matrices.items():
             given[table.page] = page = matrix.index_select(0, given[table.ids])
@@ -113,21 +121,35 @@ class PagingRunner:
         finally:
             to_completion(finish)
 
-    def _load(self, given: Tensors) -> tuple[TensorCall, TensorCall]:
-        backend, bound = self._step.backend, {**self._fixed, **given}
-        finder, step = self._split.finder, self._split.step
-        # Ids that come from the host's tensors alone are worked out there.
-        is_on_host = all(bound[x].is_cpu for x in finder.structure.names if x in bound)
-        self._calls = (
-            self._call(Xla("cpu") if is_on_host else backend, finder),
-            self._call(backend, step),
-        )
+    def _load(self, tensors: Tensors) -> tuple[NativeRunner | TensorCall, TensorCall]:
+        backend, split = self._step.backend, self._split
+        program, fixed = self._program(split.step)
+        step = TensorCall(backend.load(program).compiled, fixed)
+        program, fixed = self._program(split.finder)
+        ports = [(name, program.ports[name]) for name in split.decided]
+        self._decided = [(name, math.prod(x.shape), torch_dtype(x.dtype)) for name, x in ports]
+        # Ids that come from the host's tensors alone, and are for its tables, are worked out there.
+        bound, names = {**fixed, **tensors}, [*program.ports, *(x.port for x in split.tables)]
+        is_on_host = all(bound[name].is_cpu for name in names if name in bound)
+        if is_on_host and not isinstance(program, PrintedProgram):
+            self._calls = NativeRunner(program, fixed), step
+        else:
+            loaded = (Xla("cpu") if is_on_host else backend).load(program)
+            self._calls = TensorCall(loaded.compiled, fixed), step
         return self._calls
 
-    def _call(self, backend: Xla, encoded: Encoded) -> TensorCall:
-        program = compiled(encoded.structure, 1, backend.build)
+    def _program(self, encoded: Encoded) -> tuple[NativeProgram, Tensors]:
+        program = compiled(encoded.structure, 1, self._step.backend.build)
         numbers = {name: torch.from_numpy(x) for name, x in encoded.numbers.items()}
-        return TensorCall(backend.load(program).compiled, {**self._fixed, **numbers})
+        return program, {**self._fixed, **numbers}
+
+
+Runner: TypeAlias = NativeRunner | TensorCall | PagingRunner
+
+
+def _matrix(table: paging.Table, tensors: Tensors) -> torch.Tensor:
+    whole = tensors[table.port]
+    return window(whole, 0, whole.numel()).view(-1, table.width)
 
 
 def _part(ports: Mapping[str, Port], tensors: Tensors, start: int, count: int) -> Tensors:
