@@ -3,8 +3,9 @@
 import importlib
 import itertools
 import os
-from typing import NamedTuple
-from unittest import mock
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from benchmarks._measure import Contender, Workload
 from benchmarks._setup import NO_LOOP_GRAPH, Setup
@@ -27,9 +28,13 @@ class Recipe(NamedTuple):
 
 def _with_loop_graphs(contender: Contender, setting: str) -> Contender:
     """Fix hotloop's choice, which it would otherwise make by timing both ways as it runs."""
-    fixed = mock.patch.dict(os.environ, HOTLOOP_LOOP_GRAPHS=setting)
-    answer = contender.answer and fixed(contender.answer)
-    return contender._replace(run=fixed(contender.run), answer=answer)
+
+    def fixed(work: Callable[[], Any]) -> Any:
+        os.environ["HOTLOOP_LOOP_GRAPHS"] = setting
+        return work()
+
+    answer = contender.answer and partial(fixed, contender.answer)
+    return contender._replace(run=partial(fixed, contender.run), answer=answer)
 
 
 def _steps_for(products: int) -> int:
