@@ -1,5 +1,7 @@
 """Runs the tests of operations, and of steps with host work, on XLA as well."""
 
+import inspect
+
 import pytest
 
 from support.backends import FUSE_BACKENDS, fuse_on, is_sampled, marks_on
@@ -18,8 +20,9 @@ def fuse_backend(request, monkeypatch):
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.path.stem in ALSO_ON_XLA:
-        name = metafunc.function.__name__
+    name = metafunc.function.__name__
+    profiles = ".profile(" in inspect.getsource(metafunc.function)  # which only the engine does
+    if metafunc.definition.path.stem in ALSO_ON_XLA and not profiles:
         cases = [
             pytest.param(x, marks=marks_on(x, is_sampled(f"{name} {x}", 40))) for x in FUSE_BACKENDS
         ]

@@ -14,6 +14,7 @@ import hotloop
 from hotloop import _backend
 from hotloop._arrays import as_array
 from hotloop._xla.device import Device, open_device
+from support.backends import as_on_a_gpu, marks_on
 from support.interrupts import interrupt_often
 from support.sac_data import ACT, BATCH, BUSY, CAPACITY, OBS, new_agent, transitions, whole_state
 from support.sac_reference import Reference
@@ -76,9 +77,12 @@ def crossings(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize("tuning", ["own", pytest.param("gpu's", marks=marks_on("xla", False))])
 @pytest.mark.parametrize("options", [{}, BUSY], ids=["defaults", "busy"])
-def test_updates_on_a_wrapped_buffer_match_torch(options):
+def test_updates_on_a_wrapped_buffer_match_torch(options, tuning, monkeypatch):
     """The tolerance is far below TF32's error, and the reference draws the engine's numbers."""
+    if tuning == "gpu's" and DEVICE == "cpu":
+        as_on_a_gpu(monkeypatch)
     agent = filled(150, **options)
     reference = Reference(agent.state_dict(), OBS, ACT, (16, 9), **options)
     kept = {name: x[-CAPACITY:] for name, x in transitions(150).items()}

@@ -16,7 +16,7 @@ from hotloop import _backend
 from hotloop._fuse.runtime import xla_runners
 from hotloop._xla import tensors, wiring
 from hotloop._xla.device import Device, Executable
-from support.backends import as_on_a_gpu
+from support.backends import as_on_a_gpu, marks_on
 from support.fusing import Twins, assert_close, assert_same, batches, mlp, state_of
 from support.interrupts import interrupt_often
 
@@ -88,6 +88,8 @@ def test_a_hot_call_imports_and_exports_nothing(monkeypatch):
 
 
 @both_ways
+@pytest.mark.slow
+@pytest.mark.long
 def test_large_tensors_go_apart_and_a_failed_step_stores_nothing(monkeypatch):
     for name in ("_MOST_STAGED", "_MOST_PACKED", "_TINY"):
         monkeypatch.setattr(wiring, name, 64)
@@ -162,7 +164,9 @@ PAGED = {
 }
 
 
-@pytest.mark.parametrize("name", PAGED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=marks_on("xla", x in ("read", "written"))) for x in PAGED]
+)
 def test_only_the_touched_rows_of_a_buffer_move(name, monkeypatch):
     def make():
         s = SimpleNamespace(b=on_host(torch.randn(90_000, 12)), at=torch.zeros(4).long())
