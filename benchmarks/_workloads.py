@@ -2,24 +2,39 @@
 
 import importlib
 import itertools
-from typing import NamedTuple
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from benchmarks._measure import Workload
-from benchmarks._setup import Setup
+from benchmarks._measure import Contender, Workload
+from benchmarks._setup import NO_LOOP_GRAPH, Setup
 
 
 class Recipe(NamedTuple):
     builder: str
     sizes: dict[str, object]
 
-    @property
-    def needs_julia(self) -> bool:
-        """`fuse` builds its programs as it runs, so they can't be exported ahead."""
-        return self.builder in ("_mlp.workload", "_zoo.workload")
-
     def build(self, setup: Setup) -> Workload:
         module, name = self.builder.split(".")
-        return getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
+        built = getattr(importlib.import_module(f"benchmarks.{module}"), name)(setup, **self.sizes)
+        if setup.device == "cpu":
+            return built
+        return {
+            name: _with_loop_graphs(x, "off" if NO_LOOP_GRAPH in name else "on")
+            for name, x in built.items()
+        }
+
+
+def _with_loop_graphs(contender: Contender, setting: str) -> Contender:
+    """Fix hotloop's choice, which it would otherwise make by timing both ways as it runs."""
+
+    def fixed(work: Callable[[], Any]) -> Any:
+        os.environ["HOTLOOP_LOOP_GRAPHS"] = setting
+        return work()
+
+    answer = contender.answer and partial(fixed, contender.answer)
+    return contender._replace(run=partial(fixed, contender.run), answer=answer)
 
 
 def _steps_for(products: int) -> int:

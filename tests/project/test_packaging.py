@@ -90,6 +90,6 @@ def test_all_brings_every_extra_and_the_versions_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     brought = {name for line in extras["all"] for name in Requirement(line).extras}
-    assert brought == set(extras) - {"all", "check", "cuda", "dev"}
+    assert brought == set(extras) - {"all", "check", "cuda", "cuda12", "cuda13", "dev"}
     julia = tomllib.loads((ROOT / "julia" / "Project.toml").read_text())
     assert julia["version"] == project["version"]

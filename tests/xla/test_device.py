@@ -4,7 +4,6 @@ Nothing here uses the native engine, so with exported programs it runs without J
 """
 
 import os
-import signal
 
 import numpy as np
 import pytest
@@ -15,6 +14,8 @@ import hotloop
 from hotloop import _backend
 from hotloop._arrays import as_array
 from hotloop._xla.device import Device, open_device
+from support.backends import as_on_a_gpu, marks_on
+from support.interrupts import interrupt_often
 from support.sac_data import ACT, BATCH, BUSY, CAPACITY, OBS, new_agent, transitions, whole_state
 from support.sac_reference import Reference
 
@@ -76,9 +77,12 @@ def crossings(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize("tuning", ["own", pytest.param("gpu's", marks=marks_on("xla", False))])
 @pytest.mark.parametrize("options", [{}, BUSY], ids=["defaults", "busy"])
-def test_updates_on_a_wrapped_buffer_match_torch(options):
+def test_updates_on_a_wrapped_buffer_match_torch(options, tuning, monkeypatch):
     """The tolerance is far below TF32's error, and the reference draws the engine's numbers."""
+    if tuning == "gpu's" and DEVICE == "cpu":
+        as_on_a_gpu(monkeypatch)
     agent = filled(150, **options)
     reference = Reference(agent.state_dict(), OBS, ACT, (16, 9), **options)
     kept = {name: x[-CAPACITY:] for name, x in transitions(150).items()}
@@ -165,17 +169,7 @@ def test_a_step_that_diverges_stores_nothing():
 def test_interrupts_at_any_moment_leave_whole_steps():
     agent, expected = filled(), filled()
     agent.update(1)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-4, 5e-3, 100):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay, 1)  # again, if a finaliser ate it
-                while True:
-                    agent.update(2)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    interrupt_often(lambda: agent.update(2), 5e-3)
     expected.update(agent.updates)
     assert whole_state(agent) == whole_state(expected)
 
@@ -286,5 +280,5 @@ def test_writes_queued_on_a_busy_stream_are_waited_for():
 @needs_gpu
 def test_the_gpus_memory_is_not_preallocated():
     filled().update(1)
-    statistics = _backend.select(**HERE)._device.handle.memory_stats()
+    statistics = _backend.select(**HERE).xla_device.handle.memory_stats()
     assert statistics["pool_bytes"] < statistics["bytes_limit"] / 4

@@ -16,7 +16,7 @@ This module has the data structures and the passes. What each operation means is
 | `batch` | Makes one operation of many that are alike |
 | `fingerprint` | Tells whether one plan can serve two programs |
 | `gradient` | Extracts the function that Enzyme differentiates |
-| `print`, `branches`, `norms`, `atomic` | Graphs to StableHLO |
+| `print`, `branches`, `norms`, `twins`, `atomic` | Graphs to StableHLO |
 | `parse`, `parse_loop`, `parse_convolution` | Enzyme's StableHLO to graphs |
 """
 module IR
@@ -42,6 +42,7 @@ include("fingerprint.jl")
 include("print.jl")
 include("branches.jl")
 include("norms.jl")
+include("twins.jl")
 include("atomic.jl")
 include("parse.jl")
 include("parse_loop.jl")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._errors import SetupError
+from hotloop._xla import cuda_versions
 
 # XLA's defaults, with the loop itself and its branches. XLA drops those that a driver lacks.
 COMMAND_BUFFERS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
@@ -47,6 +48,8 @@ def cuda_client(index: int) -> Any:
     xla = jaxlib("xla_client")
     missing = f"device is 'cuda:{index}', but XLA can't use that GPU"
     advice = "Check nvidia-smi, or use device='cpu'."
+    if (mismatch := cuda_versions.mismatch()) is not None:
+        advice = f"A likely cause: {mismatch}"
     try:
         # A process can load the plug-in only once, so JAX must be the one that does. This finds
         # plug-ins and starts none.
@@ -58,7 +61,7 @@ def cuda_client(index: int) -> Any:
     if not xla.pjrt_plugin_loaded("cuda"):
         raise SetupError(
             f"{missing}: JAX's CUDA plug-in is not installed, or found no driver or GPU. In a "
-            f'clone of hotloop, run: pip install ".[cuda]". {advice}'
+            f'clone of hotloop, run: pip install ".[cuda12]" or ".[cuda13]", as torch has. {advice}'
         )
     try:
         if not xla.pjrt_plugin_initialized("cuda"):
@@ -70,12 +73,13 @@ def cuda_client(index: int) -> Any:
     return client
 
 
-def compile_options(device_id: int, *, cuda: bool) -> Any:
+def compile_options(device_id: int, *, cuda: bool, recorded: bool = False) -> Any:
+    """With `recorded`, a GPU is to run whole loops as command buffers."""
     xla = jaxlib("xla_client")
     options = xla.CompileOptions()
     options.device_assignment = xla.DeviceAssignment.create(np.array([[device_id]], np.int32))
     if cuda:
-        options.env_option_overrides = cuda_overrides()
+        options.env_option_overrides = recording_options() if recorded else []
         if toolkit := importlib.import_module("jax._src.lib").cuda_path:  # ptxas and libdevice
             options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = toolkit
     elif "--xla_cpu_multi_thread_eigen=" not in os.environ.get("XLA_FLAGS", ""):
@@ -84,8 +88,8 @@ def compile_options(device_id: int, *, cuda: bool) -> Any:
     return options
 
 
-def cuda_overrides() -> list[tuple[str, str | int]]:
-    """Options for our own executables. One that `XLA_FLAGS` sets is left as the user has it."""
+def recording_options() -> list[tuple[str, str | int]]:
+    """The options that put loops in command buffers. One that `XLA_FLAGS` sets stays as it is."""
     wanted: dict[str, str | int] = {
         "xla_gpu_enable_command_buffer": COMMAND_BUFFERS,
         # A whole loop counts as one command, and by default fewer than five are not recorded.

@@ -11,8 +11,19 @@ nodes and drops those that change nothing. `_encode` writes the graph as text fo
 """
 
 from ._attributes import Callee
+from ._encode import Encoded, compiled
 from ._graph import Graph
 from ._sparse import Sparse
 from ._value import DTYPES, Shape, Unsupported, Value
 
-__all__ = ["DTYPES", "Callee", "Graph", "Shape", "Sparse", "Unsupported", "Value"]
+__all__ = [
+    "DTYPES",
+    "Callee",
+    "Encoded",
+    "Graph",
+    "Shape",
+    "Sparse",
+    "Unsupported",
+    "Value",
+    "compiled",
+]
