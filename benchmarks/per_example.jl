@@ -14,7 +14,10 @@ function pair_loss(w, c, y)
     return -(y * log(p) + (1 - y) * log(1 - p))
 end
 
-generator((W, C), is, js, ys) = mean(pair_loss(W[i, :], C[j, :], y) for (i, j, y) in zip(is, js, ys))
+generator((W, C), is, js, ys) = mean(
+    pair_loss(W[i, :], C[j, :], y)
+    for (i, j, y) in zip(is, js, ys)
+)
 
 function comprehension((W, C), is, js, ys)
     return mean([pair_loss(W[is[k], :], C[js[k], :], ys[k]) for k in eachindex(ys)])
@@ -54,13 +57,20 @@ function time_form(loss, are_arguments::Bool, count::Int)
         (reshape(table(0), ROWS, 2), reshape(table(1), ROWS, 2))
     data = rand(1:ROWS, count), rand(1:ROWS, count), Float32.(rand(Bool, count))
     slopes(params, data...) = gradient(p -> loss(p, data...), params)
-    call() = are_arguments ? compile(slopes, params, data...)(params, data...) : slopes(params, data...)
+    call() = are_arguments ?
+        compile(slopes, params, data...)(params, data...) :
+        slopes(params, data...)
     first = @elapsed Base.invokelatest(call)
     println(time())
     data = map(reverse, data)
     again = sort([@elapsed(call()) for _ in 1:5])[3]
-    compiled = are_arguments ? compile(slopes, params, data...) : compile(p -> slopes(p, data...), params)
-    return println(first, " ", again, " ", microseconds(compiled, params, (are_arguments ? data : ())...))
+    compiled = are_arguments ?
+        compile(slopes, params, data...) :
+        compile(p -> slopes(p, data...), params)
+    args = are_arguments ? (params, data...) : (params,)
+    into = compiled(args...)
+    calls = microseconds(compiled, args...), microseconds(() -> compiled(args...; into))
+    return println(join((first, again, calls...), " "))
 end
 
 field(u, k) = [u[1] * (k[1] - k[2] * u[2]), u[2] * (k[3] * u[1] - k[4])]
@@ -92,7 +102,11 @@ end
 function recurrent_network(steps::Int)
     xs = rand(Float32, 8, 16, steps)
     function loss((recurrent, input))
-        h, _ = scan((h, x) -> (tanh.(recurrent * h .+ input * x), nothing), zeros(Float32, 32, 16), xs)
+        h, _ = scan(
+            (h, x) -> (tanh.(recurrent * h .+ input * x), nothing),
+            zeros(Float32, 32, 16),
+            xs,
+        )
         return sum(abs2, h)
     end
     return loss, (rand(Float32, 32, 32) ./ 32, rand(Float32, 32, 8))

@@ -80,8 +80,8 @@ def jax_timer(count: int) -> Callable[[], float]:
 
 
 def form_row(form: str, count: int, time_jax: Callable[[], float]) -> list[str]:
-    captured, first, again, fixed_call = in_new_process(form, "captured", count)
-    passed, _, _, call = in_new_process(form, "arguments", count)
+    captured, first, again, fixed_call, fixed_into = in_new_process(form, "captured", count)
+    passed, _, _, call, into = in_new_process(form, "arguments", count)
     theirs = time_jax()
     return [
         FORMS[form],
@@ -90,6 +90,7 @@ def form_row(form: str, count: int, time_jax: Callable[[], float]) -> list[str]:
         f"{again / first:.3f}",
         f"{fixed_call:.0f}, {call:.0f}",
         f"{theirs / fixed_call:.1f}, {theirs / call:.1f}",
+        f"{theirs / fixed_into:.1f}, {theirs / into:.1f}",
     ]
 
 
@@ -111,6 +112,7 @@ def main() -> None:
         "Again ÷ first",
         "Call, µs",
         "Speed ÷ JAX's",
+        "With `into`",
     ]
     loops = [
         [title, *(f"{in_new_process(name, steps)[0]:.1f}" for steps in STEPS)]

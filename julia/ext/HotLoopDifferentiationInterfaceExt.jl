@@ -1,4 +1,4 @@
-"`AutoHotLoop()`, a back end of DifferentiationInterface.jl. Its other operators build on pullbacks."
+"`AutoHotLoop()`, a back end of DifferentiationInterface.jl. Its operators build on pullbacks."
 module HotLoopDifferentiationInterfaceExt
 
 using ADTypes: ADTypes

@@ -81,7 +81,11 @@ function through(rules::Tuple, states::Tuple, x::TracedArray, g)
         # The rules after it take a step only once it has the mean of `n` gradients.
         total, count = state
         total, is_due = ifelse.(count == 1, 0, total) .+ g ./ rule.n, count == rule.n
-        new, change = when(() -> through(later, later_states, x, total), is_due, (later_states, zero(x)))
+        new, change = when(
+            () -> through(later, later_states, x, total),
+            is_due,
+            (later_states, zero(x)),
+        )
         return ((total, ifelse(is_due, one(count), count + one(count))), new...), change
     end
     state, change = Optimisers.apply!(rule, state, x, g)

@@ -87,7 +87,8 @@ end
     compile(f, args...; backend = :native, device, threads, width)
 
 Compile `f` for arguments like `args`, and return a function that takes such arguments. Numbers
-among them may change from call to call. See [`compile_loop`](@ref) for the keywords.
+among them may change from call to call. Its keyword `into` takes arrays to write the results to,
+in a tree like theirs. See [`compile_loop`](@ref) for the keywords.
 
 ```julia
 scaled = compile((x, a) -> a .* x, [0.0, 0.0], 0.0)
@@ -105,8 +106,28 @@ struct Stateless
 end
 (step::Stateless)(state, _, args::Tracer.Arguments) = state, last_step(step.f(args.values...))
 
-function (f::CompiledFunction)(@nospecialize(args...))
-    return run!(f.loop, (;); hyper = Tracer.Arguments(args), steps = 1)
+function (f::CompiledFunction)(@nospecialize(args...); into = nothing)
+    (; program, plan, outputs) = f.loop
+    inputs = input_leaves(f.loop, (; state = (;), data = (;), hyper = Tracer.Arguments(args)))
+    targets = Any[]
+    into === nothing || Tracer.map_paths("into", Any[outputs, into], :none) do path, output, target
+        return Tracer.is_static(output) || push!(targets, result_array(path, output, target))
+    end
+    return execute(program, plan, inputs, 1, outputs, targets)
+end
+
+function is_dense(@nospecialize(x), type::DataType)::Bool
+    x isa StridedArray && eltype(x) === type || return false
+    return x isa Array || strides(x) == Base.size_to_strides(1, size(x)...)
+end
+
+"`target`, if the traced array `output` can be written there. A number needs no place."
+function result_array(path::String, @nospecialize(output), @nospecialize(target))
+    ndims(output) == 0 && return nothing
+    type = Tracer.element_type(eltype(output))
+    is_dense(target, type) && size(target) == size(output) && return target
+    wanted = "a dense array of $type and size $(size(output))"
+    throw(HotLoopError("$path should be $wanted, but it is $(summary(target))."))
 end
 
 "The dense array that a port reads or writes. States are used as they are, and the rest converted."
@@ -116,8 +137,7 @@ function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractAr
     if !(value isa Union{Real, AbstractArray{<:Real}}) || size(value) != dims
         throw(HotLoopError("$(port.name) should have size $dims, but it is $(summary(value))."))
     end
-    is_dense = value isa StridedArray{type} && strides(value) == Base.size_to_strides(1, dims...)
-    is_dense && return value
+    is_dense(value, type) && return value
     if port.role === :state
         message = "$(port.name) is updated in place, so it must be a dense array of $type, not " *
             "$(summary(value)). Keep a single number in `fill(x)`."
@@ -133,7 +153,7 @@ function bound_array(port::IR.Port, @nospecialize(leaf), steps::Int)::AbstractAr
     return value isa Real ? fill(type(value)) : Array{type}(value)
 end
 
-"Refuse states that share memory with another argument, since a step writes them while it reads."
+"Refuse states and results that share memory with another array: a step writes them while it reads."
 function check_separate(ports::Vector{IR.Port}, addresses::Vector{Ptr{UInt8}}, steps::Int)::Nothing
     function stop(i::Int)::Ptr{UInt8}
         bytes = length(ports[i].node) * sizeof(ports[i].node.type)
@@ -142,7 +162,7 @@ function check_separate(ports::Vector{IR.Port}, addresses::Vector{Ptr{UInt8}}, s
     # In order of address, an array overlaps an earlier one if it starts before the furthest end.
     furthest = furthest_state = 0
     for i in sortperm(addresses)
-        is_state = ports[i].role === :state
+        is_state = ports[i].role === :state || IR.is_output(ports[i])
         other = is_state ? furthest : furthest_state
         if other != 0 && addresses[i] < stop(other)
             first, second = ports[min(i, other)].name, ports[max(i, other)].name
@@ -198,19 +218,24 @@ function run!(
     return execute(loop.program, loop.plan, inputs, step_count(data, steps), loop.outputs)
 end
 
-"Run `total` steps on the leaves `inputs`, and return the results in a tree like `outputs`."
+"""
+Run `total` steps on the leaves `inputs`, and return the results in a tree like `outputs`. `targets`
+may have an array, or `nothing`, for each result.
+"""
 function execute(
     program::Program,
     plan::Union{Engine.Plan, ReactantPlan},
     inputs::Vector{Any},
     total::Int,
     @nospecialize(outputs),
+    targets::Vector{Any} = Any[],
 )
     ports = program.ports
     arrays = Any[bound_array(port, leaf, total) for (port, leaf) in zip(ports, inputs)]
-    for port in ports[(length(inputs) + 1):end]
+    for (i, port) in enumerate(ports[(length(inputs) + 1):end])
         dims = port.role === :output ? Int[port.dims; total] : port.dims
-        push!(arrays, Array{port.node.type}(undef, Tuple(dims)))
+        target = get(targets, i, nothing)
+        push!(arrays, target === nothing ? Array{port.node.type}(undef, Tuple(dims)) : target)
     end
     GC.@preserve arrays begin
         addresses, progress = Ptr{UInt8}[pointer(array) for array in arrays], Engine.Progress(0, 0)

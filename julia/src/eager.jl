@@ -30,7 +30,12 @@ end
 
 `derive(f, args)` is Enzyme.jl's value and gradient, or `nothing` if that is not loaded.
 """
-function gradient_by(@nospecialize(derive), @nospecialize(f), args::Tracer.Arguments, backend::Symbol)
+function gradient_by(
+    @nospecialize(derive),
+    @nospecialize(f),
+    args::Tracer.Arguments,
+    backend::Symbol,
+)
     if haskey(task_local_storage(), :hotloop_untraced)
         throw(HotLoopError("A gradient can't be nested in one that Enzyme.jl derives. $NESTING"))
     end
@@ -65,7 +70,7 @@ function untraced_gradient(
         # A plain call finds a nested gradient, on which Enzyme.jl would never finish compiling.
         Tracer.undoing_draws(() -> Tracer.loss_in(f(own...)); always = true)
         isempty(refusal) ||
-            @info "Enzyme.jl takes this function, which may compile for minutes. $refusal" maxlog = 1
+            @info "Enzyme.jl takes this function, and may need minutes. $refusal" maxlog = 1
         return derive(f, Tuple(own))
     end
     trees = map(own, grads) do arg, grad

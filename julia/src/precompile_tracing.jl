@@ -18,20 +18,29 @@ end
 
 function rehearse_tracing()::Nothing
     for (T, Label) in ((Float32, Float32), (Float64, Float64), (Float64, Bool), (Float32, Int))
-        tables, data = (ones(T, 90, 2), ones(T, 90, 2)), (Int[mod1(i^2, 19) for i in 1:20], rand(Label, 20))
+        tables, data = (ones(T, 90, 2), ones(T, 90, 2)),
+            (Int[mod1(i^2, 19) for i in 1:20], rand(Label, 20))
         args = Tracer.Arguments(tables)
         captured(W, C) = rehearsed_losses(W, C, data...)
         recorded, _ = record_eagerly(captured, args, Tracer.variables_of(args))
         IR.fingerprint(first(IR.without_arrays(recorded)))
         rehearse(recorded)
         passed((W, C), data) = gradient(p -> rehearsed_losses(p.W, p.C, data...), (; W, C))
-        rehearse(first(Tracer.record(Stateless(passed), (;), (;), Tracer.Arguments((tables, data)))))
+        rehearse(first(Tracer.record(
+            Stateless(passed),
+            (;),
+            (;),
+            Tracer.Arguments((tables, data)),
+        )))
         # A gradient that is zero needs no Enzyme, and takes the whole way to its result.
         for x in (tables[1], vec(tables[1]), tables, (; W = tables[1]))
             gradient(_ -> sum(Tracer.as_traced(tables[2])), x)
+            same = compile(identity, x)
+            same(x; into = same(x))
         end
     end
-    reply = Bridge.TOML.parse(Bridge.reply_to("""
+    reply = Bridge.TOML.parse(Bridge.reply_to(
+        """
         action = "compile_loss"
         loss = $(length(push!(Bridge.LOSSES, (x, ids) -> sum(x[ids, :]))))
         names = ["78", "79"]
@@ -39,7 +48,8 @@ function rehearse_tracing()::Nothing
         shapes = [[3, 2], [2]]
         fixed = []
         wrt = []
-        """))
+        """,
+    ))
     Bridge.reply_to("action = \"info\"\nforget = [$(reply["handle"])]")
     empty!(Bridge.LOSSES)
     empty!(RECENT_PLANS)

@@ -1,5 +1,5 @@
-# `hotloop.julia_loss`: a function in a user's Julia source, as programs that Python can run, or make
-# part of a fused step. Text comes as hexadecimal, so that no character needs escaping.
+# `hotloop.julia_loss`: a function in a user's Julia source, as programs that Python can run, or
+# make part of a fused step. Text comes as hexadecimal, so that no character needs escaping.
 
 "The functions that have been defined. Julia can't unload a module, so they are kept."
 const LOSSES = Any[]
@@ -30,9 +30,11 @@ end
 
 function refusal_for(@nospecialize(error), @nospecialize(backtrace))::Refusal
     error isa HotLoopError && return Refusal(error.message, split(error.message, Tracer.PLACE)[1])
-    error isa StackOverflowError && return Refusal("The Julia code calls itself without end.", nothing)
+    error isa StackOverflowError &&
+        return Refusal("The Julia code calls itself without end.", nothing)
     text = sprint(showerror, error)
-    is_size = error isa Union{DimensionMismatch, BoundsError} && Tracer.callee_in(backtrace) !== nothing
+    is_size = error isa Union{DimensionMismatch, BoundsError} &&
+        Tracer.callee_in(backtrace) !== nothing
     return Refusal(text * Tracer.places_in(backtrace), is_size ? text : nothing)
 end
 
@@ -86,7 +88,9 @@ function loss_outputs(@nospecialize(f), args::Vector{Any}, wrt::Vector{Int}, @no
         given[wrt] .= variables
         value = f(map(reversed_axes, given)...)
         value isa Union{Real, AbstractArray} && return reversed_axes(Tracer.as_traced(value))
-        throw(HotLoopError("The function must return a number or an array, not a $(typeof(value))."))
+        throw(HotLoopError(
+            "The function must return a number or an array, not a $(typeof(value)).",
+        ))
     end
     isempty(wrt) && return (result(),)
     (_, value), grads = Tracer.value_and_gradient(args[wrt]...) do variables...
@@ -100,7 +104,10 @@ end
 "The one argument of integers that a check depends on, or an empty name."
 function culprit(program::Program, check::IR.Check)::String
     read = Set{IR.Node}(IR.reachable([check.flag]))
-    ports = filter(x -> !IR.is_output(x) && x.node in read && x.node.type in IR.INTEGERS, program.ports)
+    ports = filter(
+        x -> !IR.is_output(x) && x.node in read && x.node.type in IR.INTEGERS,
+        program.ports,
+    )
     return length(ports) == 1 ? ports[1].name : ""
 end
 
@@ -131,8 +138,8 @@ function compile_loss(request::Options)::Options
 end
 
 """
-The outputs of a loaded program on `args`, and then the flags of its checks, as one node. This is how
-a loss, with the gradient that Enzyme derived, becomes part of a graph of Python's.
+The outputs of a loaded program on `args`, and then the flags of its checks, as one node. This is
+how a loss, with the gradient that Enzyme derived, becomes part of a graph of Python's.
 """
 function read_call(args::Vector{IR.Node}, attrs::Vector{Int})::IR.Node
     loaded = @lock LOADED_LOCK get(LOADED, get(attrs, 1, 0), nothing)

@@ -31,6 +31,28 @@ function along_own_axes(node::Node, args::Vector{Operand}, rank::Int)::Node
     return rebuild(node.graph, node, Node[with_batch_axis(x, rank) for x in args])
 end
 
+"""
+Whether an operation's values are too short to fill a SIMD vector. It then works on transposed
+batches, whose first axis runs along the instances. Transposes that undo each other leave nothing.
+"""
+is_narrow(node::Node)::Bool = 1 < maximum(length, Node[node; node.args]) < 8
+
+instances_first(x::Operand)::Node = x.is_batch ?
+    reshape_to(transposed(x.node), Int[size(x.node, 2); x.dims]) :
+    reshape_to(x.node, Int[1; x.dims])
+
+"The batch whose transpose has the elements of `x`."
+instances_last(x::Node, count::Int)::Node = transposed(reshape_to(x, [count, length(x) ÷ count]))
+
+"An elementwise operation or a reduction that `is_narrow`."
+function batch_narrow(node::Node, args::Vector{Operand}, count::Int)::Node
+    values = Node[instances_first(x) for x in args]
+    all = haskey(REDUCTIONS, node.op) ?
+        reduce_along(node.op, values[1], node.attrs .+ 1) :
+        rebuild(node.graph, node, values)
+    return instances_last(broadcast_to(all, Int[count; node.dims]), count)
+end
+
 function batch_window(node::Node, (x,)::Vector{Operand}, count::Int)::Node
     rank = working_rank(node, [length(node.attrs) ÷ 2])
     window = node.op === :slice ? slice : pad
@@ -58,7 +80,9 @@ function progression(ids::Node, count::Int)::Union{Tuple{Int, Int}, Nothing}
     values = vec(source.value)::Vector{Int}
     step = values[2] - values[1]
     is_even = step != 0 && all(i -> values[i] - values[i - 1] == step, 3:length(values))
-    return is_even && 0 <= values[1] < count && 0 <= values[end] < count ? (values[1], step) : nothing
+    return is_even && 0 <= values[1] < count && 0 <= values[end] < count ?
+        (values[1], step) :
+        nothing
 end
 
 function batch_gather(node::Node, (table, ids)::Vector{Operand}, count::Int)::Node
@@ -75,6 +99,10 @@ function batch_gather(node::Node, (table, ids)::Vector{Operand}, count::Int)::No
     end
     spacing = progression(all_ids, columns)
     spacing === nothing || return slice(table.node, 2, spacing[1], length(all_ids), spacing[2])
+    if rows == 1 && 1 < length(node) < 8
+        by_instance = reshape_to(instances_first(ids), [length(all_ids)])
+        return instances_last(gather(table.node, by_instance), count)
+    end
     return gather(table.node, reshape_to(all_ids, [length(all_ids)]))
 end
 
@@ -95,13 +123,16 @@ end
 "The elements of `count` instances of `node`, one instance after another, in any shape."
 function batch_operation(node::Node, args::Vector{Operand}, count::Int)::Node
     op, x = node.op, args[1]
+    is_elementwise = op === :stop || op === :select || op === :convert || haskey(ELEMENTWISE, op)
     if op === :reshape
         return x.node
     elseif op === :result
         return result(x.node, node.attrs[1])
     elseif op === :when
         return select(Node[with_batch_axis(y, length(node.dims)) for y in args]...)
-    elseif op === :stop || op === :select || op === :convert || haskey(ELEMENTWISE, op)
+    elseif (is_elementwise || haskey(REDUCTIONS, op)) && is_narrow(node)
+        return batch_narrow(node, args, count)
+    elseif is_elementwise
         return along_own_axes(node, args, length(node.dims))
     elseif op in (:cumsum, :cumprod, :argsort)
         return along_own_axes(node, args, working_rank(node, [1]))
@@ -142,7 +173,7 @@ function batched(value::Node, batches::Vector{Pair{Node, Node}}, count::Int)::No
         elseif length(all) == length(node) * count
             found[node] = reshape_to(all, [length(node), count])
         else
-            found[node] = repeated_columns(all, count)  # It simplified to a shared argument.
+            found[node] = repeated_columns(all, count) # It simplified to a shared argument.
         end
     end
     return get(() -> repeated_columns(value, count), found, value)

@@ -12,7 +12,10 @@ function Base.fill(x::TracedNumber, dims::Dims)
 end
 Base.fill(x::TracedNumber, ::Tuple{}) = x
 
-Base.@nospecializeinfer function Base.reshape(@nospecialize(x::TracedArray), @nospecialize(dims::Dims))
+Base.@nospecializeinfer function Base.reshape(
+    @nospecialize(x::TracedArray),
+    @nospecialize(dims::Dims),
+)
     t = current_trace()
     return value_at(t, reshaped!(t, id_of(t, x)::Id, collect(Int, dims)::Shape), length(dims))
 end
@@ -139,7 +142,11 @@ function dot_node((a, b)::Vector{Node})::Node
 end
 
 const PlainArray = Union{Array, SubArray, Base.ReshapedArray, BitArray, AbstractRange}
-for (left, right) in ((TracedArray, TracedArray), (TracedArray, PlainArray), (PlainArray, TracedArray))
+for (left, right) in (
+        (TracedArray, TracedArray),
+        (TracedArray, PlainArray),
+        (PlainArray, TracedArray),
+    )
     @eval function LinearAlgebra.dot(x::$left, y::$right)
         return applied(dot_node, :dot, NONE, 0, promoted(current_trace(), Any[x, y]))
     end

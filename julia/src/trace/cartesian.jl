@@ -44,7 +44,9 @@ function by_single_axes(dims::Shape, indices::Vector{Any})::Tuple{Shape, Vector{
             span = !spans_axes(part) ? 1 : is_mask ? ndims(part) : length(first(part))
             sizes = Int[IR.extent(dims, axis + i) for i in 1:span]
             if spans_axes(part)
-                is_mask && shape(part) != sizes && throw(BoundsError(CartesianIndices(Tuple(dims)), part))
+                is_mask &&
+                    shape(part) != sizes &&
+                    throw(BoundsError(CartesianIndices(Tuple(dims)), part))
                 part = is_mask ? vec(part) : map(i -> linear_index(i, sizes), part)
             end
             push!(merged, prod(sizes))

@@ -75,7 +75,7 @@ function chain_terms!(t::Trace, root::Id, terms::F)::NTuple{2, Vector{Id}} where
         b_adds = adds == (recipe_of(t, id).name === :add)
         sides = terms(a) >= terms(b) ? ((b, b_adds), (a, adds)) : ((a, adds), (b, b_adds))
         for (side, (x, x_adds)) in enumerate(sides)
-            # The chain's first term may be a short sum too. It is known by its likeness to the next.
+            # The chain's first term may be a short sum too. It looks like the next term.
             if terms(x) >= FEWEST_TERMS || (side == 2 && terms(x) > 1 && !are_alike(t, x, latest))
                 push!(stack, (x, x_adds))
             else

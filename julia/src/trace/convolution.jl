@@ -21,7 +21,8 @@ function window_settings(@nospecialize(x), taps::Sizes, stride::Sizes, dilation:
     stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     pad = per_axis("pad", pad, rank, 0)
     outputs = fld.(image .+ 2 .* pad .- dilation .* (taps .- 1) .- 1, stride) .+ 1
-    all(>(0), outputs) || throw(DimensionMismatch("the window is larger than x, of size $(size(x))"))
+    all(>(0), outputs) ||
+        throw(DimensionMismatch("the window is larger than x, of size $(size(x))"))
     return (; rank, image, taps, outputs, stride, dilation, pad)
 end
 

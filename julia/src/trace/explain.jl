@@ -8,8 +8,9 @@ const SOURCE_FOLDERS = [dirname(@__DIR__), joinpath(dirname(dirname(@__DIR__)), 
 "Whether a frame runs HotLoop's code, Base's or the standard library's."
 function is_library(frame::Frame)::Bool
     file = String(frame.file)
-    isabspath(file) && return any(x -> startswith(file, x * "/"), SOURCE_FOLDERS) ||
-        occursin(r"/stdlib/v\d|/share/julia/", file)
+    isabspath(file) &&
+        return any(x -> startswith(file, x * "/"), SOURCE_FOLDERS) ||
+            occursin(r"/stdlib/v\d|/share/julia/", file)
     base = joinpath(Sys.BINDIR, Base.DATAROOTDIR, "julia", "base")
     return isfile(joinpath(base, file)) || isempty(file)
 end
@@ -69,8 +70,8 @@ function explain_conversion(callee::Union{Symbol, Nothing}, @nospecialize(type))
     elseif callee === :setproperty!
         return "A field that is declared as `$type` can't hold a traced value. Remove its type."
     elseif is_write(callee) || (callee in (:getindex, :collect) && type <: AbstractFloat)
-        return "An ordinary array of $type, such as `zeros(n)` or `$type[…]`, can't hold a traced " *
-            "number. Leave the type out, or make an array to fill in place with " *
+        return "An ordinary array of $type, such as `zeros(n)` or `$type[…]`, can't hold a " *
+            "traced number. Leave the type out, or make an array to fill in place with " *
             "`zeros(eltype(x), n)` for a traced `x`."
     end
     return "`$callee` needs an ordinary $type, but $UNKNOWN. $SUPPORTED"
@@ -114,7 +115,8 @@ function explanation(@nospecialize(error), @nospecialize(backtrace))::Union{Stri
         return occursin(PLACE, error.message) ? nothing : error.message
     elseif error isa InPlaceChange
         callee = callee_in(backtrace)
-        callee === nothing || is_write(callee) ||
+        callee === nothing ||
+            is_write(callee) ||
             return "`$callee` can't be traced, since it works in place. $SUPPORTED"
         return "A traced array can't be changed in place. Make a new one: write `x = x .+ y` for " *
             "`x .+= y`, and use `scatter` or `scatter_add` to set columns."

@@ -11,7 +11,12 @@ end
 stop_gradient(x::TracedNumber) = stopped(x)
 
 stopped(@nospecialize(x)) = x
-stopped(x::Union{TracedFloat, AbstractArray{<:TracedFloat}}) = applied_to(IR.stop_gradient, :stop, NONE, x)
+stopped(x::Union{TracedFloat, AbstractArray{<:TracedFloat}}) = applied_to(
+    IR.stop_gradient,
+    :stop,
+    NONE,
+    x,
+)
 
 "How `value_and_gradient` runs outside a trace. The package's top level gives it its method."
 function eager_value_and_gradient end
@@ -29,7 +34,9 @@ function variables_of(args::Arguments)::Vector{Any}
             return is_variable(leaf) ? push!(found, leaf) : (other[] = leaf)
         end
         if length(found) == count && other[] !== nothing
-            kind = other[] isa Union{Real, AbstractArray} ? element_type(eltype(other[])) : typeof(other[])
+            kind = other[] isa Union{Real, AbstractArray} ?
+                element_type(eltype(other[])) :
+                typeof(other[])
             throw(HotLoopError("$name holds $kind, which has no gradient. Capture it instead."))
         end
     end

@@ -91,7 +91,13 @@ function checked_ids!(t::Trace, @nospecialize(ids), count::Int)::Id
 end
 
 "Describe one index, add its operand to `operands`, and add its axes to `result`."
-function axis_index!(t::Trace, operands::Vector{Id}, result::Shape, @nospecialize(index), count::Int)
+function axis_index!(
+    t::Trace,
+    operands::Vector{Id},
+    result::Shape,
+    @nospecialize(index),
+    count::Int,
+)
     if index isa Colon
         push!(result, count)
         return AxisIndex(:all, count, 1)
@@ -130,10 +136,17 @@ function index_into(t::Trace, id::Id, dims::Shape, indices::Vector{Any})
         push!(settings, axes[end].count)
     end
     indexer = Indexer(dims, axes, result)
-    return value_at(t, record!(indexer, t, :index, append!(settings, result), operands), length(result))
+    return value_at(
+        t,
+        record!(indexer, t, :index, append!(settings, result), operands),
+        length(result),
+    )
 end
 
-Base.@nospecializeinfer function Base.getindex(@nospecialize(x::TracedArray), @nospecialize(indices...))
+Base.@nospecializeinfer function Base.getindex(
+    @nospecialize(x::TracedArray),
+    @nospecialize(indices...),
+)
     t = current_trace()
     return index_into(t, id_of(t, x)::Id, shape(x), Any[indices...])
 end

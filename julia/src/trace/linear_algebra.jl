@@ -156,8 +156,13 @@ function cholesky_of(@nospecialize(a), is_checked::Bool)
 end
 
 const STRUCTURES = (
-    Diagonal, Symmetric, Hermitian,
-    LowerTriangular, UpperTriangular, UnitLowerTriangular, UnitUpperTriangular,
+    Diagonal,
+    Symmetric,
+    Hermitian,
+    LowerTriangular,
+    UpperTriangular,
+    UnitLowerTriangular,
+    UnitUpperTriangular,
 )
 const SymbolicMirrored = Union{Symmetric{<:TracedNumber}, Hermitian{<:TracedNumber}}
 
@@ -200,4 +205,5 @@ for N in 1:2
     @eval Base.:\(a::Matrix{<:Native}, b::Array{<:TracedNumber, $N}) = solved(a, b)
 end
 Base.:\(c::Cholesky{<:TracedNumber}, b::AbstractVecOrMat) = solved(c.U, solved(c.L, b))
-Base.inv(c::Cholesky{<:TracedNumber}) = c \ (Matrix{Bool}(LinearAlgebra.I, size(c)) .* one(eltype(c)))
+Base.inv(c::Cholesky{<:TracedNumber}) = c \
+    (Matrix{Bool}(LinearAlgebra.I, size(c)) .* one(eltype(c)))

@@ -53,7 +53,9 @@ start at `0`.
 function scan(@nospecialize(f), @nospecialize(state), @nospecialize(xs))
     arrays = all_leaves(xs)
     if isempty(arrays) || !(arrays[1] isa AbstractArray && ndims(arrays[1]) > 0)
-        throw(HotLoopError("`scan` goes along arrays, not $(summary(xs)). For `n` steps, pass `1:n`."))
+        throw(HotLoopError(
+            "`scan` goes along arrays, not $(summary(xs)). For `n` steps, pass `1:n`.",
+        ))
     end
     return counted_loop(Call(scan_step, Any[f]), size(arrays[1])[end], state, xs)
 end

@@ -6,7 +6,9 @@ for F in (TracedFloat, TracedInteger)
             return number_type(promoted_type(T, S))
         end
         # Base has rules of its own for these against every number.
-        Base.promote_rule(::Type{S}, ::Type{$F{T}}) where {S <: AbstractIrrational, T} = float($F{T})
+        Base.promote_rule(::Type{S}, ::Type{$F{T}}) where {S <: AbstractIrrational, T} = float($F{
+            T,
+        })
         Base.promote_rule(::Type{Rational{S}}, ::Type{$F{T}}) where {S <: Integer, T} = float($F{T})
 
         $F{T}(x::Real) where {T} = as_number($F{T}, x)
@@ -32,8 +34,8 @@ function as_number(::Type{F}, x::Real) where {F}
 end
 
 """
-`T(x)`, which stays traced. A method such as `f(n::Integer) = f(Int(n))` would so call itself without
-end. That shows as one value being converted again and again, with nothing recorded in between.
+`T(x)`, which stays traced. A method such as `f(n::Integer) = f(Int(n))` would so call itself
+without end. That shows as one value being converted again and again, with nothing recorded.
 """
 function traced_as(::Type{T}, x::TracedNumber) where {T}
     t, (id, entries, count) = x.trace, x.trace.conversions
@@ -88,7 +90,11 @@ macro on_integers(name, body)
 end
 
 for (name, op) in (:+ => :add, :- => :subtract, :* => :multiply)
-    @eval Base.$name(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary($(QuoteNode(op)), x, y)
+    @eval Base.$name(x::TracedFloat{T}, y::TracedFloat{T}) where {T} = binary(
+        $(QuoteNode(op)),
+        x,
+        y,
+    )
     @eval @on_integers $name arithmetic($(QuoteNode(op)), x, y)
 end
 Base.:-(x::TracedNumber) = unary(:negate, countable(x))
@@ -124,8 +130,8 @@ for F in (TracedFloat, TracedInteger)
     @eval Base.:(==)(x::$F{T}, y::$F{T}) where {T} = compared(:equal, x, y)
     @eval Base.:<(x::$F{T}, y::$F{T}) where {T} = compared(:less, countable(x), countable(y))
     @eval Base.:<=(x::$F{T}, y::$F{T}) where {T} = compared(:less_equal, countable(x), countable(y))
-    # Kinks are spelled as selections, which fixes their gradients: a tie in `max` goes to the second
-    # argument (so `max(x, 0)` is torch's ReLU), and one in `min` to the first.
+    # Kinks are spelled as selections, which fixes their gradients: a tie in `max` goes to the
+    # second argument (so `max(x, 0)` is torch's ReLU), and one in `min` to the first.
     @eval Base.max(x::$F{T}, y::$F{T}) where {T} = ifelse((x <= y) | isnan(y), y, x)
     @eval Base.min(x::$F{T}, y::$F{T}) where {T} = ifelse((y < x) | isnan(y), y, x)
     @eval function Base.clamp(x::$F, low::Real, high::Real)

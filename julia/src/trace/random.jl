@@ -40,7 +40,9 @@ end
 function random_bits(rng::CounterRNG, dims::Dims)
     words = rng.words
     if words isa Traced && :loop in current_trace().scopes
-        throw(HotLoopError("A loop's body would draw once for all iterations. Draw an array first."))
+        throw(HotLoopError(
+            "A loop's body would draw once for all iterations. Draw an array first.",
+        ))
     elseif words isa Traced && :broadcast in current_trace().scopes
         throw(NeedsElements())
     end

@@ -5,7 +5,8 @@
 Whether a leaf is fixed when a function is compiled, as a symbol or a function is, and has no port.
 """
 function is_static(@nospecialize(x))::Bool
-    return x isa Union{Nothing, Symbol, String, Function, Type, Val} || (is_struct(x) && !is_data(x))
+    return x isa Union{Nothing, Symbol, String, Function, Type, Val} ||
+        (is_struct(x) && !is_data(x))
 end
 
 function spec_of(path::String, @nospecialize(x))::ArraySpec
@@ -33,7 +34,9 @@ function traced_inputs!(ports::Vector{Port}, values::Vector{Any}, role::Symbol, 
 end
 
 "The entry of what each input holds after the step. `values` are the inputs' traced values."
-function updates_of(t::Trace, values::Vector{Any}, @nospecialize(old), @nospecialize(new))::Vector{Id}
+function updates_of(t::Trace, values::Vector{Any}, @nospecialize(old), @nospecialize(new))::Vector{
+    Id,
+}
     updates = Dict{Id, Id}()
     map_paths("state", Any[old, new], :none) do path, before, after
         before isa Traced || return nothing

@@ -149,7 +149,10 @@ function lower_pass!(
         is_shared(t, ids) && return node_at(t, ids[1])
         batch = batch_of(t, ids)
         column = get!(columns, batch) do
-            return last(push!(sequences, IR.input(t.graph, batch.type, [size(batch, 1)]) => batch))[1]
+            return last(push!(
+                sequences,
+                IR.input(t.graph, batch.type, [size(batch, 1)]) => batch,
+            ))[1]
         end
         return IR.reshape_to(column, dims_of(t, ids[1]))
     end

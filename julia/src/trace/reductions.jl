@@ -48,7 +48,9 @@ end
 
 "Whether all of an array's flags hold."
 function all_of(flags::Node)::Node
-    return length(flags) == 1 ? flags : reduced(:minimum, flags, collect(eachindex(flags.dims)), false)
+    return length(flags) == 1 ?
+        flags :
+        reduced(:minimum, flags, collect(eachindex(flags.dims)), false)
 end
 
 function reduced_axes(@nospecialize(x), @nospecialize(dims))::Vector{Int}
@@ -78,7 +80,13 @@ Base.@nospecializeinfer function reduce_traced(
     return has_init ? op.(init, result) : result
 end
 
-function Base.mapreduce(@nospecialize(f), @nospecialize(op), x::TracedArray; dims = :, init = nothing)
+function Base.mapreduce(
+    @nospecialize(f),
+    @nospecialize(op),
+    x::TracedArray;
+    dims = :,
+    init = nothing,
+)
     return reduce_traced(f, op, x, dims, init)
 end
 

@@ -45,7 +45,12 @@ end
 for before in 0:3, Rest in (Integer, Union{Integer, CartesianIndex})
     plain = [Symbol(:i, axis) for axis in 1:before]
     typed = [:($i::Union{Bool, Int32, Int64}) for i in plain]
-    @eval function Base.getindex(table::Array{<:Real}, $(typed...), id::TracedInteger, rest::$Rest...)
+    @eval function Base.getindex(
+        table::Array{<:Real},
+        $(typed...),
+        id::TracedInteger,
+        rest::$Rest...,
+    )
         return read_table(table, $(plain...), id, rest...)
     end
 end

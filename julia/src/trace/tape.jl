@@ -127,7 +127,9 @@ end
 "Traced values may outlive their trace, and should not keep its memory."
 function release!(t::Trace)::Nothing
     lists = Any[getfield(t, name) for name in LONG_LISTS]
-    @lock SPARE_LISTS_LOCK isempty(SPARE_LISTS) && length(t.entries) < 2^20 && push!(SPARE_LISTS, lists)
+    @lock SPARE_LISTS_LOCK isempty(SPARE_LISTS) &&
+        length(t.entries) < 2^20 &&
+        push!(SPARE_LISTS, lists)
     for field in 1:fieldcount(Trace)
         part = getfield(t, field)
         part isa Union{Vector, AbstractDict} && setfield!(t, field, typeof(part)())
@@ -214,7 +216,9 @@ end
 
 bits_of(x::AbstractFloat)::Int = reinterpret(Int64, Float64(x))
 bits_of(x::Integer)::Int = Int64(x)
-from_bits(::Type{T}, bits::Int) where {T} = T(T <: AbstractFloat ? reinterpret(Float64, bits) : bits)
+from_bits(::Type{T}, bits::Int) where {T} = T(
+    T <: AbstractFloat ? reinterpret(Float64, bits) : bits,
+)
 
 "An entry for a constant, whose type is among `IR.ELEMENT_TYPES`."
 function push_number!(t::Trace, x::T)::Id where {T <: Real}
@@ -239,7 +243,11 @@ end
 )::Int32
     key, graph = Words(copy(t.key.list)), IR.Graph()
     inputs = Node[
-        IR.input(graph, type_of(t, operands[run[1]]), parameter_dims(t, operands[run[1]], runs, run))
+        IR.input(
+            graph,
+            type_of(t, operands[run[1]]),
+            parameter_dims(t, operands[run[1]], runs, run),
+        )
         for run in run_ranges(runs, length(operands))
     ]
     node = built(build, inputs, 1)
@@ -290,6 +298,12 @@ Base.@nospecializeinfer function new_entry!(
 end
 
 "Record the operation `build` on `operands`, a tuple or vector of ids. See [`Recipe`](@ref)."
-@inline function record!(build, t::Trace, name::Symbol, settings::Vector{Int}, operands::Operands)::Id
+@inline function record!(
+    build,
+    t::Trace,
+    name::Symbol,
+    settings::Vector{Int},
+    operands::Operands,
+)::Id
     return push_entry!(t, new_entry!(build, t, name, settings, operands, NONE))
 end

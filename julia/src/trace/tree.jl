@@ -35,7 +35,8 @@ all_numbers(@nospecialize(x::Vector))::Bool = eltype(x) !== Any &&
 
 "Whether `x` is a struct of the user's or of a package's, and not a kind of number or array."
 function is_struct(@nospecialize(x))::Bool
-    x isa Union{Number, AbstractArray, AbstractDict, AbstractRNG, Function, ArraySpec} && return false
+    x isa Union{Number, AbstractArray, AbstractDict, AbstractRNG, Function, ArraySpec} &&
+        return false
     return isstructtype(typeof(x)) && !(Base.moduleroot(parentmodule(typeof(x))) in (Base, Core))
 end
 
@@ -126,7 +127,7 @@ function refuse_fields(path::String, @nospecialize(old), fields::Vector{Any})
     place = changed[something(findfirst(i -> !(type.types[i] isa TypeVar), changed), 1)]
     name, field = nameof(type), fieldname(type, place)
     message = "$path is a $name, whose field `$field::$(type.types[place])` can't hold a traced " *
-        "value. Give the field a type parameter of its own, as in `struct $name{A}; $field::A; end`."
+        "value. Give the field a type parameter, as in `struct $name{A}; $field::A; end`."
     throw(HotLoopError(message))
 end
 

@@ -17,9 +17,9 @@ const TracedNumber{T} = Union{TracedFloat{T}, TracedInteger{T}}
 const TracedBool = TracedInteger{Bool}
 
 """
-A symbolic array of `T`s. It can't be changed in place. `E` is the traced number that indexing gives,
-with one exception: `Bool` has no subtypes, so an array of flags claims to hold `Bool`s, and a method
-for `AbstractVector{Bool}` takes it.
+A symbolic array of `T`s. It can't be changed in place. `E` is the traced number that indexing
+gives, with one exception: `Bool` has no subtypes, so an array of flags claims to hold `Bool`s, and
+a method for `AbstractVector{Bool}` takes it.
 """
 struct TracedArray{T, N, E} <: AbstractArray{E, N}
     trace::Trace
@@ -70,7 +70,11 @@ number(node::Node) = value_at(current_trace(), push_node!(current_trace(), node)
 "A node as a number, or as an array of size `dims`."
 function traced(node::Node, dims::Shape)
     t = current_trace()
-    return value_at(t, push_node!(t, isempty(dims) ? node : IR.reshape_to(node, dims)), length(dims))
+    return value_at(
+        t,
+        push_node!(t, isempty(dims) ? node : IR.reshape_to(node, dims)),
+        length(dims),
+    )
 end
 
 "Makes a broadcast start again, and call its function on each element in turn."

@@ -56,7 +56,11 @@ end
         inputs = Any[Any[awkward(T, i) for (i, T) in enumerate(r.args)] for r in some]
         function results(all)
             return map(some, all) do r, xs
-                node = IR.add(IR.draft(r.op, HotLoop.Tracer.nodes_of(collect(Any, xs)); type = r.result))
+                node = IR.add(IR.draft(
+                    r.op,
+                    HotLoop.Tracer.nodes_of(collect(Any, xs));
+                    type = r.result,
+                ))
                 # A lone operation is left to the interpreter.
                 return HotLoop.Tracer.traced(
                     IR.select(

@@ -1,9 +1,25 @@
 const O = Base.require(Main, :Optimisers)
 
 const RULES = [
-    O.Descent(), O.Momentum(), O.Nesterov(), O.RMSProp(), O.RMSProp(; centred = true), O.Rprop(),
-    O.Adam(), O.Lion(), O.RAdam(), O.AdaMax(), O.OAdam(), O.AdaGrad(), O.AdaDelta(), O.AMSGrad(),
-    O.NAdam(), O.AdamW(; lambda = 0.1), O.AdaBelief(), O.SignDecay(), O.AccumGrad(3),
+    O.Descent(),
+    O.Momentum(),
+    O.Nesterov(),
+    O.RMSProp(),
+    O.RMSProp(; centred = true),
+    O.Rprop(),
+    O.Adam(),
+    O.Lion(),
+    O.RAdam(),
+    O.AdaMax(),
+    O.OAdam(),
+    O.AdaGrad(),
+    O.AdaDelta(),
+    O.AMSGrad(),
+    O.NAdam(),
+    O.AdamW(; lambda = 0.1),
+    O.AdaBelief(),
+    O.SignDecay(),
+    O.AccumGrad(3),
     O.OptimiserChain(O.ClipNorm(0.5), O.WeightDecay(0.1), O.ClipGrad(0.2), O.Adam()),
     O.OptimiserChain(O.OptimiserChain(O.ClipNorm(0.5, Inf), O.AccumGrad(2)), O.Adam()),
 ]
@@ -20,7 +36,8 @@ const RULES = [
     @test close_values(eager, expected)
     # The rule may be a constant, or be `hyper`, whose numbers can change from run to run.
     for hyper in (nothing, rule)
-        step((params, memory), g, given) = optimise(something(given, rule), params, g, memory), nothing
+        step((params, memory), g, given) = optimise(something(given, rule), params, g, memory),
+            nothing
         state = deepcopy(start), optimiser_state(rule, start)
         run!(compile_loop(step, state; data = slopes, hyper), state; data = slopes, hyper)
         @test close_values(state[1], expected; rtol = 1.0e-9)

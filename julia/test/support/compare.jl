@@ -81,5 +81,8 @@ julia_command(code) = `$(Base.julia_cmd()) --startup-file=no --project=$(pkgdir(
 
 "An operation of `IR.ELEMENTWISE` on traced vectors."
 function applied(op, xs)
-    return HotLoop.Tracer.traced(IR.apply(op, HotLoop.Tracer.nodes_of(collect(Any, xs))), [length(xs[1])])
+    return HotLoop.Tracer.traced(
+        IR.apply(op, HotLoop.Tracer.nodes_of(collect(Any, xs))),
+        [length(xs[1])],
+    )
 end

@@ -98,3 +98,12 @@ end
     test_refused(() -> compile(identity, Int32(1))(2^40), "Int32")
     test_refused(() -> run!(compile_loop((s, _, _) -> (s, nothing), 1.0), 1.0), "fill(x)")
 end
+
+@testset "results go `into` arrays that fit, and that are not arguments" begin
+    x, y = [1.0, 2.0], zeros(2)
+    f = compile(x -> (sum(x), (; twice = 2x)), x)
+    @test f(x; into = (0.0, (; twice = y))) == (3, (; twice = [2, 4])) && y == [2, 4]
+    test_refused(() -> f(x; into = (0.0, (; twice = zeros(3)))), "into.2.twice should be a dense")
+    test_refused(() -> f(x; into = (0.0, (; twice = x))), "shares memory")
+    @test x == [1, 2]
+end

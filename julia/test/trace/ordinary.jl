@@ -12,21 +12,36 @@ const SMOOTH_FUNCTIONS = [
     "more functions" => a -> [acosh.(a .+ 3), exp2.(a), cbrt.(a .+ 0.1), atan.(a, a' .+ 0.1)],
     "lengths" => a -> [hypot.(a, 2), hypot(a[2], a[3], a[4]), normalize(a[:, 2]), norm([a[2], 1])],
     "diagonals" => a -> [tr(a), diag(a, 1), diagm(a[:, 1]), triu(a), tril(a, -1), 2I - a],
-    "structured products" => a -> [Diagonal(a[:, 2]) * a, a * Symmetric(a), LowerTriangular(a) * a[1, :]],
+    "structured products" =>
+        a -> [Diagonal(a[:, 2]) * a, a * Symmetric(a), LowerTriangular(a) * a[1, :]],
     "solves" => a -> [a \ a[1, :], a \ [1.0 2; 3 4; 5 6; 7 8], SQUARE \ a, inv(a)],
     "triangular solves" => a -> [S(a + I) \ a for S in (LowerTriangular, UnitUpperTriangular)],
-    "determinants" => a -> [det(a), logabsdet(a)..., logdet(positive(a)), det([a[1] a[2]; a[3] a[4]])],
-    "Cholesky" => function (a)
-        c = cholesky(positive(a))
-        return [logdet(c), c \ a[:, 1], c.L * a[:, 2], Matrix(c.U), cholesky(positive(SQUARE)) \ a]
-    end,
+    "determinants" =>
+        a -> [det(a), logabsdet(a)..., logdet(positive(a)), det([a[1] a[2]; a[3] a[4]])],
+    "Cholesky" =>
+        function (a)
+            c = cholesky(positive(a))
+            return [
+                logdet(c),
+                c \ a[:, 1],
+                c.L * a[:, 2],
+                Matrix(c.U),
+                cholesky(positive(SQUARE)) \ a,
+            ]
+        end,
     "by size" => a -> [a[argmax(a)], a[argmin(a; dims = 2)][3], sort(a[3, :] .* (1:4); rev = true)],
     "running totals" => a -> [cumsum(a; dims = 2), cumsum(a[:, 1]), cumprod(a[:, 2])],
-    "Cartesian indices" => a -> [a[CartesianIndex.([2, 1, 3], 1:3)], a[CartesianIndices((2:3, 1:2))]],
-    "images" => function (a)
-        y = HotLoop.convolution(reshape(a .+ sin.(SQUARE .+ (1:4)), 4, 4, 1, 1), reshape(a[1:8], 2, 2, 1, 2); pad = 1)
-        return [HotLoop.softmax(vec(HotLoop.max_pool(y, 2))), HotLoop.mean_pool(y, 2)]
-    end,
+    "Cartesian indices" =>
+        a -> [a[CartesianIndex.([2, 1, 3], 1:3)], a[CartesianIndices((2:3, 1:2))]],
+    "images" =>
+        function (a)
+            y = HotLoop.convolution(
+                reshape(a .+ sin.(SQUARE .+ (1:4)), 4, 4, 1, 1),
+                reshape(a[1:8], 2, 2, 1, 2);
+                pad = 1,
+            )
+            return [HotLoop.softmax(vec(HotLoop.max_pool(y, 2))), HotLoop.mean_pool(y, 2)]
+        end,
 ]
 
 as_arrays(values) = [y isa Real ? [y] : y for y in values]
@@ -42,12 +57,14 @@ const CAPTURED = whole(Xoshiro(2), Float64, 3, 4)
 
 test_like_julia(
     [
-        "argmax" => (x, i) -> (argmax(i), argmin(x[2, :]), Tuple(argmax(x)), findmax(i), sortperm(i)),
+        "argmax" =>
+            (x, i) -> (argmax(i), argmin(x[2, :]), Tuple(argmax(x)), findmax(i), sortperm(i)),
         "labels" => (x, i) -> (x[CartesianIndex.(i, 1:4)], getindex.(argmax(x; dims = 1), 1)),
         "a mask" => (x, i) -> x[CAPTURED .> 0],
-        "captured arrays" => (x, i) -> (CAPTURED[i, :], CAPTURED[i[1], 2], @view(CAPTURED[:, i[2]])),
+        "captured arrays" =>
+            (x, i) -> (CAPTURED[i, :], CAPTURED[i[1], 2], @view(CAPTURED[:, i[2]])),
         "rows by id" => (x, i) -> (sum(eachrow(x)[i]), sum(eachcol(CAPTURED)[i])),
-        "integers" => (x, i) -> (2.0 .^ i, i .* true, mod1.(i, 2), i .% Int32(2), Int32.(i) .+ 1),
+        "integers" => (x, i) -> (2.0.^i, i .* true, mod1.(i, 2), i .% Int32(2), Int32.(i) .+ 1),
         "rounding" => (x, i) -> (round.(x ./ 8; digits = 1), mod.(x, 2.5), fma.(x, x, x)),
     ],
     whole(Xoshiro(1), Float64, 3, 4),
@@ -65,7 +82,11 @@ end
 
 @testset "abstract signatures take traced values" begin
     picked(x::AbstractMatrix{<:Real}, id::Integer, scale::AbstractFloat) = scale * x[id]
-    function loss(x::AbstractMatrix{<:AbstractFloat}, ids::AbstractVector{<:Integer}, flags::AbstractVector{Bool})
+    function loss(
+        x::AbstractMatrix{<:AbstractFloat},
+        ids::AbstractVector{<:Integer},
+        flags::AbstractVector{Bool},
+    )
         return sum(picked(x, id, x[1]) * flag for (id, flag) in collect(zip(ids, flags)))
     end
     @test compiled(loss, [2.0 3; 4 5], [4, 2, 3], [true, false, true]) == 16
@@ -100,13 +121,19 @@ end
     @test grads isa typeof(model) && grads.scale == [16;;]
     @test grads.layers[1].weight == [16 16; 0 0] && grads.layers[1].activation === abs2
     @test gradient(x -> x.value^2, Logged(exp(3))).value ≈ 6
-    @test gradient(d -> sum(d[:w]) * d[:b], Dict(:w => [1.0, 2], :b => 3.0)) == Dict(:w => [3, 3], :b => 3)
+    @test gradient(d -> sum(d[:w]) * d[:b], Dict(:w => [1.0, 2], :b => 3.0)) ==
+        Dict(:w => [3, 3], :b => 3)
     @test gradient(p -> sum(p.f.(p.w[1:(p.n)])), (; w = [3.0, 4], f = abs2, n = 1)) ==
         (; w = [6, 0], f = nothing, n = nothing)
     @test gradient((a, b) -> a * sum(b), 2.0, [3.0, 4]) == (7, [2, 2])
 
     function step(state, _, _)
-        params, memory = optimise(Adam(0.5), state.params, gradient(loss, state.params), state.memory)
+        params, memory = optimise(
+            Adam(0.5),
+            state.params,
+            gradient(loss, state.params),
+            state.memory,
+        )
         return (; params, memory), last_step(params)
     end
     state = (; params = model, memory = optimiser_state(Adam(0), model))

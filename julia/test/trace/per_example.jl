@@ -4,7 +4,12 @@ using Statistics: mean
 
 "The operations that tracing `f(args...)` gives, with those inside gradients and loops."
 function operation_count(f, args...)
-    program, _ = HotLoop.Tracer.record(HotLoop.Stateless(f), (;), (;), HotLoop.Tracer.Arguments(args))
+    program, _ = HotLoop.Tracer.record(
+        HotLoop.Stateless(f),
+        (;),
+        (;),
+        HotLoop.Tracer.Arguments(args),
+    )
     inner(node) = node.value isa Union{IR.Loop, IR.Objective} ? total(node.value.body.results) : 1
     total(roots) = sum(inner, IR.reachable(roots))
     return total(IR.roots(program))
@@ -13,27 +18,31 @@ end
 pair_loss(w, c, y) = (p = 1 / (1 + exp(-dot(w, c))); -(y * log(p) + (1 - y) * log(1 - p)))
 
 const PER_EXAMPLE_FORMS = [
-    "a generator" => (W, C, is, js, ys) -> mean(
-        pair_loss(W[i, :], C[j, :], y) for (i, j, y) in zip(is, js, ys)
-    ),
-    "a comprehension" => (W, C, is, js, ys) -> mean(
-        [pair_loss(W[is[k], :], C[js[k], :], ys[k]) for k in eachindex(ys)],
-    ),
-    "map" => (W, C, is, js, ys) -> mean(map((i, j, y) -> pair_loss(W[i, :], C[j, :], y), is, js, ys)),
-    "a broadcast over zip" => function (W, C, is, js, ys)
-        one((i, j, y)) = pair_loss(W[i, :], C[j, :], y)
-        return mean(one.(zip(is, js, ys)))
-    end,
+    "a generator" =>
+        (W, C, is, js, ys) -> mean(pair_loss(W[i, :], C[j, :], y) for (i, j, y) in zip(is, js, ys)),
+    "a comprehension" =>
+        (W, C, is, js, ys) -> mean([
+            pair_loss(W[is[k], :], C[js[k], :], ys[k])
+            for k in eachindex(ys)
+        ]),
+    "map" =>
+        (W, C, is, js, ys) -> mean(map((i, j, y) -> pair_loss(W[i, :], C[j, :], y), is, js, ys)),
+    "a broadcast over zip" =>
+        function (W, C, is, js, ys)
+            one((i, j, y)) = pair_loss(W[i, :], C[j, :], y)
+            return mean(one.(zip(is, js, ys)))
+        end,
     "eachrow" => (W, C, is, js, ys) -> mean(pair_loss.(eachrow(W)[is], eachrow(C)[js], ys)),
-    "a for loop" => function (W, C, is, js, ys)
-        total = 0.0
-        @inbounds @views for k in eachindex(ys)
-            @fastmath s = W[is[k], 1] * C[js[k], 1] + dot(W[is[k], 2:end], C[js[k], 2:end])
-            @fastmath total -= ys[k] * s - log1p(exp(s))
-            k == 1 && @info "first" s total
-        end
-        return total / length(ys)
-    end,
+    "a for loop" =>
+        function (W, C, is, js, ys)
+            total = 0.0
+            @inbounds @views for k in eachindex(ys)
+                @fastmath s = W[is[k], 1] * C[js[k], 1] + dot(W[is[k], 2:end], C[js[k], 2:end])
+                @fastmath total -= ys[k] * s - log1p(exp(s))
+                k == 1 && @info "first" s total
+            end
+            return total / length(ys)
+        end,
 ]
 
 function pair_data(count; rows = 300)
@@ -147,20 +156,23 @@ test_like_julia(
         "arrays from elements" => (x, i) -> map(k -> x[:, k], i),
         "an element as a flag" => (x, i) -> map(y -> when(() -> y, y > 0, 0.0), x),
         "a growing join" => (x, i) -> mapreduce(k -> k .* x[:, 1], hcat, 1:40),
-        "joins of many" => (x, i) -> (
-            reduce(vcat, [k .* x for k in 1:9]),
-            reduce(hcat, [x[:, 1:(1 + k ÷ 5)] for k in 1:12]),
-            stack([k .* x for k in 1:9]; dims = 2),
-        ),
-        "a buffer that is used again" => function (x, i)
-            buffer = zeros(20)
-            return [(fill!(buffer, k); sum(buffer .* x[1])) for k in 1:10]
-        end,
-        "a buffer of traced numbers" => function (x, i)
-            out = zeros(eltype(x), 12)
-            foreach(k -> out[k] += x[k] * x[13 - k], 1:12)
-            return out
-        end,
+        "joins of many" =>
+            (x, i) -> (
+                reduce(vcat, [k .* x for k in 1:9]),
+                reduce(hcat, [x[:, 1:(1 + k ÷ 5)] for k in 1:12]),
+                stack([k .* x for k in 1:9]; dims = 2),
+            ),
+        "a buffer that is used again" =>
+            function (x, i)
+                buffer = zeros(20)
+                return [(fill!(buffer, k); sum(buffer .* x[1])) for k in 1:10]
+            end,
+        "a buffer of traced numbers" =>
+            function (x, i)
+                out = zeros(eltype(x), 12)
+                foreach(k -> out[k] += x[k] * x[13 - k], 1:12)
+                return out
+            end,
     ],
     whole(Xoshiro(1), Float64, 3, 4),
     [3, 1, 3, 2],
@@ -181,31 +193,35 @@ function runge_kutta(u, k, h)
 end
 
 const RECURRENCES = [
-    "Runge-Kutta by scan" => function (k, steps)
-        _, path = scan((u, _) -> (v = runge_kutta(u, k, 0.01); (v, v)), [1, 1], 1:steps)
-        return sum(abs2, path .- 1)
-    end,
-    "Runge-Kutta by for" => function (k, steps)
-        u, total = [1.0, 1.0], 0
-        for _ in 1:steps
-            u = runge_kutta(u, k, 0.01)
-            total += sum(abs2, u .- 1)
-        end
-        return total
-    end,
-    "a recurrent layer by scan" => function (k, steps)
-        (_, total), _ = scan((zeros(2), 0), sin.((1:2) .* (1:steps)')) do (h, total), x
-            return (tanh.(reshape(k, 2, 2) * h ./ 5 .+ x), total + h[1]), nothing
-        end
-        return total
-    end,
-    "a recurrence of two steps back by for" => function (k, steps)
-        a, b = k[1], k[2]
-        for t in 1:steps
-            a, b = b, sin(k[3] * b - k[4] * a / 9 + cos(t)) / 2
-        end
-        return a + 2b
-    end,
+    "Runge-Kutta by scan" =>
+        function (k, steps)
+            _, path = scan((u, _) -> (v = runge_kutta(u, k, 0.01); (v, v)), [1, 1], 1:steps)
+            return sum(abs2, path .- 1)
+        end,
+    "Runge-Kutta by for" =>
+        function (k, steps)
+            u, total = [1.0, 1.0], 0
+            for _ in 1:steps
+                u = runge_kutta(u, k, 0.01)
+                total += sum(abs2, u .- 1)
+            end
+            return total
+        end,
+    "a recurrent layer by scan" =>
+        function (k, steps)
+            (_, total), _ = scan((zeros(2), 0), sin.((1:2) .* (1:steps)')) do (h, total), x
+                return (tanh.(reshape(k, 2, 2) * h ./ 5 .+ x), total + h[1]), nothing
+            end
+            return total
+        end,
+    "a recurrence of two steps back by for" =>
+        function (k, steps)
+            a, b = k[1], k[2]
+            for t in 1:steps
+                a, b = b, sin(k[3] * b - k[4] * a / 9 + cos(t)) / 2
+            end
+            return a + 2b
+        end,
 ]
 
 @testset "the size of $name doesn't grow with its steps" for (name, loss) in RECURRENCES

@@ -45,7 +45,7 @@ def checksum(function: FunctionType) -> int:
 
 @functools.lru_cache(256)
 def _known_as(function: FunctionType) -> str | None:
-    name = function.__code__.co_qualname
+    name = function.__qualname__
     try:
         is_same = name in CHECKSUMS and is_stock(function) and checksum(function) == CHECKSUMS[name]
     except (OSError, SyntaxError):  # its source is not installed, or has been edited since

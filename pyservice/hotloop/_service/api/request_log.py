@@ -28,7 +28,7 @@ class RequestLog:
     def write(self, scope: Scope, headers: Headers, reply: Reply, seconds: float) -> None:
         """Log a request, whose reply took `seconds` to make."""
         entry = {
-            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+            "time": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds"),
             "client": (scope.get("client") or [None])[0],
             "method": scope["method"],
             "path": scope["path"][:300],

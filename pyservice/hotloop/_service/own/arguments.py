@@ -181,7 +181,7 @@ def checked_array(field: str, array: Array, dtype: np.dtype[Any], within: range 
         values = array.ravel().tolist()
         is_within = within is None or (within.start <= min(values) and max(values) < within.stop)
         if is_within and math.isfinite(sum(values)):
-            return array.copy()
+            return np.array(array, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
         made = array.astype(dtype)
     if dtype.kind == "f":

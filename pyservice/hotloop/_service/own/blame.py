@@ -93,17 +93,21 @@ def _reason_of(error: BaseException) -> str:
     return f"it raised {type(error).__name__}"
 
 
+def _span_at(code: Any, offset: int) -> _Span | None:
+    places = itertools.islice(code.co_positions(), offset // 2, None)
+    line, end_line, column, end_column = next(places)
+    return None if line is None else (line, column or 0, end_line or line, end_column or _WIDEST)
+
+
 def _span_in(code: Any, error: BaseException) -> _Span | None:
     """Return the expression of the function with this `code` that was running."""
     entry = error.__traceback__
     while entry is not None and code is not None:
         running = entry.tb_frame.f_code
         if (running.co_filename, running.co_name) == (code.co_filename, code.co_name):
-            places = itertools.islice(running.co_positions(), entry.tb_lasti // 2, None)
-            line, end_line, column, end_column = next(places)
-            if line is None:
-                return None
-            return line, column or 0, end_line or line, end_column or _WIDEST
+            if not hasattr(running, "co_positions"):  # Python 3.10 knows only the line
+                return entry.tb_lineno, 0, entry.tb_lineno, _WIDEST
+            return _span_at(running, entry.tb_lasti)
         entry = entry.tb_next
     return None
 
