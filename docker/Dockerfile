@@ -24,9 +24,11 @@ RUN apt-get update \
     && install --directory --owner hotloop --group hotloop /state
 # Only --model needs torch, and only to record steps, so its build for the CPU is enough.
 ARG TORCH=torch==2.13.0
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG TORCH_INDEX=
+# The version is pinned in TORCH.
+# hadolint ignore=DL3013
 RUN if [ -n "${TORCH}" ]; then \
-        python -m pip install --no-cache-dir --index-url "${TORCH_INDEX}" "${TORCH}"; \
+        python -m pip install --no-cache-dir ${TORCH_INDEX:+"--index-url=${TORCH_INDEX}"} "${TORCH}"; \
     fi
 COPY --from=wheel /wheel /opt/wheel
 RUN python -m pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[serve]"
