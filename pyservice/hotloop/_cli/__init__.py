@@ -5,6 +5,7 @@ in `_COMMANDS`. It imports optional packages only inside `run`.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -36,5 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HotloopError as error:
         print(f"hotloop {arguments.command}: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as under `| head`. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -6,6 +6,7 @@ import random
 import shutil
 import types
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from safetensors.numpy import load_file
 
 import hotloop
 from hotloop._service.models.kind import MisfitError
+from hotloop._service.own.places import Survey
 from hotloop._service.own.shadow import Shadow
+from hotloop._service.own.tuning import Tuning
 from service.own.test_steps import ROWS, STEP, XS, YS
 from support.own_models import Line, Sampler
 from support.owners import ask, fault, handle, stored_owner, whole_state
@@ -245,3 +248,23 @@ def test_a_tensor_that_only_a_closure_holds_is_reported(start, caplog):
     play(owner, [("call step",)])
     assert ask(owner, "describe")["not_durable"] == ["total"]
     assert "not durable" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer, scale: torch.optim.lr_scheduler.OneCycleLR(optimizer, scale, 100),
+        lambda optimizer, scale: torch.optim.lr_scheduler.CyclicLR(optimizer, scale / 9, scale),
+    ],
+)
+def test_a_new_rate_scales_the_peak_of_a_cycle_too(schedule):
+    def started(scale):
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1, 0.9)
+        return SimpleNamespace(optimizer=optimizer, scheduler=schedule(optimizer, scale))
+
+    changed, halved = started(0.1), started(0.05)
+    Tuning(changed, Survey(changed).places).change({"lr": halved.optimizer.param_groups[0]["lr"]})
+    for each in [changed, halved] * 20:
+        each.optimizer.step()
+        each.scheduler.step()
+    assert changed.scheduler.get_last_lr() == pytest.approx(halved.scheduler.get_last_lr())

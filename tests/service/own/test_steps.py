@@ -173,3 +173,30 @@ def test_an_object_that_cannot_be_served_is_refused(made, words):
         (made := Line()).layer = torch.nn.LazyLinear(1)
     with pytest.raises(hotloop.HotloopError, match=words):
         OwnModel("own", made, LIMITS)
+
+
+class Tally:
+    def __init__(self):
+        self.log, self.counts = [0.0], {"calls": 0}
+
+    @hotloop.fuse
+    def last_digit(self, x):
+        return x % 10
+
+    @hotloop.fuse
+    def note(self, x):
+        self.log.append(x.sum().item())
+        self.counts["notes"] = 1
+
+
+def test_earlier_floats_dont_round_a_later_requests_integers(start):
+    owner = start(Tally())
+    assert ask(owner, "call last_digit", {"x": [1.5]}) == {"result": [1.5]}
+    assert ask(owner, "call last_digit", {"x": [123456789]}) == {"result": [9]}
+
+
+def test_lists_and_dicts_that_grow_are_named_as_not_durable(start):
+    owner = start(Tally())
+    assert ask(owner, "describe")["not_durable"] == []
+    ask(owner, "call note", {"x": [1.5]})
+    assert ask(owner, "describe")["not_durable"] == ["log", "counts"]

@@ -69,7 +69,10 @@ class Method:
         while readings and len(failures) < _MOST_READINGS:
             call = Call(self._arguments, fields, is_run, habits := readings.pop())
             try:
-                return self._attempt(call, job, is_first=not failures)
+                result = self._attempt(call, job, is_first=not failures)
+                # Only a field that has failed as integers is read as floats from now on.
+                self._floats.update(habits.floats)
+                return result
             except ApiError:
                 raise
             except (Exception, SystemExit) as error:
@@ -106,21 +109,8 @@ class Method:
             raise too_many_programs(self.name, job.limits, self._unusual(call)) from error
         finally:
             most_programs.reset(token)
-        if form not in self._accepted:
-            self._accepted[form] = call.forms
-            self._learn_floats()
+        self._accepted.setdefault(form, call.forms)
         return result
-
-    def _learn_floats(self) -> None:
-        """Note the fields that have only ever worked as floats."""
-        tensors = [
-            (name, form[0].kind)
-            for forms in self._accepted.values()
-            for name, form in forms.items()
-            if isinstance(form, tuple)
-        ]
-        self._floats.clear()
-        self._floats |= {n for n, x in tensors if x == "f"} - {n for n, x in tensors if x == "i"}
 
     def _spread(self, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Pass by position what can be, which makes the cheapest call."""

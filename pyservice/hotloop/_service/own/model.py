@@ -253,6 +253,7 @@ class OwnModel(ServedModel, TableRoutes):
             job.may_wait, before = True, self._reading
             difference = self._difference(reading := self._state.read())
             self._trained |= {n for n, x in reading.places.items() if x.role == "optimiser"}
+            self._leave_out(self._survey.resized())
             if not _same_memory(before, reading):
                 self._watches.clear()
         if not (only_drew := difference.keys() <= self._generators):

@@ -65,6 +65,7 @@ class Survey:
         self.modules: dict[str, nn.Module] = {}
         self.left_out: list[str] = []
         self._root, self._seen, self._registered = root, set[int](), dict[int, set[str]]()
+        self._sizes: list[tuple[str, Any, int]] = []  # of each list and dict that is followed
         # Breadth first, so that a shared object gets its shortest name.
         waiting = collections.deque([_Found("", lambda: root, None)])
         while waiting:
@@ -73,6 +74,10 @@ class Survey:
         self.places.append(_generator("torch.default_generator", torch.default_generator))
         # Weights are named first, and an optimiser is loaded after them.
         self.places.sort(key=lambda place: place.role not in ("weight", "custom"))
+
+    def resized(self) -> list[str]:
+        """Return the lists and dicts that have gained or lost items, which no place holds."""
+        return [path for path, holder, size in self._sizes if len(holder) != size]
 
     def _is_second_name(self, place: Place) -> bool:
         """Whether a place only refers to a module's parameter, as a list for an optimiser does."""
@@ -147,6 +152,8 @@ class Survey:
             holder = tuple(value) if isinstance(value, tuple) else value
             keys = list(holder) if isinstance(holder, dict) else range(len(holder))
             if len(keys) <= _MOST_ITEMS and all(type(key) in (str, int) for key in keys):
+                if not parent.is_saved:
+                    self._sizes.append((parent.path, holder, len(keys)))
                 yield from (child(key, holder, False, loose) for key in keys)
         elif _is_searched(value) or value is self._root:
             skipped = _TORCHS_OWN if isinstance(value, nn.Module) else ()

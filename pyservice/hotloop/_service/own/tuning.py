@@ -92,12 +92,14 @@ class Tuning:
         """Make schedules go on from a new rate. Some work from their first, and would undo it."""
         if not (old := float(knob.get())) or "initial_lr" not in knob.holder:
             return
-        knob.holder["initial_lr"] = knob.holder["initial_lr"] * (rate / old)
+        for key in knob.holder.keys() & {"initial_lr", "max_lr", "min_lr"}:
+            knob.holder[key] = knob.holder[key] * (rate / old)
         number = next(i for i, x in enumerate(knob.optimiser.param_groups) if x is knob.holder)
         schedulers = {id(x): x for top in self._schedulers for x in _with_parts(top)}
         for scheduler in schedulers.values():
-            if scheduler.optimizer is knob.optimiser and hasattr(scheduler, "base_lrs"):
-                scheduler.base_lrs[number] = scheduler.base_lrs[number] * (rate / old)
+            for name in ("base_lrs", "max_lrs") if scheduler.optimizer is knob.optimiser else ():
+                if rates := getattr(scheduler, name, None):
+                    rates[number] = rates[number] * (rate / old)
 
 
 def _with_parts(scheduler: Any) -> list[Any]:
