@@ -98,6 +98,14 @@ def test_it_is_part_of_a_fused_program(skipgram, backend):
     torch.testing.assert_close(tables, before, atol=0, rtol=0)
 
 
+def test_a_second_derivative_is_refused_and_not_taken_for_zero(skipgram):
+    tables, batch = problem()
+    loss = skipgram(*tables, *batch, 0.1)
+    (grad,) = torch.autograd.grad(loss, tables[0], create_graph=True)
+    with pytest.raises(hotloop.InputError, match="can't differentiate"):
+        (loss + grad.square().sum()).backward()
+
+
 def test_a_python_integer_may_be_a_size():
     head = hotloop.julia_loss(SOURCE, "head")
     assert [head([1.0, 2.0, 4.0], n) for n in (2, 3)] == [3, 7]

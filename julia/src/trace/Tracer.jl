@@ -13,6 +13,7 @@ too, so code that uses them runs with or without it.
 | `indexing`, `cartesian`, `tables`, `scatter` | Reading and writing by index |
 | `linear_algebra`, `statistics`, `convolution` | LinearAlgebra, Statistics, and layers for images |
 | `random`, `control`, `loop`, `gradient` | Random draws, checks and branches, loops, gradients |
+| `effects` | Finds the functions that a broadcast must call on each element |
 | `explain` | Errors that name the user's line |
 """
 module Tracer
@@ -46,6 +47,7 @@ include("statistics.jl")
 include("convolution.jl")
 include("random.jl")
 include("tree.jl")
+include("effects.jl")
 include("control.jl")
 include("loop.jl")
 include("gradient.jl")

@@ -1,5 +1,6 @@
 # Broadcasting. The function is called once, on traced numbers that stand for all the elements. One
-# that needs more, such as to index by its argument, is then called on each element in turn.
+# that needs more, such as to index by its argument or to keep a total, is then called on each
+# element in turn.
 
 struct TracedStyle <: Broadcast.BroadcastStyle end
 
@@ -31,12 +32,13 @@ function broadcast_at_once(t::Trace, @nospecialize(f), args::Vector{Any})
     # What a closure has captured may stand for all the elements of an enclosing broadcast.
     :broadcast in t.scopes && !Base.issingletontype(typeof(f)) && throw(NeedsElements())
     checks = length(t.checks)
+    before = snapshot_of(Any[f, (x for x in args if x isa Base.RefValue)...])
     result = try
         within(Call(f, elements), :broadcast)
     catch error
         error isa NeedsElements ? nothing : rethrow()
     end
-    if !(result isa Real)
+    if undo!(before) || !(result isa Real)
         resize!(t.checks, checks)
         push!(t.one_by_one, typeof(f))
         return nothing
@@ -67,13 +69,22 @@ function stacked_numbers(@nospecialize(x))
     return x isa AbstractArray && !isempty(x) && holds_numbers(x) ? as_traced(x) : x
 end
 
+"An ordinary dotted expression among `args`. One such as `rand.()` runs for each of all elements."
+function evaluated(@nospecialize(lazy), @nospecialize(args::Tuple))
+    before = snapshot_of(Any[lazy])
+    value = Broadcast.materialize(lazy)
+    undo!(before) || return value
+    everywhere = falses(map(length, Broadcast.combine_axes(args...)))
+    return Broadcast.materialize(Broadcast.broadcasted((x, _) -> x, lazy, everywhere))
+end
+
 # Recorded at once: fusing is the back end's job, and lazy types would be compiled for each formula.
 Base.@nospecializeinfer function Broadcast.broadcasted(
     ::TracedStyle,
     @nospecialize(f),
     @nospecialize(lazy...),
 )
-    args = Any[arg isa Broadcast.Broadcasted ? Broadcast.materialize(arg) : arg for arg in lazy]
+    args = Any[arg isa Broadcast.Broadcasted ? evaluated(arg, lazy) : arg for arg in lazy]
     result = broadcast_at_once(current_trace(), f, args)
     result === nothing || return result.value
     plain = Any[x isa TracedArray ? collect(x) : x isa TracedNumber ? Ref(x) : x for x in args]

@@ -17,7 +17,7 @@ end
 
 "The frames of the function being traced, the innermost first."
 function traced_frames(@nospecialize(backtrace))::Vector{Frame}
-    frames = stacktrace(backtrace)
+    frames = filter!(frame -> frame.line > 0, stacktrace(backtrace))
     stop = findfirst(frame -> frame.func === :call_traced, frames)
     return stop === nothing ? frames : frames[1:stop]
 end
@@ -77,6 +77,8 @@ function explain_conversion(callee::Union{Symbol, Nothing}, @nospecialize(type))
     return "`$callee` needs an ordinary $type, but $UNKNOWN. $SUPPORTED"
 end
 
+holds_traced(@nospecialize(x))::Bool = x isa Traced || (x isa AbstractArray && is_symbolic(x))
+
 untraced_type(@nospecialize(x)) = Core.Typeof(x)
 untraced_type(::TracedNumber{T}) where {T} = T
 untraced_type(::TracedArray{T, N}) where {T, N} = Array{T, N}
@@ -91,7 +93,7 @@ function explain_call(@nospecialize(f), args::Vector{Any}, callee::Union{Symbol,
     if method === nothing || is_library(Frame(method.name, method.file, method.line))
         call = "`$(something(callee, f))`"
         callee === nothing && (call = "`$f($(join(types, ", ")))`")
-        return "$call can't be traced. $SUPPORTED"
+        return "$call can't be traced with these arguments or keywords. $SUPPORTED"
     end
     declared = Base.unwrap_unionall(method.sig).parameters[2:end]
     fits(i::Int) = Base.isvarargtype(declared[i]) ||
@@ -119,14 +121,15 @@ function explanation(@nospecialize(error), @nospecialize(backtrace))::Union{Stri
             is_write(callee) ||
             return "`$callee` can't be traced, since it works in place. $SUPPORTED"
         return "A traced array can't be changed in place. Make a new one: write `x = x .+ y` for " *
-            "`x .+= y`, and use `scatter` or `scatter_add` to set columns."
+            "`x .+= y`, and use `scatter` or `scatter_add` to set columns. " *
+            "`zeros(eltype(x), n)` makes an array that can be changed."
     elseif error isa TypeError && error.got isa Traced
         callee = callee_in(backtrace)
         # The compiler may turn a test into an assertion, so `error.func` doesn't tell them apart.
         is_stored = callee !== nothing && (callee === :convert || is_write(callee))
         is_test = error.expected === Bool && !is_stored
         return is_test ? explain_test(callee) : explain_conversion(callee, error.expected)
-    elseif error isa MethodError && any(x -> untraced_type(x) !== Core.Typeof(x), error.args)
+    elseif error isa MethodError && any(holds_traced, error.args)
         return explain_call(error.f, Any[error.args...], callee_in(backtrace))
     elseif error isa ArgumentError && occursin("traced ", error.msg)
         return "`$(callee_in(backtrace))` can't take this traced value. $SUPPORTED"

@@ -126,7 +126,10 @@ end
 function pivots_and_sign(@nospecialize(a))
     factorised_size(a)
     rows, sign = eliminated(float.(as_traced(a)))
-    return as_traced(Any[row[1] for row in rows]), sign
+    pivots = as_traced(Any[row[1] for row in rows])
+    # Elimination divides by each pivot, so it has no gradient where one is zero.
+    :gradient in current_trace().scopes && check(pivots .!= 0, "a matrix is singular")
+    return pivots, sign
 end
 
 function determinant(@nospecialize(a))
@@ -207,3 +210,4 @@ end
 Base.:\(c::Cholesky{<:TracedNumber}, b::AbstractVecOrMat) = solved(c.U, solved(c.L, b))
 Base.inv(c::Cholesky{<:TracedNumber}) = c \
     (Matrix{Bool}(LinearAlgebra.I, size(c)) .* one(eltype(c)))
+LinearAlgebra.issuccess(c::Cholesky{<:TracedNumber}) = all(LinearAlgebra.diag(c.factors) .> 0)

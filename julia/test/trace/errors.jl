@@ -16,7 +16,11 @@
         ("an unknown reduction", "reduced by", x -> reduce(-, x)),
         ("an unknown function", "can't be traced", x -> nextfloat.(x)),
         ("a method for Float64 only", "any `Real`", x -> ((y::Float64) -> y).(x)),
-        ("an element that is kept", "kept an element", x -> (y = 0; map(z -> y = z, x); x .* y)),
+        (
+            "an element that is kept",
+            "kept an element",
+            x -> (map(z -> global kept_element = z, x); x .* kept_element),
+        ),
         ("a check of floats", "Bools", x -> check(x, "never")),
         ("unlike sides of when", "size (3,)", x -> when(() -> x[1:2], x[1] > 0, x)),
         ("a gradient of an array", "one float", x -> gradient(identity, x)),

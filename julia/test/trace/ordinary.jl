@@ -76,6 +76,8 @@ test_like_julia(
     @test compiled(x -> hypot.(x, x), [0, 3.0e300, Inf]) ≈ [0, hypot(3.0e300, 3.0e300), Inf]
     @test gradient(hypot, 0.0, 0.0) == (0, 0)
     @test compiled(det, zeros(3, 3)) == 0
+    @test_throws "singular" gradient(det, [1.0 2; 2 4])
+    @test !compiled(a -> issuccess(cholesky(a; check = false)), [1.0 2; 2 1])
     @test_throws "singular" compiled(a -> a \ [1.0, 2], ones(2, 2))
     @test_throws "not positive definite" compiled(a -> logdet(cholesky(a)), [1.0 2; 2 1])
 end

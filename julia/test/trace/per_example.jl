@@ -155,6 +155,17 @@ test_like_julia(
         "an element as an index" => (x, i) -> (map(k -> x[k], i), sum(k -> x[k, :], i)),
         "arrays from elements" => (x, i) -> map(k -> x[:, k], i),
         "an element as a flag" => (x, i) -> map(y -> when(() -> y, y > 0, 0.0), x),
+        "a total in a closure" => (x, i) -> (s = 0.0; map(v -> s += v, x)),
+        "a count in a closure" => (x, i) -> (k = Ref(0); sum(v -> (k[] += 1) * v, x)),
+        "a list in a closure" => (x, i) -> (seen = Any[]; map(v -> length(push!(seen, v)) * v, x)),
+        "a draw for each element" =>
+            function (x, i)
+                rng = Xoshiro(1)
+                Random.seed!(2)
+                return x .* (rand.() .< 0.5),
+                    x .+ rand.(Ref(rng), Ref(1:9)),
+                    map(v -> v * rand(1:9), x)
+            end,
         "a growing join" => (x, i) -> mapreduce(k -> k .* x[:, 1], hcat, 1:40),
         "joins of many" =>
             (x, i) -> (

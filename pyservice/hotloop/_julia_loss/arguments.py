@@ -18,7 +18,7 @@ _WIDENED = ("int8", "int16", "uint8", "uint16", "uint32")
 def spec_of(name: str, dtype: str, shape: Sequence[int], given: object) -> Spec:
     """The spec of an argument that was `given`, and now has this dtype and shape."""
     if dtype not in _HELD + _WIDENED:
-        message = f"{name} is {dtype}, but must be float32, float64, bool or a signed integer."
+        message = f"{name} is {dtype}, but must be float32, float64, bool or fit in int64."
         raise fault(InputTypeError(message), name)
     if 0 in shape:
         raise fault(InputError(f"{name} is empty: its shape is {tuple(shape)}."), name)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from hotloop._arrays import as_array, dtype_name, torch_dtype
-from hotloop._errors import HotloopError
+from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.capture.dispatch_mode import Recorder
 from hotloop._fuse.graph import Callee, Value
 from hotloop._fuse.tree import Proxy
@@ -70,6 +69,21 @@ def _run(
     return run()
 
 
+class _LastDerivative(torch.autograd.Function):
+    """Makes a gradient depend on the arguments, so that a second derivative is not taken for 0."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *_: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise InputError(
+            "autograd can't differentiate a Julia function's gradient. Call `gradient` inside the "
+            "Julia code instead."
+        )
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, programs: Programs, specs: list[Spec], *tensors: Tensor) -> Tensor:
@@ -78,12 +92,15 @@ class _Function(torch.autograd.Function):
         return _run(programs, specs, (), tensors)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[2:]
         wrt = tuple(position for position, is_wanted in enumerate(wanted) if is_wanted)
         specs = [*ctx.specs, Spec(dtype_name(weights), tuple(weights.shape))]
-        grads = _run(ctx.programs, specs, wrt, [*ctx.saved_tensors, weights])[1:]
+        tensors = [*ctx.saved_tensors, weights]
+        with torch.no_grad():
+            grads = _run(ctx.programs, specs, wrt, tensors)[1:]
+        if torch.is_grad_enabled():
+            grads = [_LastDerivative.apply(x, *tensors) for x in grads]  # type: ignore[no-untyped-call]
         return None, None, *(grads.pop(0) if is_wanted else None for is_wanted in wanted)
 
 
