@@ -19,7 +19,7 @@
         (
             "an element that is kept",
             "kept an element",
-            x -> (map(z -> global kept_element = z, x); x .* kept_element),
+            x -> (map(z -> (global kept_element = z), x); x .* kept_element),
         ),
         ("a check of floats", "Bools", x -> check(x, "never")),
         ("unlike sides of when", "size (3,)", x -> when(() -> x[1:2], x[1] > 0, x)),
