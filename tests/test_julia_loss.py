@@ -89,8 +89,9 @@ def test_it_is_part_of_a_fused_program(skipgram, backend):
     fused = hotloop.fuse(step, backend=backend)
     torch.testing.assert_close(fused.run(*batches), losses)
     torch.testing.assert_close(tables, expected, atol=1e-4, rtol=0)
-    assert "host call" not in str(fused.explain(*(x[0] for x in batches)))
-    fused.verify(*(x[0] for x in batches))
+    assert "julia_loss" in fused.explain()
+    assert "Host calls" not in fused.explain()
+    hotloop.fuse(step, backend=backend, verify=True)(*(x[0] for x in batches))
 
     before, (ids, others, labels) = copy.deepcopy(tables), (x[0] for x in batches)
     with pytest.raises(hotloop.InputError, match="In others, an index is outside 1:50"):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
-from typing_extensions import Self
 
 from hotloop_client import _files, _own_requests, _requests
 from hotloop_client._async_models import AsyncEmbedding, AsyncSAC
@@ -16,6 +15,9 @@ from hotloop_client._exchange import Exchange, http_options
 from hotloop_client._progress import Progress, checked_progress, watched_async
 from hotloop_client._requests import ApiRequest, EmbeddingGrad, Fields, SacGrad, T
 from hotloop_client._retry import Retry
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class AsyncClient:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
-from typing_extensions import Self
 
 from hotloop_client import _files, _own_requests, _requests
 from hotloop_client._exchange import Exchange, http_options
@@ -16,6 +15,9 @@ from hotloop_client._requests import ApiRequest, EmbeddingGrad, Fields, SacGrad,
 from hotloop_client._retry import Retry
 from hotloop_client._sync_models import SAC, Embedding
 from hotloop_client._sync_own import Loss, Model
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Client:

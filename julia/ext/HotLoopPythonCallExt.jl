@@ -6,6 +6,7 @@ module HotLoopPythonCallExt
 using HotLoop: HotLoop
 using PythonCall: PythonCall
 
-HotLoop.rehearse_if_precompiling()
+# A user's own Julia code is compiled in each process anyway, so its workload is left out.
+HotLoop.rehearse_if_precompiling(filter(!=(HotLoop.rehearse_tracing), HotLoop.WORKLOADS))
 
 end

@@ -161,9 +161,9 @@ function run_workloads(workloads::Function...)::Nothing
     return nothing
 end
 
-function rehearse_if_precompiling()::Nothing
+function rehearse_if_precompiling(workloads::Vector{Function} = WORKLOADS)::Nothing
     ccall(:jl_generating_output, Cint, ()) == 1 || return nothing
-    get(ENV, "HOTLOOP_PRECOMPILE", "1") == "0" || run_workloads(WORKLOADS...)
+    get(ENV, "HOTLOOP_PRECOMPILE", "1") == "0" || run_workloads(workloads...)
     return nothing
 end
 

@@ -17,7 +17,7 @@ function rehearsed_losses(W, C, ids, labels)
 end
 
 function rehearse_tracing()::Nothing
-    for (T, Label) in ((Float32, Float32), (Float64, Float64), (Float64, Bool), (Float32, Int))
+    for (T, Label) in ((Float32, Float32), (Float64, Bool))
         tables, data = (ones(T, 90, 2), ones(T, 90, 2)),
             (Int[mod1(i^2, 19) for i in 1:20], rand(Label, 20))
         args = Tracer.Arguments(tables)

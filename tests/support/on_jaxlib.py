@@ -61,7 +61,8 @@ function passes_of_device_loop(compile, capacity)
         batch = Tracer.map_paths(HotLoop.one_step, "data", Any[data])
         recorded, outputs = Tracer.record(step, state, batch, hyper)
         skeleton = map_tree(_ -> nothing, (; state, data, hyper))
-        return HotLoop.CompiledLoop(recorded, plan(compile, capacity, recorded), skeleton, outputs)
+        planned = plan(compile, capacity, recorded)
+        return HotLoop.CompiledLoop(recorded, planned, skeleton, [], outputs)
     end
     return (@testset "device loop" begin test_device_loop(build, 2capacity + 3) end).n_passed
 end

@@ -1,7 +1,10 @@
 using HotLoop: cache_folder, run_enzyme
 
 entries() = readdir(joinpath(cache_folder(), "derivatives"); join = true)
-cube_slope() = gradient(x -> sum(x.^3), [1.0, 2.0])
+
+"A gradient that is compiled anew. Outside `compile` it would find its last plan, and no file."
+new_gradient(f, x) = compiled(y -> gradient(f, y), x)
+cube_slope() = new_gradient(x -> sum(x.^3), [1.0, 2.0])
 
 @testset "a child that fails becomes an error" begin
     @test_throws "crashed with signal 9" run_enzyme(["module"], `sh -c 'kill -KILL $$'`)
@@ -21,10 +24,10 @@ end
         @test cube_slope() == [3, 12]
         path = only(entries())
         good, inode = read(path, String), stat(path).inode
-        @test gradient(x -> sum(x.^3), [3.0, 4.0]) == [27, 48]
+        @test new_gradient(x -> sum(x.^3), [3.0, 4.0]) == [27, 48]
         @test stat(only(entries())).inode == inode
 
-        gradient(x -> sum(x.^2), [1.0, 2.0])
+        new_gradient(x -> sum(x.^2), [1.0, 2.0])
         other = read(only(setdiff(entries(), [path])))
         for damaged in (
                 "",
@@ -51,7 +54,7 @@ end
             run(`touch -t $(year)01010000 $path`)
         end
         cube_slope()
-        @test gradient(x -> sum(x.^2), [1.0, 2.0]) == [2, 4]
+        @test new_gradient(x -> sum(x.^2), [1.0, 2.0]) == [2, 4]
         @test isfile.([used, older, newer, foreign]) == [true, false, true, true]
         @test length(entries()) == 4
     end

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from typing_extensions import Self
 
 from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, as_array, as_floats, kind_of, require_finite
@@ -20,6 +19,9 @@ from hotloop._errors import CheckpointError, InputError, InputTypeError
 from hotloop._lock import ModelLock
 from hotloop._profile import Profile
 from hotloop._settings import check_assignable, check_backend, check_threads, reported, whole
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _KIND = "Embedding"
 

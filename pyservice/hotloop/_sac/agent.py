@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from typing_extensions import Self
 
 from hotloop import _backend, _checkpoint
 from hotloop._arrays import Array, kind_of
@@ -29,6 +28,7 @@ from hotloop._settings import check_assignable, choice, flag, real, reported, wh
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Self
 
 MAX_STEPS = 10**9
 
