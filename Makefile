@@ -72,7 +72,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks zoo --write
 	$(BIN)/python -m benchmarks shapes --peers jax --write
 	$(BIN)/python -m benchmarks.start --write
-	$(BIN)/python -m benchmarks.first_start --doctor --write
+	$(BIN)/python -m benchmarks.first_start --write
 	$(BIN)/python -m benchmarks.costs --write
 	$(BIN)/python -m benchmarks.xla_calls --write
 	$(BIN)/python -m benchmarks.operations --write
