@@ -1,5 +1,6 @@
 """A running Julia, and the conditions under which it may be called."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,6 +37,9 @@ class Host:
     def guard(self) -> None:
         """Raise a `HotloopError` unless this thread may call into Julia now."""
         if self.refusal is not None:
+            if self.refusal is EXITING and threading.current_thread().daemon:
+                # This ends a thread silently. Python aborts if one is printing as it finalises.
+                raise SystemExit(EXITING)
             raise HotloopError(self.refusal)
         self.check()
 
