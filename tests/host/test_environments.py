@@ -1,6 +1,5 @@
 """The Julia environment that juliacall starts in: hotloop's own, or one that the user names."""
 
-import importlib.metadata
 import json
 import os
 import sys
@@ -12,7 +11,7 @@ from hotloop import SetupError, _toolchain
 from hotloop._host import _options
 from hotloop._host._failures import UnavailableError
 from support.processes import python, run, scratch_cache
-from support.pythoncall import copy_environment, juliacall_variables
+from support.pythoncall import as_own_environment, copy_environment, juliacall_variables
 
 pytestmark = pytest.mark.host_independent
 
@@ -65,12 +64,7 @@ def test_a_named_environment_starts_with_its_files_and_preferences_intact(tmp_pa
 
 
 def test_an_environment_that_the_first_release_gave_up_on_now_starts(tmp_path, variables):
-    julia, tools = _toolchain.find_julia(), tmp_path / "cache" / _toolchain.platform_name()
-    version = importlib.metadata.version("juliacall")
-    folder = tools / "juliacall" / _toolchain.digest(version, julia.identity, None)
-    project = copy_environment(folder / "project")
-    (project / "added").touch()
-    (folder / "depot").symlink_to(variables["JULIA_DEPOT_PATH"].rstrip(":"))
+    project = as_own_environment(tmp_path / "cache" / _toolchain.platform_name() / "juliacall")
     user = _toolchain.digest(os.path.realpath(sys.executable), _toolchain.processor())
     failure = {
         "state": _toolchain.digest(_toolchain.file_state(project / "Manifest.toml")),
@@ -78,7 +72,7 @@ def test_an_environment_that_the_first_release_gave_up_on_now_starts(tmp_path, v
         "failure": "juliacall failed to start",
         "time": project.stat().st_mtime,
     }
-    (folder / f"{user}.json").write_text(json.dumps(failure))
+    (project.parent / f"{user}.json").write_text(json.dumps(failure))
 
     code = START.replace('choose("juliacall")', 'choose("auto")') + PRINT_PROJECT
     assert run(sys.executable, "-c", code, **variables).stdout.strip() == str(project)

@@ -65,6 +65,16 @@ def copy_environment(folder: Path, preferences: str = "") -> Path:
     return folder
 
 
+def as_own_environment(tools: Path) -> Path:
+    """Put this environment where hotloop would have built its own, in a cache's `juliacall`."""
+    version = importlib.metadata.version("juliacall")
+    folder = tools / _toolchain.digest(version, _toolchain.find_julia().identity, None)
+    project = copy_environment(folder / "project")
+    (project / "added").touch()
+    (folder / "depot").symlink_to(juliacall_variables()["JULIA_DEPOT_PATH"].rstrip(":"))
+    return project
+
+
 def _fetch_pythoncall(version: str, destination: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         download = ["download", "--quiet", "--no-deps", "--no-binary=juliacall", "-d", scratch]

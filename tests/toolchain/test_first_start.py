@@ -15,6 +15,7 @@ from hotloop import _toolchain
 from hotloop._host import _choice
 from hotloop._toolchain import _depot, _steps
 from support.processes import python, run, scratch_cache
+from support.pythoncall import as_own_environment
 
 pytestmark = pytest.mark.host_independent
 
@@ -86,7 +87,10 @@ def test_the_start_is_quick_until_everything_has_been_compiled(empty_cache, monk
     assert _choice.quick_launcher("libjulia").name == "libjulia"
     assert _choice.quick_launcher("juliacall") is None
     assert not _toolchain.starts_quickly(julia._replace(version="1.11.7"))
-    for name in ("PYTHON_JULIACALL_PROJECT", "PYTHON_JULIAPKG_EXE", "HOTLOOP_PRECOMPILE"):
+    assert _choice.quick_launcher("auto").admits_juliacall
+    assert not _choice.quick_launcher("libjulia").admits_juliacall
+    options = ("PYTHON_JULIACALL_PROJECT", "PYTHON_JULIACALL_THREADS", "PYTHON_JULIAPKG_EXE")
+    for name in (*options, "HOTLOOP_PRECOMPILE"):
         with monkeypatch.context() as changed:
             changed.setenv(name, "1")
             assert _choice.quick_launcher("auto") is None
@@ -103,17 +107,27 @@ def test_a_step_shows_progress_in_a_log_and_a_failure_ends_its_other_commands(mo
         _toolchain.run_step("working", ["sleep", "9999"], failing, advice="Mend it.")
 
 
+SEEDED = f"import torch; torch.manual_seed(0)\n{EXAMPLE}\nprint(losses.tolist())"
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    """The variables of a cache that has had a quick start, and what that first process printed."""
+    variables = scratch_cache(tmp_path_factory.mktemp("quick")) | DEFAULTS
+    variables |= {"JULIA_PKG_OFFLINE": "true"}
+    return variables, python(SEEDED, **variables)
+
+
 @pytest.mark.slow
 @pytest.mark.long
-def test_a_quick_start_runs_optimised_kernels_and_still_serves_the_models(tmp_path):
-    variables = scratch_cache(tmp_path) | DEFAULTS
-    code = f"torch.manual_seed(0)\n{EXAMPLE}\nprint(losses.tolist())"
-    first, second = (python(code, first="import torch", **variables) for _ in range(2))
+def test_a_quick_start_runs_optimised_kernels_and_still_serves_the_models(quick):
+    variables, first = quick
+    second = python(SEEDED, **variables)
     assert "step 2 of 2" in first.stderr
     assert second.stderr == ""
-    assert first.stdout == second.stdout == python(code, first="import torch").stdout
+    assert first.stdout == second.stdout == python(SEEDED).stdout
 
-    (planner,) = tmp_path.glob("*/depots/*/compiled/*/HotLoopPlanner.so")
+    (planner,) = variables["HOTLOOP_CACHE"].glob("*/depots/*/compiled/*/HotLoopPlanner.so")
     if shutil.which("nm"):
         functions = set(re.findall(r"julia_(\w+)_\d+", run("nm", planner).stdout))
         assert "compile_step" in functions
@@ -121,3 +135,31 @@ def test_a_quick_start_runs_optimised_kernels_and_still_serves_the_models(tmp_pa
 
     both = python(f"{EXAMPLE}\ngradient(); new_agent().update(3)", **variables)
     assert both.stderr.count("Run `hotloop doctor` once") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_juliacall_joins_a_quick_start_if_it_can_run_and_fuse_goes_on_either_way(quick):
+    variables, _ = quick
+    more = "from_threads(lambda _: update.run(xs, xs.sum(-1, keepdim=True)))"
+    refused = """
+import pytest
+with pytest.raises(hotloop.SetupError, match="because Julia's package registry can't be reached"):
+    hotloop.julia()
+with pytest.raises(ImportError, match="registry can't be reached"):
+    import juliacall
+"""
+    python(f"{EXAMPLE}{refused}{more}", **variables)
+
+    (tools,) = variables["HOTLOOP_CACHE"].glob("*/juliacall")
+    shutil.rmtree(tools)
+    as_own_environment(tools)
+    joined = """
+from juliacall import Main
+assert list(Main.seval("using HotLoop; gradient(w -> sum(w .^ 2), Float32[1, 2])")) == [2, 4]
+assert Main.seval("f -> pyconvert(Int, f(20)) + 1")(lambda x: 2 * x) == 41
+Main.GC.gc()
+assert dict(os.environ) == before
+"""
+    for first in ("hotloop.julia()", "import juliacall"):
+        python(f"before = dict(os.environ)\n{EXAMPLE}{first}{joined}{more}", **variables)

@@ -23,7 +23,23 @@ function load_planner()::Nothing
     return nothing
 end
 
-precompile(load_planner, ())
+const REPLY = Ref("")
+
+"Run Julia code on the calling thread. It must catch its own errors, and give a `String`."
+function evaluate(code::Cstring)::Cstring
+    REPLY[] = Base.invokelatest(include_string, Main, unsafe_string(code))::String
+    return Cstring(pointer(REPLY[]))
+end
+
+"Load the planner, and list HotLoop's C functions with `evaluate`, by which juliacall can join."
+function exports()::String
+    load_planner()
+    address = UInt(@cfunction(evaluate, Cstring, (Cstring,)))
+    return string(Base.invokelatest(HotLoop.Bridge.exports)::String, ",evaluate=", address)
+end
+
+precompile(exports, ())
+precompile(evaluate, (Cstring,))
 HotLoop.run_workloads(HotLoop.rehearse_engine)
 
 end

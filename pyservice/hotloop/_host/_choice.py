@@ -21,12 +21,16 @@ def quick_launcher(requested: str) -> Launcher | None:
     """Return the host for a start on a quick depot, unless the start is to be a full one.
 
     That host is libjulia: juliacall would first compile PythonCall.jl, and then much of HotLoop a
-    second time. Whoever has asked for juliacall in any way gets it, and the full start.
+    second time. juliacall can join it later, but too late for its options to apply. So whoever has
+    set one of those, or has asked for juliacall, gets the full start.
     """
-    if requested == "juliacall" or (requested == "auto" and _options.names_julia()):
+    if requested == "juliacall" or (requested == "auto" and _options.any_given()):
         return None
-    reason = "its first call was a fused step, and `hotloop doctor` has not been run yet"
-    launcher = _libjulia.launcher(reason) if requested == "auto" else choose(requested)
+    if requested == "auto":
+        reason = "its first call was a fused step, and nothing has asked for juliacall since"
+        launcher = _libjulia.launcher(reason)._replace(admits_juliacall=True)
+    else:
+        launcher = choose(requested)
     return launcher if _toolchain.starts_quickly(launcher.julia) else None
 
 

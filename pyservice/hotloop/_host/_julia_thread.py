@@ -14,6 +14,7 @@ from .. import _toolchain
 from .._errors import SetupError
 from . import _faulthandler, _libjulia, _load, _process_state, _signals
 from ._host import Host
+from ._late_juliacall import LateJuliacall
 from ._launcher import Launcher
 
 _SLEEP = """
@@ -35,8 +36,8 @@ class JuliaThread:
         self._launcher = launcher
         # HotLoop's extension for PythonCall is compiled against the code in juliacall's depots.
         theirs = [None] if launcher.name == "juliacall" else []
-        depots = [*_toolchain.depot_path(depot.folder, launcher.julia), *theirs]
-        self._script = _load.script(depots, quick=depot.is_quick)
+        self._depots = _toolchain.depot_path(depot.folder, launcher.julia)
+        self._script = _load.script([*self._depots, *theirs], quick=depot.is_quick)
         self._is_quick = depot.is_quick
         if theirs and not _toolchain.has_extension(depot.folder, "HotLoopPythonCallExt"):
             _toolchain.announce("compiling HotLoop beside juliacall (once)")
@@ -67,8 +68,10 @@ class JuliaThread:
                 self._launcher.initialise(opened)
                 library = opened
                 reply = _libjulia.evaluate(library, self._script)
-            self._outcome = self._host(_load.functions(reply))
-            self.library = library
+            host = self._host(_load.functions(reply))
+            if self._launcher.admits_juliacall:
+                sys.meta_path.insert(0, LateJuliacall(host, self._depots))
+            self._outcome, self.library = host, library
         except Exception as error:
             self._outcome = error
         self._done.set()

@@ -19,3 +19,5 @@ class Launcher(NamedTuple):
     """Environment variables that are set while Julia starts."""
     initialise: Callable[[ctypes.CDLL], None]
     """Given libjulia, start Julia. The calling thread becomes Julia's main thread."""
+    admits_juliacall: bool = False
+    """Whether juliacall may be added later to a Julia that starts without it."""

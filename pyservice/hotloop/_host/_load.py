@@ -25,16 +25,24 @@ def script(depots: Sequence[str | None], *, quick: bool = False) -> str:
     running Julia already has. Its own list is put back afterwards. With `quick`, the further
     images of a quick depot are loaded too.
     """
-    bridge = f"Base.invokelatest(getglobal, {MODULE}, :Bridge)"
-    exports = f"Base.invokelatest(Base.invokelatest(getglobal, {bridge}, :exports))"
-    code = f"{_load_quick_images()}; {exports}" if quick else exports
-    return _with_depots(depots, code, f'"{_FAILED}" * sprint(showerror, error)')
+    owner = f"Base.invokelatest(getglobal, {MODULE}, :Bridge)"
+    if quick:
+        path = f"push!(LOAD_PATH, {_string(_toolchain.quick_packages())})"
+        owner = f"({path}; {MODULE}; Base.require(Main, :HotLoopEngine))"
+    exports = f"Base.invokelatest(Base.invokelatest(getglobal, {owner}, :exports))"
+    return _with_depots(depots, exports, f'"{_FAILED}" * sprint(showerror, error)')
 
 
-def _load_quick_images() -> str:
-    path = f"push!(LOAD_PATH, {_string(_toolchain.quick_packages())})"
-    loader = "Base.invokelatest(getglobal, Base.require(Main, :HotLoopEngine), :load_planner)"
-    return f"{path}; Base.invokelatest({loader})"
+def pythoncall(project: str, depots: Sequence[str]) -> str:
+    """Return Julia code that loads PythonCall from `project`, as juliacall would have at the start.
+
+    The load path and the depots are first set anew from the environment variables. `depots` are
+    those of HotLoop, whose extension loads too. The code's value is an error message, or empty.
+    """
+    paths = "Base.init_depot_path(); Base.init_load_path()"
+    using = "Core.eval(Main, :(import CompilerSupportLibraries_jll as _; using PythonCall))"
+    code = f'Base.set_active_project({_string(project)}); {using}; ""'
+    return paths + _with_depots([*depots, None], code, "sprint(showerror, error)")
 
 
 def _with_depots(depots: Sequence[str | None], code: str, on_error: str) -> str:

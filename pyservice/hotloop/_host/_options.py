@@ -64,10 +64,14 @@ def choice() -> Choice:
     return Choice(_toolchain.named_julia(*julia) if julia else _other_julia(fallback), project)
 
 
-def names_julia() -> bool:
-    """Return whether the options name an environment or a Julia."""
-    named = (read(x, name) for x in ("juliacall", "juliapkg") for name in ("project", "exe"))
-    return any(named) or _juliacall_program() is not None
+def any_given() -> bool:
+    """Return whether any option of juliacall is set, or juliapkg's environment or Julia."""
+    variables = (name for name, value in os.environ.items() if value)
+    return (
+        any(name.startswith("PYTHON_JULIACALL_") for name in variables)
+        or any(key.startswith("juliacall-") for key in sys._xoptions)
+        or any(read("juliapkg", name) for name in ("project", "exe"))
+    )
 
 
 def _juliacall_program() -> Option | None:

@@ -40,7 +40,7 @@ def julia() -> Any:
     """Return the `HotLoop` Julia module as a juliacall object, to write losses in Julia.
 
     If you have imported juliacall, HotLoop is loaded into your session. Otherwise Julia is started
-    as for any other hotloop call. Under the libjulia host this raises a `SetupError`.
+    as for any other hotloop call. Where juliacall can't run, this raises a `SetupError`.
 
     Example:
         hotloop.julia()  # starts Julia, and makes `using HotLoop` work
@@ -49,15 +49,18 @@ def julia() -> Any:
     """
     host = start()
     host.guard()
+    reason: object = host.reason
+    try:
+        import juliacall  # After a quick start, this adds it to the running Julia.
+    except ImportError as error:
+        reason = error.__cause__ or reason
     if host.name != "juliacall":
         raise SetupError(
             f"hotloop.julia() needs juliacall, but this process runs Julia through libjulia, "
-            f"because {host.reason}. Restart Python with HOTLOOP_HOST=juliacall, which tries "
+            f"because {reason}. Restart Python with HOTLOOP_HOST=juliacall, which tries "
             "juliacall again and shows its whole error."
         )
     _offer_enzyme()
-    import juliacall
-
     return juliacall.Main.seval(_load.MODULE)
 
 
