@@ -26,6 +26,31 @@ function stored_if(flag::Node, port::Port)::Node
     return sparse === nothing ? select(flag, port.update, port.node) : sparse
 end
 
+"""
+Rewrite `values` so that what is worked out from a new state, as weights are from Adam's moments,
+reads the state as it is stored. The two differ only on a step that fails, whose results are
+dropped. Otherwise XLA's CPU back end works out the moments twice, and copies the old ones to do so.
+"""
+function reading_stored(flag::Node, values::Vector{Node})::Vector{Node}
+    earlier, chosen = Set{Node}(reachable([flag])), Dict{Node, Node}()
+    for x in values
+        x.op === :select && x.args[1] === flag || continue
+        new = x.args[2]
+        is_worked_out = !isempty(new.args) && !(new in earlier) && new.dims == x.dims
+        is_worked_out && get!(chosen, new, x)
+    end
+    replaced = Dict{Node, Node}()
+    for node in reachable(values)
+        if node.op === :select && get(chosen, node.args[2], nothing) === node
+            replaced[node] = replaced[node.args[2]]
+            continue
+        end
+        new = rebuild(node.graph, node, Node[replaced[x] for x in node.args])
+        replaced[node] = haskey(chosen, node) ? select(flag, new, chosen[node].args[3]) : new
+    end
+    return Node[replaced[x] for x in values]
+end
+
 "Whether `node` takes a product that is not `needed` anyway. Less is not worth a branch."
 function takes_a_product(node::Node, needed::Set{Node})::Bool
     return !(node in needed) && any(x -> is_costly(x) && !(x in needed), reachable([node]))
@@ -54,6 +79,10 @@ function atomic_stablehlo(program::Program, options::PrintOptions)::String
         return when(is_last, port.node, constant(graph, port.node.type, 0, port.node.dims))
     end
     values = with_joined_norms(Node[results; verdict])
+    if options.read_stored && !isempty(program.checks)
+        values = decompose(has_stablehlo, Node[values; passed])
+        values = reading_stored(pop!(values), values)
+    end
     options.batch_twins && (values = with_batched_twins(decompose(has_stablehlo, values)))
     body = Body(Node[Node[port.node for port in inputs]; is_last], values)
     shapes = Shape[port.dims for port in inputs]

@@ -32,6 +32,8 @@ Base.@kwdef struct PrintOptions
     for_xla::Bool = false
     "Whether to copy a product's transposed left factor, which gets it XLA's faster CPU kernel."
     copy_transposes::Bool = false
+    "Whether a new state's users read it as it is stored, which saves XLA's CPU back end copies."
+    read_stored::Bool = false
     "Whether to make one operation of those that twin networks do, which saves a GPU kernels."
     batch_twins::Bool = false
 end

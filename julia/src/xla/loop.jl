@@ -29,7 +29,7 @@ function step_function(
     gpu::Bool = false,
 )::String
     precision = tf32 ? :tf32 : :full
-    tuning = (; copy_transposes = cpu, batch_twins = gpu)
+    tuning = (; copy_transposes = cpu, read_stored = cpu, batch_twins = gpu)
     options = IR.PrintOptions(; entry = "step", precision, for_xla = true, tuning...)
     return IR.atomic_stablehlo(program, options)
 end

@@ -198,8 +198,8 @@ class Inputs(_Side):
         rows = self._rows(piece, given, start, count)
         if not piece.is_per_step:
             return tensors.alias(device, rows.to(device.name).view(kind.shape))
-        has_room = given[piece.name].numel() - start * piece.size >= size_of(kind)
-        if has_room and tensors.can_alias(device, rows):
+        room = rows.untyped_storage().nbytes() - rows.storage_offset() * piece.itemsize
+        if room >= _nbytes(kind) and tensors.can_alias(device, rows):
             return tensors.alias(device, window(rows, 0, size_of(kind)).view(kind.shape))
         if piece.name not in self._padded:
             self._padded[piece.name] = self._staging(kind)

@@ -60,6 +60,7 @@ class PagingRunner:
         self._kept = {x: _matrix(x, fixed) for x in split.tables if x.port in fixed}
         self._calls: tuple[NativeRunner | TensorCall, TensorCall] | None = None
         self._decided: list[tuple[str, int, torch.dtype]] = []
+        self._pages: dict[paging.Table, torch.Tensor] = {}
         self._whole: TensorCall | None = None
         sizes = [(x, self._ports[x.port]) for x in split.tables]
         self._table_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for _, x in sizes)
@@ -103,7 +104,8 @@ class PagingRunner:
             given[name] = torch.empty(steps * size, dtype=dtype, device="cpu")
         finder.run(steps, given)
         for table, matrix in matrices.items():
-            given[table.page] = page = matrix.index_select(0, given[table.ids])
+            given[table.page] = page = self._page(table, matrix, steps)
+            torch.index_select(matrix, 0, given[table.ids], out=page)
             if table.is_written:
                 given[table.new_page] = torch.empty_like(page)
         start = self.done
@@ -120,6 +122,12 @@ class PagingRunner:
             return step.run(steps, given)
         finally:
             to_completion(finish)
+
+    def _page(self, table: paging.Table, matrix: torch.Tensor, steps: int) -> torch.Tensor:
+        """Room for the rows of `steps` steps. It is kept, since fresh memory is slow to touch."""
+        if table not in self._pages:
+            self._pages[table] = matrix.new_empty((self._most_steps * table.rows, table.width))
+        return self._pages[table][: steps * table.rows]
 
     def _load(self, tensors: Tensors) -> tuple[NativeRunner | TensorCall, TensorCall]:
         backend, split = self._step.backend, self._split
