@@ -29,6 +29,10 @@ def asked(question, body):
     return answers
 
 
+def asserted(frame):
+    return bytecode.asserted(frame)[0]
+
+
 def code_of(body):
     scope = {}
     exec("def f(a, b):\n  " + body.replace("\n", "\n  "), scope)
@@ -57,9 +61,17 @@ def code_of(body):
         (bytecode.is_in_loop, "for z in [1]: ask()", True),
         (bytecode.is_in_loop, "while x:\n  x = 0; ask()", True),
         (bytecode.is_in_loop, "for z in [1]: pass\nask()", False),
-        (bytecode.asserted, "assert ask, 'message'", True),
-        (bytecode.asserted, "if not ask: raise ValueError", True),
-        (bytecode.asserted, "if ask: other()", None),
+        (asserted, "assert ask, 'message'", True),
+        (asserted, "if not ask: raise ValueError", True),
+        (asserted, "if ask: other()", None),
+        (asserted, "assert bool(ask)", True),
+        (asserted, "assert any([ask, x])", None),
+        (asserted, "def ok(): return bool(ask)\nif not ok(): raise ValueError", True),
+        (asserted, "def bad(): return not ask\nif bad(): raise ValueError", True),
+        (asserted, "def a(): return not ask\ndef b(): return not a()\nassert b()", True),
+        (asserted, "def ok(): return bool(ask)\nif ok(): other()", None),
+        (asserted, "def ok(): return bool(ask) or x\nassert ok()", None),
+        (asserted, "def ok(_): return bool(ask)\nassert any(map(ok, [1]))", None),
         (lambda frame: bytecode.store_of_result(frame).argval, "z = ask(); y.a = z", "z"),
         (lambda frame: bytecode.store_of_result(frame).argval, "y.a = ask()", "a"),
     ],

@@ -50,8 +50,7 @@ class Branches:
 
         Returns the value that the step is to see, or `None` if it isn't testing the tensor.
         """
-        frame = caller()
-        wanted = asserted(frame)
+        wanted, frame = asserted(caller())
         if wanted is None and frame.f_globals.get("__name__") == _CONSTRAINTS:
             # A matrix's check returns early once it has failed, and validation then raises.
             frame = next(x for x in stack(frame) if x.f_globals.get("__name__") != _CONSTRAINTS)

@@ -130,11 +130,15 @@ def _position(frame: FrameType) -> int:
     return bisect.bisect_right(offsets, frame.f_lasti, key=lambda x: x.offset) - 1
 
 
+def _after_call(code: list[Instruction], at: int) -> int:
+    # Python 3.11 may make a call from the instruction before it.
+    return at + 1 + (code[at].opname == "PRECALL")
+
+
 def use_of_result(frame: FrameType) -> Use:
     """Say what `frame` does with the value that it is computing. "tested" is for `is None`."""
     code, at = instructions(frame.f_code), _position(frame)
-    # Python 3.11 may make a call from the instruction before it.
-    names = [x.opname for x in code[at + 1 + (code[at].opname == "PRECALL") :][:2]]
+    names = [x.opname for x in code[_after_call(code, at) :][:2]]
     if not names or names[0] == "POP_TOP" or code[at].opname.startswith(("STORE_", "DELETE_")):
         return "discarded"
     if names[0].endswith("NONE") or "IS_OP" in names:
@@ -142,19 +146,28 @@ def use_of_result(frame: FrameType) -> Use:
     return "returned" if names[0] == "RETURN_VALUE" else "kept"
 
 
-def callee_names(frame: FrameType) -> list[str]:
-    """Return the parts of the dotted name that `frame` is calling, if it is at a call."""
+def _callee(frame: FrameType) -> list[Instruction]:
+    """Return the instructions that loaded what `frame` is calling, if it is at a call."""
     code, at = instructions(frame.f_code), _position(frame)
     if "CALL" not in code[at].opname:
         return []
-    loads = (x for x in code[:at] if x.has_name and x.opname.startswith("LOAD_"))
-    return [x.argval for x in loads if x.start == code[at].start]
+    return [x for x in code[:at] if x.opname.startswith("LOAD_") and x.start == code[at].start]
+
+
+def callee_names(frame: FrameType) -> list[str]:
+    """Return the global and the attributes in the dotted name that `frame` is calling."""
+    return [x.argval for x in _callee(frame) if x.has_name]
+
+
+def _calls_by_name(frame: FrameType, function: CodeType) -> bool:
+    names = callee_names(frame) or [x.argval for x in _callee(frame)[:1]]
+    return names[-1:] == [function.co_name]
 
 
 def store_of_result(frame: FrameType) -> Instruction | None:
     """Return the instruction that stores the result of `frame`'s call, if that is its only use."""
     code, at = instructions(frame.f_code), _position(frame)
-    later = code[at + 1 + (code[at].opname == "PRECALL") :]
+    later = code[_after_call(code, at) :]
     if later[0].opname.startswith("STORE_"):
         return later[0]
     # The target's own expression comes first, as in `self.loaders[name] = ...`.
@@ -193,13 +206,34 @@ def names_ahead(frame: FrameType) -> Iterator[str]:
     return (x.argval for x in code if x.offset >= start and type(x.argval) is str)
 
 
-def asserted(frame: FrameType) -> bool | None:
-    """If `frame` is at a branch with one side that only raises, return the other side's condition.
+def asserted(frame: FrameType) -> tuple[bool | None, FrameType]:
+    """If the truth that `frame` is asking for decides only whether to raise, return the safe one.
 
-    So `assert x` gives `True`, `if x: raise` gives `False`, and any other test gives `None`.
+    So `assert x` gives `True`, `if x: raise` gives `False`, and any other test gives `None`. A
+    helper may hand the truth to its caller, as by `return bool(x)`. The frame that tests it is
+    returned too.
     """
-    code, at = instructions(frame.f_code), _position(frame)
-    at += code[at].opname == "TO_BOOL"
+    code, at, asking = instructions(frame.f_code), _position(frame), frame
+    if callee_names(frame) == ["bool"] and "bool" not in frame.f_globals:
+        at = _after_call(code, at)
+    is_negated = False
+    while code[at].opname in ("TO_BOOL", "UNARY_NOT", "RETURN_VALUE"):
+        is_negated ^= code[at].opname == "UNARY_NOT"
+        if code[at].opname != "RETURN_VALUE":
+            at += 1
+        # A caller that names another function gets that one's result, as from `any(map(f, xs))`.
+        elif frame.f_back and _calls_by_name(frame.f_back, frame.f_code):
+            frame = frame.f_back
+            code = instructions(frame.f_code)
+            at = _after_call(code, _position(frame))
+        else:
+            break
+    safe = _safe_side(code, at)
+    return (None, asking) if safe is None else (safe != is_negated, frame)
+
+
+def _safe_side(code: list[Instruction], at: int) -> bool | None:
+    """If `code[at]` is a branch with one side that only raises, return the other's condition."""
     jump = code[at]
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):
         return None
