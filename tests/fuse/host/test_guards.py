@@ -387,3 +387,15 @@ def test_changes_are_noticed_after_many_calls_too():
     for change, expected in changes:
         change()
         assert [fused(torch.tensor(3.0)).item() for _ in range(30)] == [expected] * 30
+
+
+def test_the_variables_that_torch_reads_for_itself_are_not_guarded(monkeypatch):
+    def step(x):
+        torch.cuda._nvml_based_avail()  # as each optimiser's step does, in a build for CUDA
+        return x * 2
+
+    fused = hotloop.fuse(step)
+    for value in "abc":
+        monkeypatch.setenv("UNRELATED", value)
+        assert_same(fused(X), X * 2)
+    assert fused.recordings == 1

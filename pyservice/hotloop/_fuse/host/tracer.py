@@ -33,6 +33,7 @@ from hotloop._fuse.source import (
     is_library,
     origin,
     package_of,
+    stack,
     step_frames,
     users_frames,
 )
@@ -260,8 +261,13 @@ class PythonTracer:
     def _enter_library(self, frame: FrameType) -> bool:
         """Return whether the frame, with all that it calls, is left untraced."""
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if "importlib" in module or module in ("warnings", "_py_warnings"):
-            # What these do happens only once in eager code too.
+        # What the first two do happens only once in eager code too. And torch's own environment
+        # variables are not the step's state, though a CUDA build's optimisers read one each step.
+        if (
+            "importlib" in module
+            or module in ("warnings", "_py_warnings")
+            or (module == "os" and _is_for_torch(frame))
+        ):
             self._imported |= name == "_find_and_load"
             self._muted = frame
             builtins.__dict__.update(_ORIGINALS)
@@ -320,3 +326,9 @@ def _candidates(name: str, package: str) -> list[str]:
 def _builds_module(frame: FrameType) -> bool:
     is_constructor = frame.f_code.co_name == "__init__"
     return is_constructor and issubclass(type(frame.f_locals.get("self")), torch.nn.Module)
+
+
+def _is_for_torch(frame: FrameType) -> bool:
+    """Whether torch called this library's frame, directly or through others of a library."""
+    sources = (origin(x.f_code.co_filename) for x in stack(frame))
+    return next((x for x in sources if x != "library"), None) == "torch"
