@@ -162,4 +162,4 @@ Main.GC.gc()
 assert dict(os.environ) == before
 """
     for first in ("hotloop.julia()", "import juliacall"):
-        python(f"before = dict(os.environ)\n{EXAMPLE}{first}{joined}{more}", **variables)
+        python(f"{EXAMPLE}before = dict(os.environ)\n{first}{joined}{more}", **variables)

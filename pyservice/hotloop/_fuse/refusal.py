@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import torch
+
 from hotloop._errors import HotloopError, InputError
 from hotloop._fuse.source import Place, here, origin, step_frames
 
@@ -88,10 +90,11 @@ def located(error: Exception) -> RefusalError:
     frames: list[FrameType] = []
     if isinstance(error, TypeError | RuntimeError) and _NAMES_A_PROXY.search(str(error)):
         what = "passes a value that changes on each step to a function that needs the real one"
-        refusal = EffectError(
-            what,
-            "For a tensor, use torch.as_tensor. Call others in a function marked by hotloop.host.",
-        )
+        cure = "For a tensor, use torch.as_tensor. "
+        cure += "Call others in a function marked by hotloop.host."
+        if torch.__version__ < "2.10":
+            cure += " If it is an `alpha=`, a `value=` or the like, upgrade to torch 2.10 or later."
+        refusal = EffectError(what, cure)
         refusal.frames = frames
     while traceback is not None:
         frames.insert(0, traceback.tb_frame)

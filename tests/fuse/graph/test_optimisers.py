@@ -1,6 +1,7 @@
 """The optimisers' rules against `torch.optim`, on dense and sparse gradients."""
 
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.fuse_ops import aten, call, run
 pytestmark = pytest.mark.host_independent
 
 STEPS, SHAPE = 6, (7, 3)
+HAS_DECOUPLED_ADAM = "decoupled_weight_decay" in inspect.signature(torch.optim.Adam).parameters
 
 DENSE = [
     ("SGD", {}),
@@ -22,7 +24,7 @@ DENSE = [
     ("Adam", {}),
     ("Adam", {"betas": (0.5, 0.6), "eps": 0.1, "amsgrad": True}),
     ("Adam", {"weight_decay": 0.3, "maximize": True}),
-    ("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    *[("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True})] * HAS_DECOUPLED_ADAM,
     ("AdamW", {"weight_decay": 0.3, "betas": (0.0, 0.5), "amsgrad": True}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.8, "eps": 0.1, "centered": True}),
