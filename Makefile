@@ -10,7 +10,7 @@ MYPY_VERSION = $(shell $(BIN)/python -c 'import sys; v = sys.version_info[1]; pr
 # What `make check` runs: the compiler's core, fuse, and the mathematics of each built-in model.
 QUICK_JULIA = ir operations/table trace/arrays bridge
 QUICK_FUSE = $(addprefix tests/fuse/,graph lowering capture runtime test_calls.py test_layers.py \
-	test_refusals.py test_random_programs.py)
+	test_dispatching.py test_refusals.py test_random_programs.py)
 QUICK_MODELS = tests/sac/test_maths.py tests/test_checkpoint.py tests/words/test_queries.py \
 	tests/service/models/test_results.py tests/sb3/test_acting.py tests/project/test_docstrings.py
 

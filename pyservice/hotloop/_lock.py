@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +14,28 @@ from typing import Any
 from hotloop._errors import HotloopError
 
 _locks: weakref.WeakSet[ModelLock] = weakref.WeakSet()
+
+WITH_CAN_LEAK = sys.version_info >= (3, 14)
+"""Whether Ctrl-C can come between an `__enter__` written in C and its block, skipping `__exit__`.
+
+That is CPython's issue gh-148874. An `__enter__` written in Python can catch that Ctrl-C itself.
+`__exit__` must stay in C, since Ctrl-C can come as any Python function begins.
+"""
+
+
+class _LeakproofLock(_thread.RLock):  # type: ignore[misc]
+    def __enter__(self) -> None:  # type: ignore[override]
+        try:
+            self.acquire()
+        except BaseException:
+            if self._is_owned():  # type: ignore[attr-defined]
+                self.release()
+            raise
+
+
+def reentrant_lock() -> _thread.RLock:
+    """Return a lock that no Ctrl-C in a `with` statement leaves held."""
+    return _LeakproofLock() if WITH_CAN_LEAK else threading.RLock()
 
 
 def to_completion(write: Callable[..., None], *arguments: Any) -> None:
@@ -27,7 +51,7 @@ class ModelLock:
     """Re-entrant, so that a signal handler, which runs between steps, can save the model."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self._orphaned = False
         _locks.add(self)
 

@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 
 
 def interrupt_often(work, longest, check=lambda: None):
@@ -16,6 +17,7 @@ def interrupt_often(work, longest, check=lambda: None):
                 while True:
                     work()
             signal.setitimer(signal.ITIMER_REAL, 0)
+            assert torch._C._is_torch_function_enabled()
             check()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

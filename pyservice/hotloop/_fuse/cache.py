@@ -23,6 +23,7 @@ from hotloop._fuse.capture.discovery import Evidence, for_surprise, marked_funct
 from hotloop._fuse.capture.hints import Hints, HostHints
 from hotloop._fuse.capture.interrupts import Interrupts
 from hotloop._fuse.capture.optimisers import PendingState
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.guards import Modes
 from hotloop._fuse.host.script import Tape
 from hotloop._fuse.host.snapshots import Location
@@ -60,7 +61,7 @@ class Lookup(NamedTuple):
     columns: frozenset[int] = frozenset()  # the leaves that `hotloop.each` gives
 
     def first_step(self) -> tree.Flat:
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             return self.arguments.with_tensors(lambda x: x[0] if self.is_stacked else x)
 
     def signature(self) -> Hashable:
@@ -97,7 +98,7 @@ class VariantCache:
         # Starting a back end changes what a step can reach, such as the environment, so a new
         # variant may miss once.
         for _ in range(2):
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 signature = call.signature()
                 found = self._search(signature, call)
             if not isinstance(found, list) and (found[0].clock.left > 0 or call.tape.rejected):
@@ -109,7 +110,7 @@ class VariantCache:
                     return found
                 else:
                     entry = audited
-                with torch._C.DisableTorchFunction():
+                with torch_function_off():
                     match = entry.variant.matcher.match(call.arguments.leaves, call.modes)
             if isinstance(match, Match):
                 return entry, match
@@ -306,7 +307,7 @@ class VariantCache:
                 f"{self.name}() uses tensors on {' and '.join(gpus)}. Keep them on the "
                 "CPU for backend='native', or on one GPU for 'xla' or 'auto'."
             )
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             self.latest = Variant(step, _backend.select(backend, *gpus), self.options.threads)
         return self.latest
 

@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
-
 from hotloop._bridge import Failure
 from hotloop._errors import InputError
 from hotloop._fuse import tree
 from hotloop._fuse.bucket import Entry
 from hotloop._fuse.cache import MAX_VARIANTS, Lookup, Options, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.arithmetic import HOST
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.script import MOST_TRIES, Tape
@@ -93,7 +92,7 @@ class Executor:
         if (found := self._find_hot(spec, leaves)) is not None:
             path, (variant, clock), match = found[0].path, found[0].entry, found[1]
             if path.take is not None and not variant.is_tentative:
-                with torch._C.DisableTorchFunction():
+                with torch_function_off():
                     alias_checks.require_harmless(variant, match)
                     alias_checks.require_unchanged(variant, containers)
                 if isinstance(results := path.take(leaves, match.numbers), Failure):
@@ -118,7 +117,7 @@ class Executor:
                 variant = hot.path.variant
                 match: object = Match(numbers, [])
                 if variant.matcher.binds_slots:
-                    with torch._C.DisableTorchFunction():
+                    with torch_function_off():
                         match = variant.matcher.match_slots(numbers)
                 if isinstance(match, Match):
                     self.cache.latest = variant
@@ -132,7 +131,7 @@ class Executor:
         """Put a variant that has just taken a step on `arguments` first among the hot ones."""
         known = self._hot.setdefault(arguments.spec, [])
         hot = next((x for x in known if x.entry is entry), None)
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             if hot is None and self.cache.holds(entry) and are_plain(arguments.leaves):
                 hot = _Hot(FastPath(entry.variant, arguments.leaves), entry)
         if hot is not None:
@@ -154,7 +153,7 @@ class Executor:
             return singly
         recordings, found = self.cache.recordings, None
         if self._is_tentative and done:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 first = stretch.first()
             found = self._find_hot(*first)
         work = _Work(stretch.arguments, stretch.containers, stretch, done, sources)
@@ -164,7 +163,7 @@ class Executor:
         self._alternates = is_brief and not self._is_tentative
         is_known = found is not None and found[0].entry is entry
         if is_brief and not is_known and self.cache.recordings == recordings:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 self._make_hot(entry, stretch.first())
         return result, taken
 
@@ -223,7 +222,7 @@ class Executor:
                 call = Lookup(arguments, bool(stretch), modes(), pending, tape, columns)
                 path, (entry, match) = None, self.cache.find(call)
             start, variant = perf_counter(), entry.variant
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 alias_checks.require_harmless(variant, match)
                 alias_checks.require_unchanged(variant, containers)
             if variant.is_tentative and not (stretch and _can_defer_logs(variant, tape)):
@@ -234,7 +233,7 @@ class Executor:
                     return None
                 self.cache.repeats *= self.cache.recordings > recordings
                 return as_one_step(result.build()) if stretch else result, 1, entry
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 if stretch is not None:
                     is_steady = variant.is_steady and not any(map(variant.changes, sources))
                     steps = stretch.steps if is_steady else 1
@@ -251,14 +250,14 @@ class Executor:
                 invocation = Invocation(variant, arguments.leaves, match, steps, rows)
                 runner = variant.runner
             try:
-                with torch._C.DisableTorchFunction():
+                with torch_function_off():
                     failure = invocation.run()
             finally:
                 if variant.is_tentative:
                     log_steps(variant, invocation, runner.done)
             if failure is not None:
                 raise _failed(self.cache.name, failure, None if steps is None else done)
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 if aliases := variant.interface.aliases:
                     last = arguments if steps is None else _rows(arguments, -1)
                     alias_checks.remember(aliases, last.leaves)
@@ -273,7 +272,7 @@ class Executor:
     ) -> tree.Flat | None:
         arguments, containers, stretch, done, _ = work
         if stretch is not None:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 arguments, containers = stretch.first(), ()
         try:
             outcome = take_tentative(variant, arguments.leaves, match, tape, containers, path)

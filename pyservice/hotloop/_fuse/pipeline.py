@@ -26,6 +26,7 @@ from hotloop._fuse.capture.change_watch import ChangeWatch
 from hotloop._fuse.capture.hints import RetryError
 from hotloop._fuse.capture.optimisers import advise
 from hotloop._fuse.capture.result import DraftCall
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.graph import Unsupported
 from hotloop._fuse.host.effects import ChangeError, line_that_names, makes_state, refusals
 from hotloop._fuse.host.guards import Guards
@@ -36,11 +37,12 @@ from hotloop._fuse.host.snapshots import Change
 from hotloop._fuse.refusal import LoopError, OrderError, RefusalError
 from hotloop._fuse.runtime.addresses import AddressRanges
 from hotloop._fuse.source import first_line
+from hotloop._lock import reentrant_lock
 
 MAX_ATTEMPTS = 48
 MAX_STOPS = 128  # for results of host calls that can't be guessed
 # A recording changes what the whole process shares, such as builtins and torch's global hooks.
-lock = threading.RLock()
+lock = reentrant_lock()
 _recording_threads: set[int] = set()
 
 
@@ -119,7 +121,7 @@ class _Recording:
 
     def _finish(self, captured: Capture) -> BoundStep | Capture:
         try:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 changes = [x.change for x in refusals(captured.host)]
             self._find_host_calls(captured, changes)
             hints, script = captured.hints, captured.script
@@ -130,7 +132,7 @@ class _Recording:
                 raise RetryError(hints.with_host(takes_text=False))
             if captured.is_partial and not changes:
                 return captured
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 return bind(captured)
         except RefusalError as refusal:
             if isinstance(refusal, CounterError):
@@ -186,7 +188,7 @@ class _Recording:
                 is_inline = draft.call.key == draft.call.site and not draft.advances
                 self._can_undo &= (None if is_inline else draft.call.key) in self._rehearsed
         numbers, locations = list(captured.arguments.leaves), [x.location for x in symbolic]
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             for location in locations:
                 tree.flatten(location.get(), numbers)
             captured.numbers.arithmetic.run(numbers)

@@ -19,6 +19,7 @@ import torch
 from torch.distributions import Distribution, Transform
 from torch.utils._pytree import SUPPORTED_NODES
 
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.refusal import RefusalError
 
 LEAF: Final = "*"
@@ -119,7 +120,7 @@ def of_call(
     """
     leaves: list[Any] = []
     containers: list[object] = []
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         if not kwargs and all([type(x) is torch.Tensor and not x.requires_grad for x in args]):  # noqa: C419
             leaves += args
             return Flat(_of_tensors(len(args)), leaves), containers

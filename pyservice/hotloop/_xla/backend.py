@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from hotloop import _bridge
 from hotloop._arrays import Array, is_tensor
 from hotloop._backend import Backend
 from hotloop._bridge import Option
+from hotloop._lock import reentrant_lock
 from hotloop._xla import modules, store
 from hotloop._xla.call import XlaProgram
 from hotloop._xla.compiled import compiled_for
@@ -32,7 +32,7 @@ class Xla(Backend):
 
     def __init__(self, device: str, *, movable: bool = False, tf32: bool = False) -> None:
         super().__init__(device, movable=movable, tf32=tf32)
-        self.xla_device, self._lock = open_device(device), threading.RLock()
+        self.xla_device, self._lock = open_device(device), reentrant_lock()
 
     def compile(self, recipe: str, threads: int | None, **options: Option) -> XlaProgram:
         if (stored := store.find(self.xla_device, recipe, self._tf32, options)) is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from hotloop._arrays import Array, as_array, as_floats, describe_first
 from hotloop._bridge import Port
 from hotloop._checkpoint import StrPath
 from hotloop._errors import DivergenceError, InputError, InputTypeError
-from hotloop._lock import ModelLock
+from hotloop._lock import ModelLock, reentrant_lock
 from hotloop._memory import reserve
 from hotloop._settings import check_backend, whole
 from hotloop._xla import archive
@@ -40,7 +39,7 @@ class Exported:
     def __init__(self, path: StrPath, *, device: object = "cpu") -> None:
         place = check_backend("xla", device)[1] or "cpu"
         source, arrays = archive.read(path)
-        self._program = XlaProgram(CompiledProgram(source, open_device(place)), threading.RLock())
+        self._program = XlaProgram(CompiledProgram(source, open_device(place)), reentrant_lock())
         self._kept: dict[str, Resident] = {}
         self._lock = ModelLock()
         for name, array in arrays.items():

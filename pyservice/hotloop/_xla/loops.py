@@ -8,12 +8,12 @@ rehearsed before it is trusted with any state, and later timed against XLA's def
 from __future__ import annotations
 
 import os
-import threading
 import time
 import warnings
 from collections.abc import Iterable, Sequence
 
 from hotloop._errors import HotloopError, InputError
+from hotloop._lock import reentrant_lock
 from hotloop._xla import modules
 from hotloop._xla.device import Cell, Device, Executable, Type
 
@@ -47,7 +47,7 @@ class Loop(Executable):
 
     def __init__(self, device: Device, module: str | bytes, results: Sequence[Type]) -> None:
         self._device, self._module, self._results = device, module, results
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self._forms: dict[bool, Executable] = {}
         self._times: dict[tuple[bool, int], list[float]] = {}
         self._is_rehearsed = self._is_settled = False

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from hotloop._arrays import Array
 from hotloop._errors import DivergenceError, InputError
 from hotloop._host import can_run
+from hotloop._lock import reentrant_lock
 from hotloop._sac.layout import LOG_ALPHA
 from hotloop._sac.learner import Learner
 from hotloop._sac.options import SETTINGS, Options
@@ -48,7 +48,7 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 def _renew_locks() -> None:
     # A thread that held one does not exist in the child, which would wait for it for ever.
     for engine in _engines:
-        engine._lock = threading.RLock()
+        engine._lock = reentrant_lock()
 
 
 os.register_at_fork(after_in_child=_renew_locks)
@@ -143,7 +143,7 @@ class Engine:
         self._binding: _Binding | None = None
         # Why the model is left to `fuse`. An inspection is slow, so this stays until `attach`.
         self.reason: str | None = None
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         _engines.add(self)
 
     def __reduce__(self) -> tuple[type[Engine], tuple[()]]:

@@ -28,6 +28,7 @@ from hotloop._fuse.capture.interrupts import Abandoned, Interrupts
 from hotloop._fuse.capture.optimisers import OptimiserRecorder, PendingState, advise
 from hotloop._fuse.capture.result import Capture, NumberTrace
 from hotloop._fuse.capture.verifiable import require_verifiable
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host import constructors
 from hotloop._fuse.host.bytecode import is_in_loop
 from hotloop._fuse.host.effects import new_keys, without_scratch
@@ -93,13 +94,13 @@ def capture(
             tracer.observer = lambda frame, event: watch(
                 frame, event, calls.is_stopped, tracer.model_uses
             )
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             inputs = substitute(recorder, arguments.leaves, hints, undo)
         intercept(calls, hints.host, undo)
         given = tree.Flat(arguments.spec, inputs.leaves)
         args, kwargs = given.build()
         opaque = set(map(id, tree.objects(given.spec)))
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             copies = GivenTree((args, kwargs), lambda x: id(x) not in opaque)
         calls.given.append((CONTAINERS, copies, "it was given as an argument"))
         undo.enter_context(optimisers.hooked())
@@ -119,7 +120,7 @@ def capture(
         try:
             _add_roots(walk, function, arguments)
             returned = _call(request, recorder, step, line_tracer)
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 result = tree.flat(returned, lambda x: id(x) not in walk.seen)
                 recorder.memory.used.update(map(id, result.leaves))
                 calls.keep(result.leaves)
@@ -130,7 +131,7 @@ def capture(
                 result = result.with_tensors(torch.Tensor.detach)
             _require_same_modes(before)
         except NeedsResult:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 stored.update(x.location.identity for x in calls.host_stores())
         except _TooLong as stop:
             without_loop = stop.hints
@@ -287,7 +288,7 @@ def _call(
 
 def _undo(recorder: Recorder, optimisers: OptimiserRecorder, before: Modes) -> tuple[Change, ...]:
     """Put back tensors, Python's state and torch's modes. Return what had changed in Python."""
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         optimisers.release()
         changes = tuple(x for x in recorder.walk.changes() if not is_patch(x))
         recorder.memory.restore()

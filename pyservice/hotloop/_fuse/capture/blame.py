@@ -10,6 +10,7 @@ import torch
 from hotloop._fuse.capture.attempt import LineTracer, Request, capture
 from hotloop._fuse.capture.discovery import is_container
 from hotloop._fuse.capture.hints import Hints, RetryError
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.effects import line_that_names, refusals
 from hotloop._fuse.host.snapshots import Change, TensorSnapshot
 from hotloop._fuse.refusal import EffectError, RefusalError
@@ -22,7 +23,7 @@ def line_of(change: Change, request: Request, hints: Hints) -> Place | None:
     found: list[Place] = []
 
     def has_happened() -> bool:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch_function_off(), torch._C._DisableTorchDispatch():
             named = isinstance(change.snapshot, TensorSnapshot) or type(change.key) is str
             return any(not named or x.key == change.key for x in change.snapshot.changes())
 

@@ -23,7 +23,7 @@ from hotloop._fuse.capture.memory import Block, Memory, require_supported, stora
 from hotloop._fuse.capture.prefixes import Prefixes
 from hotloop._fuse.capture.result import NumberInput
 from hotloop._fuse.capture.step_draws import StepDraws
-from hotloop._fuse.dispatching import DispatchMode
+from hotloop._fuse.dispatching import DispatchMode, torch_function_off
 from hotloop._fuse.graph import DTYPES, Graph, Sparse, Unsupported, Value
 from hotloop._fuse.host import constructors
 from hotloop._fuse.host.arithmetic import ArithmeticRecorder, Formula
@@ -101,7 +101,7 @@ class Recorder(DispatchMode):
         """Do the recorder's own work unrecorded, and remember a refusal that the step may catch."""
         was_tracing = self.tracer.pause()
         try:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 yield
         except RefusalError as error:
             self.tracer.refuse(error)
@@ -153,7 +153,7 @@ class Recorder(DispatchMode):
 
         An optimiser's count starts as a constant, but doesn't stay one.
         """
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             if not all(map(self.memory.is_constant, tensors)):
                 return False
         return not caller().f_globals.get("__name__", "").startswith("torch.optim")

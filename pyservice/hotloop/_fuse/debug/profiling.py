@@ -14,6 +14,7 @@ from hotloop._bridge import Port
 from hotloop._fuse import tree
 from hotloop._fuse.cache import Lookup, VariantCache
 from hotloop._fuse.capture.optimisers import PendingState
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.guards import modes
 from hotloop._fuse.host.script import Check, Tape
 from hotloop._fuse.runtime.invocation import Invocation
@@ -30,7 +31,7 @@ def profile(cache: VariantCache, arguments: tree.Flat, steps: int) -> _profile.P
         leaves = [*arguments.leaves, *_from_host(variant, match.numbers)]
         _profile.require_native(variant.backend.name)
         ports = variant.program.ports
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             tensors = variant.fixed | Invocation(variant, leaves, match, None).tensors
             arrays = {x: _array(tensors[x], port, steps) for x, port in ports.items() if x != "rng"}
             if "rng" in ports:  # from a generator of its own, so that the caller's is left alone

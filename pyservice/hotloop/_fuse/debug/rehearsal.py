@@ -12,7 +12,7 @@ from hotloop._fuse import tree
 from hotloop._fuse.capture.aten import Operation
 from hotloop._fuse.capture.interrupts import Interrupts
 from hotloop._fuse.capture.memory import storage_id
-from hotloop._fuse.dispatching import DispatchMode
+from hotloop._fuse.dispatching import DispatchMode, torch_function_off
 from hotloop._fuse.host.walk import StateWalk
 
 Seen = TypeVar("Seen")
@@ -33,7 +33,7 @@ class Checkpoint:
             self._backups[storage_id(tensor)] = storage, storage.clone()  # type: ignore[no-untyped-call]
 
     def restore(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             changes = list(self._walk.changes())
             for storage, backup in self._backups.values():
                 if storage.nbytes() == backup.nbytes():  # only the step's temporaries are resized

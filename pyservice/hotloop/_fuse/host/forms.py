@@ -13,6 +13,7 @@ import torch
 from torch.distributions import Distribution
 
 from hotloop._fuse import tree
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host import codegen
 from hotloop._fuse.host.guards import layout_check
 
@@ -37,7 +38,7 @@ class Recogniser:
             return
         self._patience *= 4
         code, names, containers = codegen.Function("value"), list[str](), list[str]()
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             if not (all(map(_is_plain, leaves)) and _write(code, "value", spec, names, containers)):
                 return
             pairs = list(zip(names, leaves, strict=True))

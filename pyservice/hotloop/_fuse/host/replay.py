@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from hotloop._fuse import tree
-from hotloop._fuse.dispatching import DispatchMode
+from hotloop._fuse.dispatching import DispatchMode, torch_function_off
 from hotloop._fuse.host.forms import Recogniser
 from hotloop._fuse.host.guards import Guards
 from hotloop._fuse.host.handed import contents, is_unchanged
@@ -180,7 +180,7 @@ class Replay:
         finally:
             if shown:
                 to_completion(_put_back, shown)
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             later = self._later.get(call.index)
             changes += filter(self._is_news, self._guards.broken() if later is None else later())
         if changes:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.native_calls import is_numeric
 from hotloop._fuse.host.snapshots import Location
 from hotloop._fuse.host.walk import StateWalk
@@ -32,7 +33,7 @@ class Bookmark:
         return cls((x.get(), x.path) for x in locations)
 
     def restore(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             self._walk.undo(list(self._walk.changes()))
 
     def lasting(self) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.snapshots import HOOKS
 from hotloop._fuse.host.words import IS_SUPPORTED, Words, dict_at, find_attribute, probed_word, word
 
@@ -111,7 +112,7 @@ def tensor_fields() -> TensorFields | None:
         return None
     try:
         with (
-            torch._C.DisableTorchFunction(),
+            torch_function_off(),
             torch._C._DisableTorchDispatch(),
             torch._C._DisableFuncTorch(),
             torch.inference_mode(False),

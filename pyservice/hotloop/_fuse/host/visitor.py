@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host import native_state
 from hotloop._fuse.host.bytecode import COMPARING
 from hotloop._fuse.host.installed import (
@@ -119,7 +120,7 @@ class Visitor:
 
     def _drain(self) -> None:
         with (
-            torch._C.DisableTorchFunction(),
+            torch_function_off(),
             torch._C._DisableTorchDispatch(),
             torch._C._DisableFuncTorch(),
         ):

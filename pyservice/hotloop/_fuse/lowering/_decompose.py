@@ -13,6 +13,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hotloop._fuse.dispatching import torch_function_off
+
 from ..dispatching import DispatchMode
 from ..graph import Graph, Unsupported, Value
 from ._refusals import REFUSED, refusal
@@ -84,7 +86,7 @@ class _Lowering(DispatchMode):
 def on_symbols(graph: Graph, lower: Lower, name: str) -> Iterator[Callable[[torch.Tensor], Value]]:
     """Lower the torch code that runs on symbols here. Yields what gives a symbol's value."""
     mode = _Lowering(graph, lower, name)
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad(), mode:
+    with _disable_current_modes(), torch_function_off(), torch.no_grad(), mode:
         yield mode.value_of
 
 
@@ -113,7 +115,7 @@ def decompose(
     # gradient then share an erf.
     has_numbers = any(isinstance(x, int | float) for x in tree_leaves((args, kwargs)))
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with _disable_current_modes(), torch_function_off(), torch.no_grad():
             symbols, options = tree_map_only(Value, symbol_for, (args, kwargs))
             with mode, contextlib.nullcontext() if has_numbers else graph.fixed_numbers():
                 result = function(*symbols, **options)

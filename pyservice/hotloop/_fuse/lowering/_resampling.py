@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from hotloop._fuse.dispatching import torch_function_off
+
 from ..graph import Value, ops
 from ._convolution import Sizes
 from ._table import lowers
@@ -22,7 +24,7 @@ Option = bool | float | None
 def _resample(x: Value, shape: Sizes, resamplers: Sequence[Resampler], backward: bool) -> Value:
     """Apply `resamplers` to the last axes of images of `shape`. `backward` transposes them."""
     for axis, resample in enumerate(resamplers, x.ndim - len(resamplers)):
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with _disable_current_modes(), torch_function_off():
             identity = torch.eye(shape[axis], dtype=x.dtype, device="cpu")
             matrix = resample(identity[None])[0].numpy()
         matrix = matrix if backward else matrix.T

@@ -15,6 +15,7 @@ import torch
 
 from hotloop._fuse import tree
 from hotloop._fuse.binding.aliases import AliasPairs, Holder
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
@@ -60,7 +61,7 @@ def uses_copies(variant: Variant) -> bool:
     """If not, and the program reads no slot, `require_harmless` has nothing to refuse."""
     # A copy is made in new memory, so one that is yet to come can't be among the variant's own.
     if variant.may_use_copies:
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             copies = [each.copy() for each in list(_copies.values())]
             variant.may_use_copies = any(
                 x is not None and variant.static.overlap(x) for x in copies

@@ -17,6 +17,7 @@ from hotloop._bridge import Failure, RawCall
 from hotloop._fuse import tree
 from hotloop._fuse.binding.aliases import Holder
 from hotloop._fuse.binding.outputs import Output
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.arithmetic import HOST, expression
 from hotloop._fuse.host.codegen import Function
 from hotloop._fuse.host.guards import layout_check
@@ -100,7 +101,7 @@ def _write_take(variant: Variant, leaves: Sequence[Any], matched: int) -> Take |
         code.add(f"given = {code(bound_once)}.copy()")
     words = variant.program.words
     if variant.preconditions.modes[5]:  # torch function modes
-        code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
+        code.enter(f"with {code(torch_function_off)}():")
 
     unbound = words.keys() - variant.fixed.keys()
 

@@ -12,6 +12,7 @@ from hotloop._fuse import tree
 from hotloop._fuse.binding.result import Preconditions
 from hotloop._fuse.binding.slots import Slot
 from hotloop._fuse.capture.memory import memory_shape
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.codegen import Function
 from hotloop._fuse.host.forms import Recogniser
 from hotloop._fuse.host.guards import Guards, Modes, changed_mode, require_modes
@@ -93,7 +94,7 @@ class Matcher:
         kinds = [type(x.owner) for x in needs.walk.tensors.values()]
         slots = [] if self.binds_slots else self.slots
         if needs.modes[5] or slots or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
-            code.enter(f"with {code(torch._C.DisableTorchFunction)}():")
+            code.enter(f"with {code(torch_function_off)}():")
         guards = code(self.guards)
         code.require(f"{guards}.generated() or {guards}.hold() and {guards}.same_have_grads()")
         code.require(*(f"type({code(x.get)}()) is {code(kind)}" for x, kind in needs.host_objects))

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
-
 from hotloop._bridge import Failure
 from hotloop._fuse import tree
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.script import CONTAINERS, Tape
 from hotloop._fuse.host.snapshots import put_in_order
 from hotloop._fuse.runtime import alias_checks
@@ -35,7 +34,7 @@ def take_tentative(
         tape.reject(variant, reason)
         return None
     invocation, results = None, None
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         leaves = [*leaves, *[x.read(numbers) for x in interface.host_tensors]]
         if path is not None:
             path.prepare(leaves)

@@ -14,6 +14,7 @@ import torch
 
 from hotloop._bridge import Failure
 from hotloop._fuse import tree
+from hotloop._fuse.dispatching import torch_function_off
 from hotloop._fuse.host.numbers import dtype_for
 from hotloop._fuse.refusal import RefusalError
 from hotloop._fuse.runtime.alias_checks import require_unchanged, uses_copies
@@ -56,7 +57,7 @@ def take_turns(
 
     Returns the leaves of each one's result, with the last one's variant or the failed check.
     """
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         each: list[Any] = [
             x[:steps].unbind() if isinstance(x, torch.Tensor) else repeat(x) for x in stacked
         ]
@@ -84,7 +85,7 @@ def take_turns(
 def stack_results(variant: Variant, rows: list[list[Any]]) -> tree.Flat:
     """Give the results of single steps the form that `Invocation` gives those of a run."""
     interface, leaves = variant.interface, list[tree.Leaf]()
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         for made, column in zip(interface.results, zip(*rows, strict=True), strict=True):
             if made.number is None:
                 leaves.append(torch.stack(column))
