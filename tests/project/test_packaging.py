@@ -1,5 +1,6 @@
 """The distributions, built from a copy of the checkout and used far from it."""
 
+import importlib.metadata
 import shutil
 import sys
 from pathlib import Path
@@ -50,6 +51,19 @@ def test_the_wheel_carries_julia_without_its_tests(repository, installed):
     expected = {name: text for name, text in sources.items() if not name.startswith("test/")}
     assert files(installed / "hotloop" / "_julia") == expected
     assert (installed / "hotloop" / "py.typed").exists()
+
+
+def test_the_broad_extras_leave_out_only_what_python_3_10_lacks(installed):
+    (wheel,) = importlib.metadata.distributions(path=[str(installed)])
+
+    def needs(python, *extras):
+        settings = [{"python_version": python, "extra": x} for x in extras]
+        marked = (x for x in map(Requirement, wheel.requires) if x.marker)
+        return {(x.name, x.specifier) for x in marked if any(map(x.marker.evaluate, settings))}
+
+    assert needs("3.11", "all") == needs("3.11", "bench", "ray", "sb3", "serve", "train", "xla")
+    assert needs("3.11", "xla") <= needs("3.11", "check")
+    assert not dict(needs("3.10", "all", "check")).keys() & {"jax", "jaxlib", "optax", "ray"}
 
 
 def test_a_git_url_installs_the_same_files(repository, installed, tmp_path):
