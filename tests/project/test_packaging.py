@@ -61,7 +61,9 @@ def test_the_broad_extras_leave_out_only_what_python_3_10_lacks(installed):
         marked = (x for x in map(Requirement, wheel.requires) if x.marker)
         return {(x.name, x.specifier) for x in marked if any(map(x.marker.evaluate, settings))}
 
-    assert needs("3.11", "all") == needs("3.11", "bench", "ray", "sb3", "serve", "train", "xla")
+    others = {"all", "check", "cuda", "cuda12", "cuda13", "dev"}
+    parts = set(wheel.metadata.get_all("Provides-Extra")) - others
+    assert needs("3.11", "all") == needs("3.11", *parts)
     assert needs("3.11", "xla") <= needs("3.11", "check")
     assert not dict(needs("3.10", "all", "check")).keys() & {"jax", "jaxlib", "optax", "ray"}
 
@@ -100,10 +102,7 @@ def test_the_wheel_works_without_writing_to_its_install(installed, tmp_path):
     assert not (tmp_path / "home").exists()
 
 
-def test_all_brings_every_extra_and_the_versions_agree():
+def test_the_versions_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    brought = {name for line in extras["all"] for name in Requirement(line).extras}
-    assert brought == set(extras) - {"all", "check", "cuda", "cuda12", "cuda13", "dev"}
     julia = tomllib.loads((ROOT / "julia" / "Project.toml").read_text())
     assert julia["version"] == project["version"]
