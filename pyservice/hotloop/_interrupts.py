@@ -1,4 +1,4 @@
-"""Signal handlers for commands that save their work when they are asked to stop."""
+"""Signal handlers for work that must be saved or finished when it is asked to stop."""
 
 import contextlib
 import signal
@@ -30,3 +30,25 @@ def handling(handlers: Mapping[signal.Signals, Handler]) -> Iterator[None]:
         yield
     finally:
         to_completion(restore)
+
+
+@contextlib.contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """Let one Ctrl-C wait until the end of the block. A second one ends the block at once."""
+    handler, frames = signal.getsignal(signal.SIGINT), list[FrameType | None]()
+    if not callable(handler):
+        yield
+        return
+
+    def arrive(number: int, frame: FrameType | None) -> None:
+        if frames:
+            handler(number, frames.pop())
+        else:
+            frames.append(frame)
+
+    try:
+        with handling({signal.SIGINT: arrive}):
+            yield
+    finally:
+        if frames:
+            handler(signal.SIGINT, frames.pop())

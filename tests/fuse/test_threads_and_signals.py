@@ -52,6 +52,34 @@ def test_ctrl_c_leaves_whole_steps_and_their_gradient(backend):
     assert weight.grad.unique().tolist() == [n]
 
 
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_while_a_run_catches_up_on_its_log_loses_no_entry_unless_repeated(presses):
+    count, log, seen = torch.zeros(()), [], 0
+
+    @hotloop.fuse
+    def fused():
+        log.append(count.add_(1).item())
+
+    fused.run(steps=5)
+
+    def press(frame, event, argument):
+        nonlocal seen
+        if len(log) >= 20 and seen < presses:
+            seen += 1
+            signal.raise_signal(signal.SIGINT)
+
+    sys.settrace(press)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fused.run(steps=100)
+    finally:
+        sys.settrace(None)
+    assert count == 105
+    assert log == list(range(1, 106 if presses == 1 else len(log) + 1))
+    assert (len(log) < 105) == (presses == 2)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_threads_take_turns():
     total = torch.zeros(3)
     fused = hotloop.fuse(lambda x: total.add_(x)[0].item())

@@ -138,3 +138,9 @@ def test_showing_lists_sizes_and_states_and_changes_nothing(tools, tmp_path, cap
         "6 MB in all",
     ]
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_file_is_not_shown_as_an_empty_cache(tools, capsys):
+    tools.parent.touch()
+    assert main(["cache"]) == 1
+    assert "is a file" in capsys.readouterr().err

@@ -144,7 +144,7 @@ def test_juliacall_joins_a_quick_start_if_it_can_run_and_fuse_goes_on_either_way
     more = "from_threads(lambda _: update.run(xs, xs.sum(-1, keepdim=True)))"
     refused = """
 import pytest
-with pytest.raises(hotloop.SetupError, match="because Julia's package registry can't be reached"):
+with pytest.raises(hotloop.SetupError, match="because .*registry.*JULIA_PKG_OFFLINE"):
     hotloop.julia()
 with pytest.raises(ImportError, match="registry can't be reached"):
     import juliacall

@@ -56,3 +56,11 @@ def test_an_overwritten_cudnn_is_named_with_its_cure(install):
 def test_a_torch_for_a_cuda_that_xla_lacks_is_named(install):
     install("11.8", "jax-cuda12-plugin")
     assert "torch is built for CUDA 11, but" in cuda_versions.mismatch()
+
+
+@pytest.mark.parametrize(
+    ("built", "extra"), [("12.8", "cuda12"), ("13.0", "cuda13"), (None, "cuda")]
+)
+def test_the_extra_to_install_is_that_of_torchs_cuda(install, built, extra):
+    install(built)
+    assert cuda_versions.extra() == extra

@@ -24,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if _toolchain.cache_folder().is_file():
+        raise SetupError(f"The cache folder {_toolchain.cache_folder()} is a file.")
     entries = _toolchain.entries()
     if arguments.action == "prune":
         _remove([entry for entry in entries if entry.is_stale()])

@@ -24,7 +24,7 @@ from hotloop._fuse.runtime.fast_path import FastPath, are_plain
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.lookahead import numbers_ahead
 from hotloop._fuse.runtime.matching import Match
-from hotloop._fuse.runtime.tentative import log_steps, take_tentative
+from hotloop._fuse.runtime.tentative import run_and_log, take_tentative
 from hotloop._fuse.runtime.turns import can_take_turns, stack_results, take_turns
 from hotloop._fuse.runtime.variant import Variant
 from hotloop._fuse.schedule import Stretch
@@ -249,12 +249,11 @@ class Executor:
                     arguments = _rows(arguments, slice(steps))
                 invocation = Invocation(variant, arguments.leaves, match, steps, rows)
                 runner = variant.runner
-            try:
+            if variant.is_tentative:
+                failure = run_and_log(variant, invocation)
+            else:
                 with torch_function_off():
                     failure = invocation.run()
-            finally:
-                if variant.is_tentative:
-                    log_steps(variant, invocation, runner.done)
             if failure is not None:
                 raise _failed(self.cache.name, failure, None if steps is None else done)
             with torch_function_off():

@@ -17,16 +17,16 @@ from .. import _toolchain
 from .._errors import SetupError
 from .._toolchain import Julia
 from . import _failures, _options, _preference
-from ._failures import UNREACHABLE, UnavailableError
+from ._failures import OFFLINE, UNREACHABLE, UnavailableError
 
 _RETRY_AFTER = 24 * 3600
 # Pkg itself takes minutes to give up on a network that drops packets.
 _ADD_PYTHONCALL = f"""
 import Downloads, Pkg
 server = String(something(Pkg.pkg_server(), Pkg.Registry.DEFAULT_REGISTRIES[1].url))
-reached = !Pkg.OFFLINE_MODE[] &&
-    Downloads.request(server; method = "HEAD", timeout = 5, throw = false) isa Downloads.Response
-reached || (println("{UNREACHABLE}"); exit(1))
+Pkg.OFFLINE_MODE[] && (println("{OFFLINE}"); exit(1))
+reply = Downloads.request(server; method = "HEAD", timeout = 5, throw = false)
+reply isa Downloads.Response || (println("{UNREACHABLE}"); exit(1))
 Pkg.add(name = "PythonCall", version = ARGS[1])
 """
 _TRY_IMPORT = "import hashlib, numpy, juliacall"  # hashlib brings in Python's OpenSSL.

@@ -3,6 +3,7 @@
 import re
 
 UNREACHABLE = "Julia's package registry can't be reached"
+OFFLINE = f"{UNREACHABLE} while JULIA_PKG_OFFLINE or PYTHON_JULIAPKG_OFFLINE is set"
 PREFERENCE_ADVICE = (
     'set exe = "<the path of your Python>" under [PythonCall] in the LocalPreferences.toml of '
     "your Julia environment"
@@ -27,6 +28,8 @@ class UnavailableError(Exception):
 
 def explain(output: str, project: str, version: str) -> str:
     """Return why the child that printed `output` could not start PythonCall.jl `version`."""
+    if OFFLINE in output:
+        return OFFLINE
     if UNREACHABLE in output:
         return UNREACHABLE
     failed = f"juliacall failed to start in {project}"

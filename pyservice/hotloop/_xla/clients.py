@@ -61,7 +61,7 @@ def cuda_client(index: int) -> Any:
     if not xla.pjrt_plugin_loaded("cuda"):
         raise SetupError(
             f"{missing}: JAX's CUDA plug-in is not installed, or found no driver or GPU. In a "
-            f'clone of hotloop, run: pip install ".[cuda12]" or ".[cuda13]", as torch has. {advice}'
+            f'clone of hotloop, run: pip install ".[{cuda_versions.extra()}]". {advice}'
         )
     try:
         if not xla.pjrt_plugin_initialized("cuda"):

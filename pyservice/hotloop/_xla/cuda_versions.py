@@ -36,6 +36,11 @@ def _torch_cuda() -> int | None:
     return int(found[1]) if found else None
 
 
+def extra() -> str:
+    """Return the extra whose plug-in fits the installed torch."""
+    return f"cuda{major}" if (major := _torch_cuda()) in _MAJORS else "cuda"
+
+
 def mismatch() -> str | None:
     """Say what doesn't fit and how to mend it, or return `None`."""
     torch, plugins = _torch_cuda(), _installed("jax-cuda{}-plugin")

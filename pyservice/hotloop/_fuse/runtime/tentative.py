@@ -15,6 +15,8 @@ from hotloop._fuse.runtime.fast_path import FastPath
 from hotloop._fuse.runtime.invocation import Invocation
 from hotloop._fuse.runtime.matching import Match
 from hotloop._fuse.runtime.variant import Variant
+from hotloop._interrupts import deferring_ctrl_c
+from hotloop._lock import to_completion
 
 
 def take_tentative(
@@ -59,8 +61,29 @@ def take_tentative(
     return invocation.result() if invocation else tree.Flat(interface.result_spec, results or [])
 
 
-def log_steps(variant: Variant, invocation: Invocation, done: int) -> None:
-    """Make the host calls of the first `done` steps of a run, of a variant that `only_logs`."""
+def run_and_log(variant: Variant, invocation: Invocation) -> Failure | None:
+    """Take the steps of a variant that `only_logs`, and then make the host calls of those done.
+
+    The steps stand however the run ends, so Ctrl-C must not cost them their log.
+    """
+    has_begun = False
+
+    def log() -> None:
+        nonlocal has_begun
+        with deferring_ctrl_c():
+            if not has_begun:
+                has_begun = True
+                _log_steps(variant, invocation, variant.runner.done)
+
+    variant.runner.reset()
+    try:
+        with torch_function_off():
+            return invocation.run()
+    finally:
+        to_completion(log)
+
+
+def _log_steps(variant: Variant, invocation: Invocation, done: int) -> None:
     outputs = {
         key: invocation.each_step(made, done)
         for key, made in variant.interface.host_outputs.items()
