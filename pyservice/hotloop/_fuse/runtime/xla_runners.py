@@ -61,6 +61,7 @@ class PagingRunner:
         self._calls: tuple[NativeRunner | TensorCall, TensorCall] | None = None
         self._decided: list[tuple[str, int, torch.dtype]] = []
         self._pages: dict[paging.Table, torch.Tensor] = {}
+        self._scratch: tuple[int, Tensors] = 0, {}  # for the latest number of steps
         self._whole: TensorCall | None = None
         sizes = [(x, self._ports[x.port]) for x in split.tables]
         self._table_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for _, x in sizes)
@@ -95,19 +96,16 @@ class PagingRunner:
 
     def _run_paged(self, steps: int, tensors: Tensors) -> Failure | None:
         finder, step = self._calls or self._load(tensors)
-        given, matrices = dict(tensors), {}
-        for table in self._split.tables:
-            is_given = table.port in tensors
-            matrices[table] = matrix = _matrix(table, tensors) if is_given else self._kept[table]
-            given[table.ids] = matrix.new_empty(steps * table.rows, dtype=torch.int64)
-        for name, size, dtype in self._decided:
-            given[name] = torch.empty(steps * size, dtype=dtype, device="cpu")
+        matrices = {
+            table: _matrix(table, tensors) if table.port in tensors else self._kept[table]
+            for table in self._split.tables
+        }
+        if self._scratch[0] != steps:
+            self._scratch = steps, self._new_scratch(matrices, steps)
+        given = {**tensors, **self._scratch[1]}
         finder.run(steps, given)
         for table, matrix in matrices.items():
-            given[table.page] = page = self._page(table, matrix, steps)
-            torch.index_select(matrix, 0, given[table.ids], out=page)
-            if table.is_written:
-                given[table.new_page] = torch.empty_like(page)
+            torch.index_select(matrix, 0, given[table.ids], out=given[table.page])
         start = self.done
 
         def finish() -> None:
@@ -123,11 +121,19 @@ class PagingRunner:
         finally:
             to_completion(finish)
 
-    def _page(self, table: paging.Table, matrix: torch.Tensor, steps: int) -> torch.Tensor:
-        """Room for the rows of `steps` steps. It is kept, since fresh memory is slow to touch."""
-        if table not in self._pages:
-            self._pages[table] = matrix.new_empty((self._most_steps * table.rows, table.width))
-        return self._pages[table][: steps * table.rows]
+    def _new_scratch(self, matrices: Mapping[paging.Table, torch.Tensor], steps: int) -> Tensors:
+        """The ports that pass between the two programs, and from the second to the tables."""
+        scratch = {}
+        for table, matrix in matrices.items():
+            if table not in self._pages:  # it is kept, since fresh memory is slow to touch
+                self._pages[table] = matrix.new_empty((self._most_steps * table.rows, table.width))
+            scratch[table.page] = page = self._pages[table][: steps * table.rows]
+            scratch[table.ids] = matrix.new_empty(len(page), dtype=torch.int64)
+            if table.is_written:
+                scratch[table.new_page] = torch.empty_like(page)
+        for name, size, dtype in self._decided:
+            scratch[name] = torch.empty(steps * size, dtype=dtype, device="cpu")
+        return scratch
 
     def _load(self, tensors: Tensors) -> tuple[NativeRunner | TensorCall, TensorCall]:
         backend, split = self._step.backend, self._split
