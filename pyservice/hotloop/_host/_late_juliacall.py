@@ -49,8 +49,7 @@ class LateJuliacall(MetaPathFinder, Loader):
         if self._failure is not None:  # PythonCall may be half loaded, and can't be loaded again.
             raise UnavailableError(self._failure)
         _, variables = _environment.prepare(retry=False)
-        if _toolchain.enzyme_obstacle() is None:
-            _toolchain.find_enzyme()
+        _toolchain.offer_enzyme()
         variables |= {
             "PYTHON_JULIACALL_INIT": "no",
             "__JULIA_PYTHONCALL_EMBEDDED_LIBPTR__": hex(ctypes.pythonapi._handle),

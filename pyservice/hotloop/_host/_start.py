@@ -60,7 +60,7 @@ def julia() -> Any:
             f"because {reason}. Restart Python with HOTLOOP_HOST=juliacall, which tries "
             "juliacall again and shows its whole error."
         )
-    _offer_enzyme()
+    _toolchain.offer_enzyme()
     return juliacall.Main.seval(_load.MODULE)
 
 
@@ -70,7 +70,7 @@ def _start(for_fuse: bool) -> Host:
         requested = requested_host()
         _toolchain.check_platform()
         if not for_fuse:
-            _offer_enzyme()
+            _toolchain.offer_enzyme()
         if _existing.is_running():
             _host = _existing.join(requested)
             return _host
@@ -83,12 +83,6 @@ def _start(for_fuse: bool) -> Host:
         _julia_thread = JuliaThread(launcher, depot)
     _host = _julia_thread.wait()
     return _host
-
-
-def _offer_enzyme() -> None:
-    """Install Enzyme where it can run. Elsewhere, only a request for a gradient is refused."""
-    if _toolchain.enzyme_obstacle() is None:
-        _toolchain.find_enzyme()
 
 
 def _retire(refusal: str) -> None:

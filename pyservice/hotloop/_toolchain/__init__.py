@@ -17,7 +17,7 @@ from ._depot import (
     quick_packages,
     starts_quickly,
 )
-from ._enzyme import ENZYME_VERSION, Enzyme, enzyme_obstacle, find_enzyme
+from ._enzyme import ENZYME_VERSION, Enzyme, enzyme_obstacle, find_enzyme, offer_enzyme
 from ._folders import cache_folder, julia_package, tools_folder
 from ._julia import find_julia, named_julia
 from ._platform import check_platform, platform_name, processor
@@ -49,6 +49,7 @@ __all__ = [
     "julia_package",
     "locked",
     "named_julia",
+    "offer_enzyme",
     "platform_name",
     "precompile",
     "precompile_quickly",

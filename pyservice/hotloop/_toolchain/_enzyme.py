@@ -43,6 +43,12 @@ def find_enzyme() -> Enzyme:
     return enzyme
 
 
+def offer_enzyme() -> None:
+    """Install Enzyme where it can run. Elsewhere, only a request for a gradient is refused."""
+    if enzyme_obstacle() is None:
+        find_enzyme()
+
+
 def _folder() -> Path:
     return tools_folder() / f"enzyme-{ENZYME_VERSION}"
 

@@ -13,9 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hotloop._fuse.dispatching import torch_function_off
-
-from ..dispatching import DispatchMode
+from ..dispatching import DispatchMode, torch_function_off
 from ..graph import Graph, Unsupported, Value
 from ._refusals import REFUSED, refusal
 from ._strided import read_strided

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hotloop._fuse.dispatching import torch_function_off
-
+from ..dispatching import torch_function_off
 from ..graph import Value, ops
 from ._convolution import Sizes
 from ._table import lowers
